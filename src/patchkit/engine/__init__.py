@@ -1,0 +1,1 @@
+"""The engine, which alone knows hooks, batches and caches."""

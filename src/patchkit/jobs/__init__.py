@@ -1,0 +1,1 @@
+"""A sweep from its arguments to its results: order of work, checkpoints and processes."""

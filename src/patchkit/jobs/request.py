@@ -1,0 +1,99 @@
+"""The arguments of a sweep, checked before any work is done."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+from patchkit.corruptions import Corruption
+from patchkit.errors import PatchkitError, check_choice, check_count
+from patchkit.metrics import Metric
+from patchkit.models.families import Layout
+from patchkit.models.loading import Model, Tokenizer
+from patchkit.naming import describe
+from patchkit.patchers import Grid, Patcher
+from patchkit.tasks.task import Task
+
+_ARGUMENTS = {
+    "corruption": ("prompt", "rng"),
+    "metric": ("clean", "corrupted", "patched"),
+    "patcher": ("shape",),
+}
+_EXAMPLES = {"corruption": "GaussianNoise()", "metric": "LogitDifference()", "patcher": 'SingleLayer("head")'}
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Model
+    task: Task
+    corruptions: dict[str, Corruption]
+    metrics: dict[str, Metric]
+    patcher: Patcher
+    tokenizer: Tokenizer | None
+    layout: Layout | None
+    direction: str
+    draws: int | None
+    seed: int
+    engine: str
+    max_tokens: int | None
+    checkpoint: str | os.PathLike[str] | None
+    distributed: bool
+    progress: bool
+    method: str = "exact"
+    verify: int = 0
+    receivers: Any = None  # for a path sweep
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.task, Task):
+            raise PatchkitError(
+                f"The task must be a Task, not a {type(self.task).__name__}. Write Task([Example(prompt, answer)]), "
+                "or call a built-in one, such as tasks.ioi()."
+            )
+        if not isinstance(self.patcher, Grid):
+            _check_part("patcher", self.patcher)
+        check_choice("direction", self.direction, ("denoise", "noise"))
+        check_choice("method", self.method, ("exact", "attribution"))
+        check_choice("engine", self.engine, ("auto", "plain"))
+        check_count("seed", self.seed, 0)
+        check_count("verify", self.verify, 0)
+        for name in ("draws", "max_tokens"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if self.verify and self.method == "exact":
+            raise PatchkitError('verify= checks estimates. Add method="attribution", or leave it out.')
+        if not isinstance(self.checkpoint, str | os.PathLike | None) or self.checkpoint == "":
+            raise PatchkitError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}.")
+
+    @property
+    def draw_count(self) -> int:
+        return int(self.draws or (10 if len(self.task) < 20 else 1))
+
+
+def labelled(kind: str, parts: Any) -> dict[str, Any]:
+    """Corruptions or metrics under unique labels, from a dict, a list or a single one."""
+    if isinstance(parts, Mapping):
+        named = {str(label): part for label, part in parts.items()}
+    else:
+        named, seen = {}, Counter[str]()
+        for part in parts if isinstance(parts, Iterable) and not isinstance(parts, str) else [parts]:
+            seen[name := describe(part, brief=True)] += 1
+            named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = part
+    if not named:
+        raise PatchkitError(f"Give at least one {kind}, such as {_EXAMPLES[kind]}.")
+    for part in named.values():
+        _check_part(kind, part)
+    return named
+
+
+def _check_part(kind: str, part: Any) -> None:
+    if isinstance(part, type):
+        raise PatchkitError(f"The {kind} {part.__name__} is a class. Call it: {part.__name__}().")
+    try:
+        signature(part).bind(*_ARGUMENTS[kind])
+    except TypeError:
+        raise PatchkitError(
+            f"A {kind} is a function of ({', '.join(_ARGUMENTS[kind])}), such as {_EXAMPLES[kind]}, and {part!r} "
+            "is not. The order is model, task, corruption, metric, patcher; compare takes lists."
+        ) from None

@@ -1,0 +1,101 @@
+"""Metrics: functions `(clean, corrupted, patched) -> values` that say how much a patch restored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from einops import reduce
+from jaxtyping import Float
+from torch import Tensor
+
+from patchkit.errors import check_choice
+
+
+class Readout(Protocol):
+    """What the model said in a batch of runs. Values are at least float32, and computed when first read."""
+
+    @property
+    def logprob(self) -> Float[Tensor, "*runs"]:
+        """log P(answer), of the whole answer and summed over its alternatives."""
+
+    @property
+    def foil_logprob(self) -> Float[Tensor, "*runs"]:
+        """log P(foil)."""
+
+    @property
+    def logit_diff(self) -> Float[Tensor, "*runs"]:
+        """log P(answer) − log P(foil). For one-token answers it is the cheapest to read."""
+
+    @property
+    def logits(self) -> Float[Tensor, "*runs position vocabulary"]:
+        """The logits at the positions that emit the answer."""
+
+
+class Ratio(NamedTuple):
+    """A metric's value as two parts, each averaged over draws and examples before they are divided."""
+
+    numerator: Float[Tensor, "*runs"]
+    denominator: Float[Tensor, "*runs"]
+
+
+Metric = Callable[[Readout, Readout, Readout], Tensor | Ratio]
+
+
+@dataclass(frozen=True)
+class Probability:
+    """The gain in the answer's probability. Near zero it has no room to show a harmful component."""
+
+    def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
+        return patched.logprob.exp() - corrupted.logprob.exp()
+
+
+@dataclass(frozen=True)
+class LogitDifference:
+    """The share of the logit difference between answer and foil that the patch restores.
+
+    Attributes:
+        normalize: `"mean"` divides the mean gain by the mean gap between the clean and corrupted runs.
+            `"example"` divides run by run, which is unstable where the corruption is weak.
+            `None` leaves the gain in logits.
+    """
+
+    normalize: Literal["mean", "example"] | None = "mean"
+
+    def __post_init__(self) -> None:
+        check_choice("normalize", self.normalize, ("mean", "example", None))
+
+    def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Tensor | Ratio:
+        gain = patched.logit_diff - corrupted.logit_diff
+        if self.normalize is None:
+            return gain
+        gap = clean.logit_diff - corrupted.logit_diff
+        return Ratio(gain, gap) if self.normalize == "mean" else gain / gap
+
+
+@dataclass(frozen=True)
+class StolfoRelative:
+    """The mean of the answer's relative rise and the foil's relative fall (Stolfo et al.).
+
+    It divides by the answer's corrupted probability, so a few examples can carry the whole mean.
+    """
+
+    def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
+        rise = _precise(patched.logprob) - _precise(corrupted.logprob)
+        fall = _precise(corrupted.foil_logprob) - _precise(patched.foil_logprob)
+        return (rise.expm1() + fall.expm1()) / 2
+
+
+@dataclass(frozen=True)
+class KLDivergence:
+    """How much the patch lowers the KL divergence from the clean run, where the answer is emitted."""
+
+    def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
+        # The clean run's entropy stands in both divergences and cancels.
+        gain = patched.logits.log_softmax(-1) - corrupted.logits.log_softmax(-1)
+        return reduce(clean.logits.softmax(-1) * gain, "... position vocabulary -> ...", "sum")
+
+
+def _precise(values: Float[Tensor, "*runs"]) -> Float[Tensor, "*runs"]:
+    # On the CPU, because not every accelerator has float64.
+    return values.cpu().to(torch.float64)

@@ -1,0 +1,1 @@
+"""Loading models, and finding where each keeps its sites."""

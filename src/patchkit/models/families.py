@@ -1,0 +1,110 @@
+"""The table of where each model family keeps its sites."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Path = str | tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where a model keeps its sites, for a model that patchkit cannot work out by itself.
+
+    Paths are module names inside one block. In a tuple, the first that a block has is used.
+    A site that is left out is refused.
+
+    Attributes:
+        blocks: The list of blocks, from the model's root. By default, the one list with a block per layer.
+        attn_out: The module whose output joins the residual stream from attention.
+        mlp_out: The same for the MLP.
+        head: The attention's output projection, whose input holds the heads.
+        neuron: The MLP's last projection, whose input holds the neurons.
+        pattern: The module that computes attention.
+        q: The module whose output holds the queries, after their norm if they have one.
+        k: The same for keys.
+        v: The same for values.
+        fused: How one projection holds all three: `"stacked"` is all queries, all keys, all values;
+            `"grouped"` is each key-value head's queries, key and value in turn.
+        additive: Whether a block's output is its input plus `attn_out` and `mlp_out`. That is checked on
+            the model. Set it to `False` for blocks that normalize the stream itself.
+    """
+
+    blocks: str | None = None
+    attn_out: Path = ()
+    mlp_out: Path = ()
+    head: Path = ()
+    neuron: Path = ()
+    pattern: Path = ()
+    q: Path = ()
+    k: Path = ()
+    v: Path = ()
+    fused: Literal["stacked", "grouped"] | None = None
+    additive: bool = True
+
+
+def _layout(attention: str, head: str, neuron: str, *, mlp: str = "mlp") -> Layout:
+    def normed(letter: str) -> Path:
+        return tuple(f"{attention}.{letter}_{kind}" for kind in ("norm", "layernorm", "proj"))
+
+    return Layout(
+        attn_out=attention,
+        mlp_out=mlp,
+        head=f"{attention}.{head}",
+        neuron=neuron,
+        pattern=attention,
+        q=normed("q"),
+        k=normed("k"),
+        v=f"{attention}.v_proj",
+    )
+
+
+def _fused(layout: Layout, projection: str, order: Literal["stacked", "grouped"]) -> Layout:
+    path = f"{layout.pattern}.{projection}"
+    return replace(layout, q=path, k=path, v=path, fused=order)
+
+
+_LLAMA = _layout("self_attn", "o_proj", "mlp.down_proj")
+_EXPERTS = replace(_LLAMA, neuron=())
+_POST_NORM = replace(_LLAMA, attn_out="post_attention_layernorm", mlp_out="post_feedforward_layernorm")
+_FALCON = _fused(_layout("self_attention", "dense", "mlp.dense_4h_to_h"), "query_key_value", "grouped")
+
+FAMILIES: dict[str, Layout] = {
+    "gpt2": _fused(_layout("attn", "c_proj", "mlp.c_proj"), "c_attn", "stacked"),
+    "gptj": _layout("attn", "out_proj", "mlp.fc_out"),
+    "gpt_neo": _layout("attn.attention", "out_proj", "mlp.c_proj"),
+    "gpt_neox": _fused(_layout("attention", "dense", "mlp.dense_4h_to_h"), "query_key_value", "grouped"),
+    "opt": _layout("self_attn", "out_proj", "fc2", mlp="fc2"),
+    # BLOOM's attention and MLP modules add the residual themselves.
+    "bloom": replace(_FALCON, attn_out="self_attention.dense", mlp_out="mlp.dense_4h_to_h"),
+    "falcon": _FALCON,
+    "phi": _layout("self_attn", "dense", "mlp.fc2"),
+    "phi3": _fused(_LLAMA, "qkv_proj", "stacked"),
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "mixtral": _EXPERTS,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "gemma": _LLAMA,
+    "gemma2": _POST_NORM,
+    "gemma3_text": _POST_NORM,
+    "gemma3": _POST_NORM,
+    "olmo2": _POST_NORM,
+    "cohere": _LLAMA,
+    "granite": _LLAMA,
+    "gpt_oss": _EXPERTS,
+    "mamba": Layout(),
+    "lfm2": replace(
+        _layout("self_attn", "out_proj", "feed_forward.w2", mlp="feed_forward"),
+        attn_out=("self_attn", "conv"),
+    ),
+    "qwen3_next": replace(_LLAMA, attn_out=("self_attn", "linear_attn")),
+}
+
+# For unlisted models. The order inside a fused projection cannot be checked, so it is never guessed.
+GUESSES: tuple[Layout, ...] = tuple(
+    dict.fromkeys(
+        replace(layout, q=(), k=(), v=(), fused=None) if layout.fused else layout
+        for layout in FAMILIES.values()
+        if layout.mlp_out
+    )
+)

@@ -1,0 +1,140 @@
+"""Patchers: labelled grids of cells, each cell a set of activations to restore together."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
+from patchkit.models.sites import SITES, UNIT_AXIS, Sites
+
+Position = str | int
+
+
+class Patch(NamedTuple):
+    """One activation to restore.
+
+    Attributes:
+        site: Where in the block, such as `"mlp_out"` or `"head"`.
+        layer: The block, counted from zero.
+        at: `"last"`, `"all"`, a token index, a span name, `"span.first"` or `"span.last"`.
+        unit: A head or neuron, or `None` for the whole site.
+    """
+
+    site: str
+    layer: int
+    at: Position = "last"
+    unit: int | None = None
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The cells of a sweep. A `Grid` is a patcher, and so is a function from a `Shape` to a `Grid`.
+
+    Attributes:
+        coords: The labels along each axis: numbers or strings.
+        cell: Takes one label per axis, in order, and returns the patches to apply together.
+    """
+
+    coords: Mapping[str, Iterable[Any]] = field(repr=False)
+    cell: Callable[..., Iterable[Patch]]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a patcher may ask about the model and the task."""
+
+    _sites: Sites
+    _lengths: frozenset[int]
+
+    def layers(self, site: str = "resid_pre") -> list[int]:
+        """The layers that have a site."""
+        return self._sites.layers(site)
+
+    def units(self, site: str, layer: int) -> int:
+        """How many heads or neurons a site has."""
+        return self._sites.place(site, layer).units
+
+    def positions(self) -> range:
+        """The token indices of the prompts, which must be of equal length."""
+        if len(self._lengths) > 1:
+            raise PatchkitError(
+                f'at="each" needs prompts of equal length, but these have {min(self._lengths)} to '
+                f"{max(self._lengths)} tokens. Name spans and list them, as in "
+                'at=["subject.first", "subject.last", "last"], or count from the end, as in at=[-2, -1].'
+            )
+        return range(*self._lengths)
+
+
+Patcher = Grid | Callable[[Shape], Grid]
+
+
+@dataclass(frozen=True)
+class SingleLayer:
+    """Patch one layer at a time, and one head or neuron at a time where the site has them.
+
+    Attributes:
+        site: `resid_pre`, `resid_post`, `attn_out`, `mlp_out`, `head`, `q`, `k`, `v`, `pattern` or `neuron`.
+        at: One set of positions (see `Patch`), or a position axis: a list of those, or `"each"`.
+        layers: The layers to sweep. By default, all that have the site.
+    """
+
+    site: str = "mlp_out"
+    at: Position | Sequence[Position] = "last"
+    _: KW_ONLY
+    layers: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("site", self.site, SITES)
+
+    def __call__(self, shape: Shape) -> Grid:
+        return _window_grid(shape, 1, self.site, self.at, self.layers)
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """Patch `width` neighbouring layers together. The other arguments are those of `SingleLayer`.
+
+    The window at layer l starts at l − width // 2, and is clipped at both ends of the model.
+    """
+
+    width: int = 5
+    site: str = "mlp_out"
+    at: Position | Sequence[Position] = "last"
+    _: KW_ONLY
+    layers: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        check_count("A window's width", self.width)
+        check_choice("site", self.site, SITES)
+
+    def __call__(self, shape: Shape) -> Grid:
+        return _window_grid(shape, self.width, self.site, self.at, self.layers)
+
+
+def window(layer: int, width: int) -> range:
+    """The layers of a window, before clipping."""
+    return range(layer - width // 2, layer - width // 2 + width)
+
+
+def _window_grid(shape: Shape, width: int, site: str, at: Any, layers: Any) -> Grid:
+    available = shape.layers(site)
+    if layers is None:
+        layers = available
+    coords: dict[str, Any] = {"layer": list(layers) if isinstance(layers, Iterable) else [layers]}
+    units = {shape.units(site, layer) for layer in coords["layer"]}
+    if not isinstance(at, str) and isinstance(at, Iterable):
+        coords["position"] = list(at)
+    elif not is_integer(at) and at == "each":
+        coords["position"] = shape.positions()
+    if site in UNIT_AXIS:
+        if len(units) > 1:
+            raise PatchkitError(f"The layers differ in their number of {UNIT_AXIS[site]}s. Choose layers=[...].")
+        coords[UNIT_AXIS[site]] = range(max(units, default=0))
+    members = {layer: [m for m in window(layer, width) if m in available] for layer in coords["layer"]}
+
+    def cell(layer: int, *rest: Any) -> list[Patch]:
+        position = rest[0] if "position" in coords else at
+        unit = rest[-1] if site in UNIT_AXIS else None
+        return [Patch(site, member, position, unit) for member in members[layer]]
+
+    return Grid(coords, cell)

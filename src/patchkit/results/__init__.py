@@ -1,0 +1,1 @@
+"""What a sweep returns: statistics, reports, plots and tables."""

@@ -1,0 +1,57 @@
+"""Text and tables that show in a terminal and in a notebook. Users' text is escaped here, once."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+from patchkit.tasks.preview import visible
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+Block = str | Table
+
+
+class Displayed:
+    """Gives a class both reprs from its `_blocks`."""
+
+    def _blocks(self) -> Sequence[Block]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join(map(_as_text, self._blocks())).strip().replace("\n\n\n", "\n\n")
+
+    def _repr_html_(self) -> str:
+        # The classes keep MathJax from reading a prompt's dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_as_html, self._blocks()))}</div>'
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0:.3g}"
+
+
+def _as_text(block: Block) -> str:
+    if isinstance(block, str):
+        return textwrap.fill(
+            visible(block), 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+    rows = [[visible(cell) for cell in row] for row in (block.header, *block.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
+    return "\n" + "\n".join(lines) + "\n"
+
+
+def _as_html(block: Block) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(visible(c))}</{tag}>' for c in cells) + "</tr>"
+
+    if isinstance(block, str):
+        return f'<p style="margin:0.4em 0">{escape(visible(block))}</p>'
+    body = "".join(row("td", cells) for cells in block.rows)
+    return f'<table style="margin:0.6em 0"><thead>{row("th", block.header)}</thead><tbody>{body}</tbody></table>'

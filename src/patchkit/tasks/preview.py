@@ -1,0 +1,68 @@
+"""How a task was tokenized, as text and as HTML."""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+
+from patchkit.tasks.encoding import Encoded, Encoder
+
+_Piece = tuple[str, bool]  # a token's text, and whether it is marked
+
+
+class Preview:
+    """Tokenized examples. The key's tokens, and those that the counterfactual changes, are marked."""
+
+    def __init__(self, examples: Sequence[Encoded], encoder: Encoder, shown: int) -> None:
+        self.examples = [example.example for example in examples]
+        self._sections = {f"Example {e.index}": list(_lines(e, encoder)) for e in examples[:shown]}
+        unaligned = sum(not example.aligned for example in examples)
+        self._footer = (
+            f"{len(self._sections)} of {len(examples)} examples shown. "
+            f"{unaligned} have no counterfactual of the prompt's token count."
+        )
+
+    def __repr__(self) -> str:
+        lines = []
+        for title, section in self._sections.items():
+            lines.append(title)
+            pad = max(len(label) for label, _ in section)
+            for label, pieces in section:
+                tokens = "|".join(f"«{text}»" if marked else text for text, marked in pieces)
+                lines.append(f"  {label:<{pad}}  {tokens}")
+        return "\n".join([*lines, self._footer])
+
+    def _repr_html_(self) -> str:
+        rows = []
+        for title, section in self._sections.items():
+            rows.append(f'<tr><th colspan="2" style="text-align:left">{title}</th></tr>')
+            for label, pieces in section:
+                tokens = "".join(_token_html(*piece) for piece in pieces)
+                rows.append(f'<tr><td>{escape(label)}</td><td style="text-align:left">{tokens}</td></tr>')
+        body = f"<table>{''.join(rows)}</table><p>{escape(self._footer)}</p>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def visible(text: str) -> str:
+    """Text with its line breaks and control characters spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _token_html(text: str, marked: bool) -> str:
+    colour = "#f5a62366" if marked else "#8882"
+    return f'<code style="white-space:pre;margin:1px;display:inline-block;background:{colour}">{escape(text)}</code>'
+
+
+def _lines(example: Encoded, encoder: Encoder) -> Iterator[tuple[str, list[_Piece]]]:
+    def pieces(tokens: Sequence[int], marked: Sequence[int] = ()) -> list[_Piece]:
+        return [(visible(text), index in marked) for index, text in enumerate(encoder.pieces(tokens))]
+
+    yield f"prompt ({len(example.tokens)})", pieces(example.tokens, example.spans.get("key", ()))
+    if (other := example.counterfactual) is not None:
+        changed = [index for index, token in enumerate(other) if example.tokens[index : index + 1] != (token,)]
+        yield f"counterfactual ({len(other)})", pieces(other, changed)
+    for role, options in ("answer", example.answers), ("foil", example.foils):
+        for option in options[:3]:
+            yield role, pieces(option)
+        if options[3:]:
+            yield role, [(f"and {len(options) - 3} more", False)]
+    for name, positions in example.spans.items():
+        yield f"span {visible(name)} {list(positions)}", pieces([example.tokens[i] for i in positions])
