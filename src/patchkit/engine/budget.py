@@ -58,7 +58,7 @@ def choose_budget(model: Model, sites: Sites, max_tokens: int | None) -> Budget:
     # On a CPU, larger batches only leave the cache and fault in new pages.
     weights = sum(weight.nbytes for weight in model.parameters())
     free = psutil.virtual_memory().available
-    return Budget(max_tokens or 1024, min(max(96 * _MIB, weights // 5), free // 3), 30 * _MIB, 24, free)
+    return Budget(max_tokens or 1024, min(max(128 * _MIB, weights // 5), free // 3), 30 * _MIB, 24, free)
 
 
 def _free_on(gpu: torch.device) -> int:

@@ -1,6 +1,7 @@
 """Faster kernels for two kinds of module, computing the same function in the same precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from patchkit.models.hooks import shadowed
 from patchkit.models.loading import Model
 
 Replacement = Callable[..., Any]
@@ -27,7 +29,26 @@ def fast_kernels(model: Model) -> dict[nn.Module, Replacement]:
         elif type(module) in (nn.Linear, Conv1D) and _suits_onednn(module.weight):
             weight = module.weight.T if type(module) is Conv1D else module.weight
             kernels[module] = partial(_linear, weight.detach(), module.bias)
-    return kernels
+    return kernels if _agree(kernels) else {}
+
+
+def _agree(kernels: dict[nn.Module, Replacement]) -> bool:
+    """Try one module of each class against its own forward."""
+    for module in {type(module): module for module in reversed(kernels)}.values():
+        width = getattr(module, "in_features", None) or getattr(module, "nx", 64)
+        inputs = torch.linspace(-3, 3, 2 * width, dtype=torch.float32, device="cpu").view(2, width)
+        found, expected = kernels[module](None, inputs), module.forward(inputs)
+        if not (found - expected).norm() <= 1e-5 * expected.norm():
+            return False
+    return True
+
+
+@contextmanager
+def using(kernels: Mapping[nn.Module, Replacement]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, kernel in kernels.items():
+            stack.enter_context(shadowed(module, kernel))
+        yield
 
 
 def _suits_onednn(weight: Tensor) -> bool:

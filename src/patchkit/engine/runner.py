@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from patchkit.engine.arrays import Index, beside, take
 from patchkit.engine.budget import Budget
-from patchkit.engine.kernels import Replacement, fast_kernels
+from patchkit.engine.kernels import Replacement, using
 from patchkit.engine.shortcuts import Shortcuts
 from patchkit.errors import PatchkitError
 from patchkit.models.hooks import first, hooked, shadowed, with_first
@@ -53,10 +53,7 @@ class Runner:
     sites: Sites
     shortcuts: Shortcuts
     budget: Budget
-
-    @cached_property
-    def _kernels(self) -> dict[nn.Module, Replacement]:
-        return fast_kernels(self.model) if self.shortcuts.kernels else {}
+    kernels: Mapping[nn.Module, Replacement]
 
     @cached_property
     def _cache_argument(self) -> str:
@@ -73,9 +70,7 @@ class Runner:
 
     def run(self, work: Pass) -> Float[Tensor, "read width"] | None:
         forward = _Forward(self.sites, work)
-        with ExitStack() as stack, suppress(_Finished):
-            for module, kernel in self._kernels.items():
-                stack.enter_context(shadowed(module, kernel))
+        with using(self.kernels), ExitStack() as stack, suppress(_Finished):
             stack.enter_context(shadowed(self._head, forward.read))
             for layer, block in enumerate(self.sites.blocks):
                 stack.enter_context(shadowed(block, partial(forward.block, layer)))
@@ -101,7 +96,7 @@ class Runner:
                 assert isinstance(weight, Tensor)
                 chosen = take(bias, tokens) if isinstance(bias, Tensor) else None
                 return nn.functional.linear(hidden.to(weight.device), take(weight, tokens), chosen)[None]
-            kernel = self._kernels.get(self._head)
+            kernel = self.kernels.get(self._head)
             return kernel(original, hidden[None]) if kernel else original(hidden[None])
 
         idle = _Forward(self.sites, Pass(self._one_token, reads=np.arange(0), joins={}))

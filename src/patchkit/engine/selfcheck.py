@@ -37,25 +37,21 @@ def choose_runner(
 ) -> tuple[Runner, dict[str, Any]]:
     """The runner to use, and a record of why."""
     limit = tolerance(witness.logits.dtype if witness.logits.dtype in _TOLERANCE else plain.model.dtype)
-    reference = replace(plain, shortcuts=Shortcuts(kernels=engine == "auto"))
-    if not _agrees(reference, witness, limit):
-        reference = plain
-        if not _agrees(plain, witness, limit):
-            raise PatchkitError(
-                "The model gives other logits for token ids than for their embeddings, or differs from run to "
-                "run, so corrupted embeddings cannot stand for a prompt. Remove any hook that is random or "
-                "that reads input_ids."
-            )
+    if not _agrees(plain, witness, limit):
+        raise PatchkitError(
+            "The model gives other logits for token ids than for their embeddings, or differs from run to run, so "
+            "corrupted embeddings cannot stand for a prompt. Remove any hook that is random or that reads input_ids."
+        )
     if engine == "plain":
         return plain, {"engine": "plain", "shortcuts": []}
-    probe = _Probe(reference, plan, examples)
-    candidates = replace(_candidates(plain, examples), kernels=reference.shortcuts.kernels)
+    probe = _Probe(plain, plan, examples)
+    candidates = _candidates(plain, examples)
     ragged = min(len(e.tokens) for e in examples) < max(e.length for e in examples)
-    if ragged and not _agrees(reference, Witness(witness.tokens[:, :-1], witness.logits[:-1]), limit):
+    if ragged and not _agrees(plain, Witness(witness.tokens[:, :-1], witness.logits[:-1]), limit):
         candidates = replace(candidates, padding=False)  # a token's output depends on how many follow it
     shortcuts, error = candidates, probe.error(candidates)
     if not error.share <= limit:
-        shortcuts, error = reference.shortcuts, _Error(0.0, 0.0)
+        shortcuts, error = plain.shortcuts, _Error(0.0, 0.0)
         for name in candidates.names:
             if name not in shortcuts.names and NEEDS.get(name) in (None, *shortcuts.names):
                 tried = probe.error(trial := replace(shortcuts, **{name: True}))
@@ -63,7 +59,7 @@ def choose_runner(
                     shortcuts, error = trial, tried
     record = {
         "engine": "auto",
-        "shortcuts": shortcuts.names,
+        "shortcuts": ["kernels"] * bool(plain.kernels) + shortcuts.names,
         "shortcuts_failed": [name for name in candidates.names if name not in shortcuts.names],
         "rounding_error": error.logits,
     }

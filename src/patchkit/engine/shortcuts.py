@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 
 @dataclass(frozen=True)
 class Shortcuts:
-    kernels: bool = False  # fused GELU, and oneDNN's matrix products
     batch: bool = False  # many rows in a pass
     padding: bool = False  # sequences of different lengths share passes and keys
     unchanged: bool = False  # a cell that restores what is already there is not run

@@ -14,6 +14,7 @@ from patchkit.engine.attribution import Attribution
 from patchkit.engine.budget import choose_budget
 from patchkit.engine.exact import Exact
 from patchkit.engine.inputs import Corrupter
+from patchkit.engine.kernels import fast_kernels, using
 from patchkit.engine.ledger import Ledger, Piece
 from patchkit.engine.paths import Paths, Receivers, find_receivers
 from patchkit.engine.plan import Plan
@@ -65,11 +66,13 @@ class Job:
                 f"No example is left: none of the {len(self.drawn)} has a counterfactual of its own token count. "
                 "Look at task.show(model) and choose others, or use GaussianNoise."
             )
-        sites, self.witness = inspect_model(model, request.layout)
+        kernels = fast_kernels(model) if request.engine == "auto" else {}
+        with using(kernels):
+            sites, self.witness = inspect_model(model, request.layout)
         self.plan, self.receivers = self._plan(Shape(sites, frozenset(len(e.tokens) for e in self.kept)), sites)
         if any(tap.site == "pattern" for tap in self.plan.taps):
             stack.enter_context(eager_attention(model))
-        plain = Runner(model, sites, Shortcuts(), choose_budget(model, sites, request.max_tokens))
+        plain = Runner(model, sites, Shortcuts(), choose_budget(model, sites, request.max_tokens), kernels)
         if request.method == "attribution":
             Attribution(plain, self.plan, request.direction)
         self.runner, self.engine_record = plain.budget.retry(

@@ -32,6 +32,10 @@ def load(name: str | os.PathLike[str], **from_pretrained_kwargs: Any) -> Model:
         options.setdefault("device_map", f"{kind}:{os.environ.get('LOCAL_RANK', 0)}")
     model = AutoModelForCausalLM.from_pretrained(name, **options)
     model._patchkit_source = source
+    for weight in model.parameters():
+        # Weights mapped from a file lie off the cache lines, which slows a CPU's products by a sixth.
+        if weight.is_cpu and type(weight) is torch.nn.Parameter and weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
     return model
 
 
