@@ -1,12 +1,18 @@
 from functools import cache
 
-import matplotlib
+import matplotlib.pyplot as plt
 import pytest
 import tiny
 
 import patchkit as pk
 
-matplotlib.use("agg")
+plt.switch_backend("agg")
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Tiny random models, and a tokenizer that needs no download."""
 
 import re
+import resource
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -132,6 +134,17 @@ def erase_key(prompt, rng):
     embeddings = prompt.embeddings.clone()
     embeddings[prompt.mask("key")] = 0
     return embeddings
+
+
+@contextmanager
+def full_disk(size):
+    """The kernel fails any write that would take a file past `size` bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def _quietly(verb):

@@ -1,0 +1,110 @@
+"""Real processes under torchrun. This file is also the script that they run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from tiny import EXAMPLES, GN, LD, compare, paths, sweep
+
+import patchkit as pk
+
+HEADS = pk.SingleLayer("head", "all")
+ODD = pk.Task(EXAMPLES[:3])
+
+
+def filtered(model):
+    """Every other answer is the word that the model says, so that filtering has work to do."""
+    examples = []
+    for index, word in enumerate(tiny.WORDS.split()):
+        tokens = tiny.tokenizer()(prompt := f"the {word} sat on", return_tensors="pt").input_ids.to(model.device)
+        said = tiny.tokenizer().decode(model.eval()(tokens).logits[0, -1].argmax())
+        answer = said if said.startswith(" ") and said.strip().isalpha() and index % 2 else "tree"
+        examples.append(pk.Example(prompt, answer, spans={"key": (4, 4 + len(word))}))
+    return pk.Task(examples, only_correct=True)
+
+
+CALLS = {
+    "odd": lambda model, **options: sweep(model, ODD, GN, LD, HEADS, **options),
+    "fewer than ranks": lambda model, **options: sweep(model, pk.Task(EXAMPLES[:1]), GN, LD, HEADS, **options),
+    "filtered": lambda model, **options: sweep(model, filtered(model), GN, tiny.answer, **options),
+    "compare": lambda model, **options: compare(model, ODD, [tiny.STR, GN], [LD, tiny.foil], **options)[GN, LD],
+    "paths": lambda model, **options: paths(model, ODD, GN, LD, receivers="logits", **options),
+    "attribution": lambda model, **options: sweep(model, ODD, GN, LD, HEADS, method="attribution", verify=2, **options),
+}
+
+
+def fails_on_rank_1(clean, corrupted, patched):
+    return patched.logprob if os.environ["RANK"] == "0" else {}["my mistake"]
+
+
+def each_rank(folder):
+    model, rank = tiny.build("llama"), os.environ["RANK"]
+    with pytest.raises((KeyError, pk.PatchkitError), match="my mistake"):
+        sweep(model, ODD, GN, fails_on_rank_1, distributed=True)
+    with pytest.raises(pk.PatchkitError, match="differ in the seed"):
+        sweep(model, ODD, GN, LD, seed=int(rank), distributed=True)
+    for name, call in CALLS.items():
+        call(model, distributed=True).save(folder / f"{name}-{rank}")
+    for name in "begun by one", "begun by two":
+        CALLS["odd"](model, distributed=True, checkpoint=folder / name).save(folder / f"{name}-{rank}")
+    sweep(model, ODD, GN, fails_on_rank_1, distributed=True)
+
+
+def lose_half(checkpoint):
+    for piece in sorted(checkpoint.glob("patching-*"))[::2]:
+        piece.unlink()
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    CALLS["odd"](tiny.shared("llama"), checkpoint=folder / "begun by one")
+    lose_half(folder / "begun by one")
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", __file__, folder]
+    return folder, subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+def assert_equal(found, alone):
+    np.testing.assert_allclose(found.per_example, alone.per_example, atol=1e-5, rtol=1e-5)
+    for name in "kept", "dropped", "accuracy", "noise_std", "draws":
+        assert found.info[name] == alone.info[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_two_processes_equal_one(launched, model, name):
+    folder, process = launched
+    alone = CALLS[name](model)
+    assert name != "filtered" or 1 < alone.info["examples_kept"] < alone.info["examples_drawn"]
+    for rank in range(2):
+        assert (folder / f"{name}-{rank}").exists(), process.stderr
+        assert_equal(found := pk.Result.load(folder / f"{name}-{rank}"), alone)
+        assert found.info["processes"] == 2
+
+
+@pytest.mark.slow
+def test_a_checkpoint_resumes_with_another_number_of_processes(launched, model):
+    folder, alone = launched[0], CALLS["odd"](model)
+    assert_equal(pk.Result.load(folder / "begun by one-0"), alone)
+    lose_half(folder / "begun by two")
+    assert_equal(CALLS["odd"](model, checkpoint=folder / "begun by two"), alone)
+
+
+@pytest.mark.slow
+def test_a_failed_rank_ends_the_job_with_its_error(launched):
+    assert launched[1].returncode == 1
+    assert "KeyError: 'my mistake'" in launched[1].stderr
+
+
+def test_without_torchrun_the_error_says_how_to_start(model):
+    with pytest.raises(pk.PatchkitError, match="torchrun --nproc-per-node"):
+        sweep(model, ODD, GN, LD, distributed=True)
+
+
+if __name__ == "__main__":
+    each_rank(Path(sys.argv[1]))

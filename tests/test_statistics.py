@@ -1,0 +1,98 @@
+"""Intervals, rankings and sums of layers, against known truths."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up import result
+from tiny import LD, STR, TASK, sweep
+
+import patchkit as pk
+from patchkit.results.statistics import rank_correlation
+
+
+@pytest.mark.parametrize("ratio", [False, True])
+def test_95_percent_intervals_cover_the_truth(ratio):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(20):  # each of the 100 cells is an experiment of its own
+        gaps = rng.gamma(4, 1, (100, 100))
+        gains = 0.3 * gaps + rng.normal(0, 0.5, gaps.shape)
+        (low, high), truth = (result(gains, gaps).interval(), 0.3) if ratio else (result(gains).interval(), 1.2)
+        covered.append((low <= truth) & (truth <= high))
+    assert 0.92 <= np.mean(covered) <= 0.98
+
+
+def test_interval_matches_the_normal_one_on_a_large_sample():
+    values = np.random.default_rng(0).normal(1, 2, (4000, 3))
+    half = 1.645 * values.std(0) / np.sqrt(4000)
+    np.testing.assert_allclose(result(values).interval(0.9), [values.mean(0) - half, values.mean(0) + half], atol=0.006)
+
+
+def test_a_ratios_parts_are_resampled_together():
+    gaps = np.random.default_rng(0).gamma(1, 1, (30, 1))
+    np.testing.assert_allclose(result(0.4 * gaps, gaps).interval(), 0.4)
+
+
+def test_intervals_are_seeded():
+    found = result(np.random.default_rng(0).normal(size=(20, 3)))
+    assert (found.interval() == found.interval()).all()
+    assert (found.interval() != found.interval(seed=1)).any()
+
+
+def test_intervals_refuse_one_example_and_percentages():
+    with pytest.raises(pk.PatchkitError, match="has one"):
+        result([[1.0, 2.0]]).interval()
+    with pytest.raises(pk.PatchkitError, match=r"such as 0\.95"):
+        result([[1.0], [2.0]]).interval(95)
+
+
+def test_top_ranks_by_size_and_keeps_the_sign():
+    assert list(result([[[0.1, -3], [2, 0]]]).top(2).items()) == [((0, 1), -3), ((1, 0), 2)]
+    assert result([[0.1, -3, 2]]).top(1) == {1: -3}
+
+
+def test_detected_is_the_two_deviation_rule():
+    effects = [[5, -4, 1, *[0] * 17]]  # mean 0.1, standard deviation 1.446
+    assert result(effects).detected() == {0: 5, 1: -4}
+    assert result(effects).detected(3) == {0: 5}
+    assert result(np.ones((1, 5))).detected() == {}
+
+
+def test_rank_correlation_averages_ties():
+    assert rank_correlation(np.array([1, 2, 2, 9]), np.array([1, 3, 2, 4])) == pytest.approx(3 / 10**0.5)
+    assert np.isnan(rank_correlation(np.ones(3), np.arange(3)))
+
+
+def test_a_zero_denominator_is_refused_and_an_unclear_one_is_flagged_everywhere():
+    with pytest.raises(pk.PatchkitError, match="mean denominator"):
+        result([[1.0], [1.0]], [[2.0], [-2.0]])
+    shaky = result([[1.0], [1.0], [1.0]], [[2.0], [-2.0], [0.5]])
+    both = pk.Comparison({("noise", "gain"): shaky})
+    shown = [shaky, shaky.top(), both, both.summary(), shaky.to_pandas().attrs, shaky.to_xarray().attrs]
+    texts = [*map(repr, shown), shaky._repr_html_(), shaky.plot().get_supxlabel(), both.plot().get_supxlabel()]
+    assert all("not clearly above zero" in " ".join(text.split()) for text in texts)
+    assert result([[1.0], [1.0], [1.0]], [[2.0], [2.1], [1.9]]).warnings == []
+
+
+def test_summed_adds_the_layers_of_each_window():
+    layers = result([[1, 10, 100, 1000]])
+    assert layers.summed(3).effect.tolist() == [11, 111, 1110, 1100]
+    assert layers.summed(2).effect.tolist() == [1, 11, 110, 1100]
+
+
+def test_summed_refuses_what_does_not_add_up(model):
+    with pytest.raises(pk.PatchkitError, match="every layer"):
+        sweep(model, TASK, STR, LD, pk.SingleLayer(layers=[0, 1])).summed(3)
+    with pytest.raises(pk.PatchkitError, match="single layers"):
+        sweep(model, TASK, STR, LD, pk.SlidingWindow(2)).summed(3)
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.integers(2, 40), st.integers(0, 1000), st.floats(0.1, 100))
+def test_intervals_nest_and_a_ratio_ignores_its_parts_scale(count, seed, scale):
+    gains, gaps = np.random.default_rng(seed).gamma(2, 1, (2, count, 3))
+    found = result(gains, gaps)
+    narrow, wide = found.interval(0.5), found.interval(0.99)
+    assert (wide[0] <= narrow[0]).all() and (narrow[0] <= narrow[1]).all() and (narrow[1] <= wide[1]).all()
+    np.testing.assert_allclose(result(scale * gains, scale * gaps).interval(0.5), narrow)
+    np.testing.assert_allclose(found.per_example.mean(0), gains.sum(0) / gaps.sum(0))
