@@ -1,0 +1,86 @@
+"""Prompts, timing and tables for the benchmarks."""
+
+import resource
+import time
+from random import Random
+from statistics import median
+
+import torch
+import transformers
+
+import patchkit as pk
+
+STR, GN, LD = pk.SymmetricTokenReplacement(), pk.GaussianNoise(), pk.LogitDifference()
+GPT2 = "openai-community/gpt2"
+NAMES = ["Mary", "John", "Paul", "Kate", "Mark", "Anna", "James", "Laura", "David", "Sarah"]
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def sums(n=64):
+    """Two-shot sums of 16 GPT-2 tokens with one-token answers."""
+    return pk.tasks.arithmetic("+", n, largest=150, only_correct=False)
+
+
+def ioi(n=8):
+    """14 GPT-2 tokens, corrupted at the tenth."""
+    template = "When {} and {} went to the store, {} gave a drink to"
+    pairs = [Random(index).sample(NAMES, 2) for index in range(n)]
+    return pk.Task(
+        pk.Example(template.format(a, b, b), a, counterfactual=template.format(a, b, a), foil=b) for a, b in pairs
+    )
+
+
+def cities(n=8):
+    """14 GPT-2 tokens, corrupted at the second."""
+    template = "In {} the people who live in the old town by the river mostly speak"
+    known = [("Paris", "French"), ("Rome", "Italian"), ("Berlin", "German"), ("Madrid", "Spanish")]
+    known += [("Moscow", "Russian"), ("Tokyo", "Japanese"), ("Warsaw", "Polish"), ("Athens", "Greek")]
+    pairs = [(known[index % 8], known[(index + 3) % 8]) for index in range(n)]
+    return pk.Task(
+        pk.Example(template.format(a), x, counterfactual=template.format(b), foil=y) for (a, x), (b, y) in pairs
+    )
+
+
+def stories(lengths):
+    """Random words of the given GPT-2 token counts, with a name to recall in the middle."""
+    words = ["the", "old", "house", "stood", "near", "a", "river", "and", "people", "came", "to", "see", "it"]
+    examples = []
+    for index, length in enumerate(lengths):
+        rng = Random(index)
+        before, after = (" ".join(rng.choices(words, k=k)) for k in (length // 2 - 1, length - length // 2 - 4))
+        a, b = rng.sample(NAMES, 2)
+        template = f"{before} met {{}} {after}".rstrip() + " The name was"
+        examples.append(pk.Example(template.format(a), a, counterfactual=template.format(b), foil=b))
+    return pk.Task(examples)
+
+
+def sweep(*arguments, **options):
+    return pk.patch_sweep(*arguments, progress=False, **options)
+
+
+def timed(call):
+    """Seconds, and the value. Results are on the host, so an accelerator has finished."""
+    start = time.perf_counter()
+    value = call()
+    return time.perf_counter() - start, value
+
+
+def race(calls, runs=3):
+    """Alternate the calls. Returns each one's median seconds and last value."""
+    rounds = [{name: timed(call) for name, call in calls.items()} for _ in range(runs)]
+    return {name: median(r[name][0] for r in rounds) for name in calls}, {name: rounds[-1][name][1] for name in calls}
+
+
+def peak_gib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def header(*cells):
+    print(f"\ntorch {torch.__version__}, transformers {transformers.__version__}, {torch.get_num_threads()} threads\n")
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def row(*cells):
+    print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)

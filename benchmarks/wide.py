@@ -1,0 +1,154 @@
+"""Every feature through the public calls, beside the plain engine. Pass section names to run only those."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+import numpy as np
+import torch
+from common import GN, GPT2, LD, STR, header, ioi, peak_gib, race, row, stories, sums, sweep, timed
+from transformers import AutoTokenizer
+
+import patchkit as pk
+
+HEADS = pk.SingleLayer("head", "all")
+
+
+def batched_hooks(model, examples, tokenizer):
+    """The last-token MLP sweep as most people write it: all prompts in a batch, one forward pass a layer."""
+    columns = [[e.prompt for e in examples], [e.counterfactual for e in examples]]
+    columns.append([e.answers[0] + e.foils[0] for e in examples])
+    clean, corrupted, answers = (tokenizer(texts, return_tensors="pt").input_ids.to(model.device) for texts in columns)
+    mlps, stored = [block.mlp for block in model.transformer.h], {}
+
+    @torch.no_grad()
+    def gap(tokens, modules=(), hook=None):
+        handles = [module.register_forward_hook(hook) for module in modules]
+        pair = model(tokens, logits_to_keep=1, use_cache=False).logits[:, -1].gather(1, answers)
+        for handle in handles:
+            handle.remove()
+        return float((pair[:, 0] - pair[:, 1]).mean())
+
+    def restore(module, _, output):
+        output[:, -1] = stored[module]
+
+    high, low = gap(clean, mlps, lambda module, _, output: stored.update({module: output[:, -1]})), gap(corrupted)
+    return np.array([(gap(corrupted, [mlp], restore) - low) / (high - low) for mlp in mlps])
+
+
+def hooks(model):
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    by_hand = partial(batched_hooks, model, sums().show(tokenizer).examples, tokenizer)
+    seconds, values = race({"ours": lambda: sweep(model, sums(), STR, LD).effect, "hooks": by_hand})
+    np.testing.assert_allclose(values["ours"], values["hooks"], atol=1e-3)
+    header("last-token MLP, 64 × 16 tokens", "patchkit, s", "batched hooks, s", "gain", "peak GiB of both")
+    row("GPT-2", *seconds.values(), f"{seconds['hooks'] / seconds['ours']:.1f}×", peak_gib())
+
+
+def beside_plain(name, model, task, corruption=STR, metric=LD, patcher=None, sample=None, **options):
+    """The plain engine costs the same for every cell and example, so it runs on a sample and is scaled up."""
+    arguments = corruption, metric, patcher or pk.SingleLayer()
+    seconds, fast = timed(lambda: sweep(model, task, *arguments, **options))
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    examples = task.show(tokenizer).examples
+    rows = Random(0).sample(range(len(examples)), min(sample or 2, len(examples)))
+    cells = sorted(Random(0).sample(range(fast.effect.size), min(12, fast.effect.size)))
+
+    def some_cells(shape):
+        grid = arguments[2](shape)
+        places = np.array(np.unravel_index(cells, fast.effect.shape)).T
+        labels = [[axis[i] for axis, i in zip(fast.coords.values(), place, strict=True)] for place in places]
+        return pk.Grid({"cell": range(len(cells))}, lambda cell: grid.cell(*labels[cell]))
+
+    same_noise = pk.GaussianNoise(std=fast.info["noise_std"]) if fast.info["noise_std"] else corruption
+    subset, options = pk.Task(examples[r] for r in rows), {**options, "draws": fast.info["draws"], "engine": "plain"}
+    part, plain = timed(lambda: sweep(model, subset, same_noise, metric, some_cells, **options))
+    gap = np.abs(fast.numerator.reshape(len(examples), -1)[np.ix_(rows, cells)] - plain.numerator).max()
+    whole = part * len(examples) / len(rows) * (fast.effect.size + 2) / (len(cells) + 2)
+    row(name, f"{len(examples)} × {fast.effect.size}", seconds, f"{whole:.0f}", f"{whole / seconds:.0f}×", f"{gap:.0e}")
+
+
+COLUMNS = "examples × cells", "patchkit, s", "plain engine, s", "gain", "largest gap"
+
+
+def sites(model):
+    header("site, at all of 16 tokens, corrupted at the ninth", *COLUMNS)
+    for site in ("resid_pre", "resid_post", "attn_out", "mlp_out", "head", "q", "k", "v", "pattern"):
+        beside_plain(f"`{site}`", model, stories([16] * 8), patcher=pk.SingleLayer(site, "all"))
+    beside_plain("`neuron`, layer 6", model, stories([16]), patcher=pk.SingleLayer("neuron", "all", layers=[6]))
+
+
+def erase_key(prompt, rng):
+    return prompt.embeddings * ~prompt.mask("key")[:, None]
+
+
+def logprob_gain(clean, corrupted, patched):
+    return patched.logprob - corrupted.logprob
+
+
+def inputs(model):
+    header("last-token MLP on GPT-2, unless said", *COLUMNS)
+    beside_plain("one prompt of 8 tokens", model, stories([8]))
+    beside_plain("2,000 prompts of 8 tokens", model, stories([8] * 2000))
+    beside_plain("one prompt of 500 tokens", model, stories([500]))
+    beside_plain("16 prompts of 500 tokens", model, stories([500] * 16), sample=1)
+    beside_plain("500 tokens, heads at the last", model, stories([500] * 2), patcher=pk.SingleLayer("head"), sample=1)
+    ragged = stories([Random(index).randint(8, 80) for index in range(64)])
+    beside_plain("8 to 80 tokens", model, ragged, sample=6)
+    beside_plain("8 to 80 tokens, at the key", model, ragged, patcher=pk.SingleLayer(at="key"), sample=6)
+    beside_plain("windows of 5", model, pk.tasks.ioi(64), patcher=pk.SlidingWindow(5))
+    beside_plain("ten noise draws", model, pk.tasks.ioi(16), GN, sample=1)
+    beside_plain("custom corruption and metric", model, pk.tasks.ioi(64), erase_key, logprob_gain)
+    beside_plain("noising", model, pk.tasks.ioi(64), direction="noise")
+    beside_plain("heads, KL divergence", model, pk.tasks.ioi(8), metric=pk.KLDivergence(), patcher=HEADS)
+    beside_plain("100 alternative answers", model, pk.tasks.greater_than(64))
+    beside_plain("Pythia-160M, heads", pk.load("EleutherAI/pythia-160m"), pk.tasks.ioi(8), patcher=HEADS)
+    smol = pk.load("HuggingFaceTB/SmolLM2-360M")
+    beside_plain("SmolLM2-360M, answers of 4 tokens", smol, pk.tasks.arithmetic("+", 24, only_correct=False), sample=1)
+
+
+def ratio(name, first, second, runs=3):
+    seconds, values = race({"first": first, "second": second}, runs)
+    row(name, *seconds.values(), seconds["first"] / seconds["second"])
+    return values.values()
+
+
+def features(model):
+    header("first / second", "first, s", "second, s", "ratio")
+    metrics = [LD, pk.Probability(), pk.StolfoRelative()]
+    ratio(
+        "`compare` of 2 × 3 methods / one `Probability` sweep, 64 sums",
+        lambda: pk.compare(model, sums(), [GN, STR], metrics, progress=False),
+        lambda: sweep(model, sums(), STR, pk.Probability()),
+    )
+    task = pk.tasks.ioi(32)
+    exact = partial(sweep, model, task, STR, LD, HEADS)
+    measured, estimated = ratio(
+        "exact / attribution, IOI heads, 32 prompts", exact, partial(exact, method="attribution")
+    )
+    neurons = partial(sweep, model, task, STR, LD, pk.SingleLayer("neuron", "all"), method="attribution", verify=50)
+    ratio("36,864 neurons with `verify=50` / exact heads, 32 prompts", neurons, exact)
+    found = len(set(measured.top(10)) & set(estimated.top(20)))
+    print(f"\n{found} of the exact top ten heads are in attribution's top twenty. Peak memory: {peak_gib():.2f} GiB")
+
+
+def report(model):
+    small = pk.compare(model, ioi(20), [GN, STR], [LD, pk.Probability(), pk.KLDivergence()], HEADS, progress=False)
+    # The time depends on the size alone, so 20 examples stand for 500.
+    large = pk.Comparison({key: replace(small[key], **grown(small[key])) for key in small})
+    seconds, _ = race({"all": lambda: ([large[key].interval() for key in large], repr(large.summary()))})
+    print(f"\nSix intervals and the report, 500 examples × 144 cells: {seconds['all']:.2f} s")
+
+
+def grown(result):
+    parts = {name: getattr(result, name) for name in ("numerator", "denominator")}
+    baselines = {name: values.repeat(25) for name, values in result.baselines.items()}
+    return {"baselines": baselines, **{name: v.repeat(25, axis=0) for name, v in parts.items() if v is not None}}
+
+
+if __name__ == "__main__":
+    gpt2 = pk.load(GPT2)
+    sweep(gpt2, ioi(1), STR, LD)  # loads the tokenizer
+    for section in sys.argv[1:] or ["hooks", "features", "report", "sites", "inputs"]:
+        globals()[section](gpt2)
