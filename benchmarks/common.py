@@ -11,7 +11,7 @@ import transformers
 import patchkit as pk
 
 STR, GN, LD = pk.SymmetricTokenReplacement(), pk.GaussianNoise(), pk.LogitDifference()
-GPT2 = "openai-community/gpt2"
+GPT2, HEADS = "openai-community/gpt2", pk.SingleLayer("head", "all")
 NAMES = ["Mary", "John", "Paul", "Kate", "Mark", "Anna", "James", "Laura", "David", "Sarah"]
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -57,6 +57,13 @@ def stories(lengths):
 
 def sweep(*arguments, **options):
     return pk.patch_sweep(*arguments, progress=False, **options)
+
+
+def warm(name):
+    """A model whose tokenizer is loaded, as it is after a notebook's first sweep."""
+    model = pk.load(name)
+    sweep(model, ioi(1), STR, LD)
+    return model
 
 
 def timed(call):

@@ -12,7 +12,7 @@ os.environ["TQDM_DISABLE"] = "1"
 import nnsight
 import numpy as np
 import torch
-from common import GPT2, LD, STR, cities, header, ioi, race, row, sums, sweep, timed
+from common import GPT2, LD, STR, cities, header, ioi, race, row, sums, sweep, timed, warm
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer, DynamicCache
@@ -229,7 +229,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     runs = parser.parse_args().runs
-    model, tokenizer, tuned = pk.load(GPT2), AutoTokenizer.from_pretrained(GPT2), TunedNnsight()
+    model, tokenizer, tuned = warm(GPT2), AutoTokenizer.from_pretrained(GPT2), TunedNnsight()
     lens = TransformerBridge.boot_transformers(GPT2, device="cpu", dtype=torch.float32)
     sweeps = {
         "last-token MLP, 64 × 16 tokens": (sums(), "mlp_out", "last"),
@@ -237,7 +237,6 @@ def main():
         "residual by position, 8 × 14": (cities(), "resid_pre", "each"),
         "last-token MLP, one prompt": (ioi(1), "mlp_out", "last"),
     }
-    sweep(model, ioi(1), STR, LD)  # loads the tokenizer, as the peers have
     rates, gains = multiply_rates(), []
     print(f"Matrix products: {rates[0] / 1e9:.0f} GFLOP/s by default, {rates[1] / 1e9:.0f} with oneDNN")
     header(

@@ -7,12 +7,10 @@ from random import Random
 
 import numpy as np
 import torch
-from common import GN, GPT2, LD, STR, header, ioi, peak_gib, race, row, stories, sums, sweep, timed
+from common import GN, GPT2, HEADS, LD, STR, header, ioi, peak_gib, race, row, stories, sums, sweep, timed, warm
 from transformers import AutoTokenizer
 
 import patchkit as pk
-
-HEADS = pk.SingleLayer("head", "all")
 
 
 def batched_hooks(model, examples, tokenizer):
@@ -64,8 +62,10 @@ def beside_plain(name, model, task, corruption=STR, metric=LD, patcher=None, sam
     same_noise = pk.GaussianNoise(std=fast.info["noise_std"]) if fast.info["noise_std"] else corruption
     subset, options = pk.Task(examples[r] for r in rows), {**options, "draws": fast.info["draws"], "engine": "plain"}
     part, plain = timed(lambda: sweep(model, subset, same_noise, metric, some_cells, **options))
+    fixed, _ = timed(lambda: sweep(model, ioi(1), STR, LD, pk.SingleLayer(layers=[0]), engine="plain"))
     gap = np.abs(fast.numerator.reshape(len(examples), -1)[np.ix_(rows, cells)] - plain.numerator).max()
-    whole = part * len(examples) / len(rows) * (fast.effect.size + 2) / (len(cells) + 2)
+    scale = len(examples) / len(rows) * (fast.effect.size + 2) / (len(cells) + 2)
+    whole = fixed + (part - fixed) * scale  # what a call costs whatever its size is not scaled up
     row(name, f"{len(examples)} × {fast.effect.size}", seconds, f"{whole:.0f}", f"{whole / seconds:.0f}×", f"{gap:.0e}")
 
 
@@ -103,8 +103,8 @@ def inputs(model):
     beside_plain("noising", model, pk.tasks.ioi(64), direction="noise")
     beside_plain("heads, KL divergence", model, pk.tasks.ioi(8), metric=pk.KLDivergence(), patcher=HEADS)
     beside_plain("100 alternative answers", model, pk.tasks.greater_than(64))
-    beside_plain("Pythia-160M, heads", pk.load("EleutherAI/pythia-160m"), pk.tasks.ioi(8), patcher=HEADS)
-    smol = pk.load("HuggingFaceTB/SmolLM2-360M")
+    beside_plain("Pythia-160M, heads", warm("EleutherAI/pythia-160m"), pk.tasks.ioi(8), patcher=HEADS)
+    smol = warm("HuggingFaceTB/SmolLM2-360M")
     beside_plain("SmolLM2-360M, answers of 4 tokens", smol, pk.tasks.arithmetic("+", 24, only_correct=False), sample=1)
 
 
@@ -148,7 +148,6 @@ def grown(result):
 
 
 if __name__ == "__main__":
-    gpt2 = pk.load(GPT2)
-    sweep(gpt2, ioi(1), STR, LD)  # loads the tokenizer
+    gpt2 = warm(GPT2)
     for section in sys.argv[1:] or ["hooks", "features", "report", "sites", "inputs"]:
         globals()[section](gpt2)

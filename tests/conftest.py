@@ -1,12 +1,17 @@
+import os
 from functools import cache
 
 import matplotlib.pyplot as plt
 import pytest
 import tiny
+import torch
 
 import patchkit as pk
 
 plt.switch_backend("agg")
+# Workers, and the processes that they start, share the cores.
+torch.set_num_threads(max(torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1))
+os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 
 @pytest.fixture(autouse=True)
