@@ -25,6 +25,7 @@ def result(numerator, denominator=None, *, coords=None, baselines=None, **info):
         numerator=numerator,
         denominator=None if denominator is None else np.broadcast_to(denominator, numerator.shape).astype(float),
         coords=coords or {dim: list(range(size)) for dim, size in zip(DIMS[len(shape)], shape, strict=True)},
+        prompts=[f"prompt {index}" for index in range(count)],
         exact=np.ones(shape, dtype=bool),
         baselines={name: np.full(count, values[0]) for name, values in _real().baselines.items()} | (baselines or {}),
         info={**_real().info, **steady, **info},

@@ -109,7 +109,10 @@ def test_cells_whose_members_interact_are_refused(model):
 
 
 def test_overlapping_positions_count_once(model):
-    cells = {"both": [pk.Patch("head", 1, at, 0) for at in ("all", "last")], "one": [pk.Patch("head", 1, "all", 0)]}
+    cells = {
+        "both": [pk.Patch("head", 1, at=at, unit=0) for at in ("all", "last")],
+        "one": [pk.Patch("head", 1, at="all", unit=0)],
+    }
     both_, one = sweep(model, TASK, STR, LD, pk.Grid({"cell": list(cells)}, cells.get), method="attribution").effect
     assert both_ == pytest.approx(one)
 

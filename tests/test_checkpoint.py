@@ -144,6 +144,19 @@ def test_another_sweeps_checkpoint_is_refused_and_kept(model, tmp_path, change, 
     assert contents(tmp_path) == before
 
 
+def test_a_small_hook_is_noticed_in_half_precision(tmp_path):
+    model = tiny.build("llama", dtype=torch.bfloat16)
+    sweep(model, TASK, GN, LD, checkpoint=tmp_path)
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * 0.9)
+    with pytest.raises(pk.PatchkitError, match="config or hooks"):
+        sweep(model, TASK, GN, LD, checkpoint=tmp_path)
+
+
+def test_a_metric_may_read_a_later_position(model, tmp_path):
+    arguments = model, pk.Task(EXAMPLES[2:3]), STR, lambda clean, corrupted, patched: patched.logits[:, 1, 7]
+    np.testing.assert_allclose(sweep(*arguments, checkpoint=tmp_path).effect, sweep(*arguments).effect, atol=1e-5)
+
+
 SOURCE = """
 STRENGTH, WEIGHT = 0.5, 1.0
 def helper(x): return x * STRENGTH

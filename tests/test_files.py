@@ -15,7 +15,18 @@ DATA = Path(__file__).parent / "data"
 
 
 def assert_same(loaded, original):
-    for name in ("effect", "numerator", "denominator", "coords", "info", "baselines", "ticks", "exact", "estimate"):
+    for name in (
+        "effect",
+        "numerator",
+        "denominator",
+        "coords",
+        "info",
+        "prompts",
+        "baselines",
+        "ticks",
+        "exact",
+        "estimate",
+    ):
         np.testing.assert_equal(getattr(loaded, name), getattr(original, name))
     assert (loaded.interval() == original.interval()).all()
     assert repr(loaded) == repr(original)

@@ -211,10 +211,19 @@ def test_bad_metrics(model, metric, message):
         sweep(model, TASK, STR, metric)
 
 
-def test_a_metric_that_mixes_runs_is_refused(model):
-    task = pk.Task([EXAMPLES[0], pk.Example("a red cat", "sat", counterfactual="a big cat", foil="ran")])
+@pytest.mark.parametrize("how", ["exact", "attribution", "checkpoint", "plain"])
+@pytest.mark.parametrize(
+    "metric",
+    [
+        lambda clean, corrupted, patched: patched.logprob / clean.logprob.mean(),
+        lambda clean, corrupted, patched: patched.logit_diff / (clean.logit_diff - corrupted.logit_diff).mean(),
+        lambda clean, corrupted, patched: patched.logprob - patched.logprob.max(),
+    ],
+)
+def test_a_metric_that_mixes_runs_is_refused(model, metric, how, tmp_path):
+    options = {"checkpoint": {"checkpoint": tmp_path}, "plain": {"engine": "plain"}}.get(how, {"method": how})
     with refused("depend on batching.*Ratio"):
-        sweep(model, task, STR, lambda clean, corrupted, patched: patched.logprob / clean.logprob.mean())
+        sweep(model, TASK, STR, metric, **options)
 
 
 @pytest.mark.parametrize("metric", [LD, pk.StolfoRelative()])

@@ -86,6 +86,18 @@ def steer_position(index):
     return hook
 
 
+def steer_first_row(_, __, output):
+    output[0] = steer(output[0])
+
+
+def steer_prompts_only(_, __, output):
+    return steer(output) if output.shape[1] > 1 else output
+
+
+def steer_one_row_only(_, __, output):
+    return steer(output.view(1, *output.shape[1:]))
+
+
 TOKENWISE = {
     "block output": lambda m: m.model.layers[0].register_forward_hook(lambda _, __, out: steer(out)),
     "last block output": lambda m: m.model.layers[2].register_forward_hook(lambda _, __, out: steer(out)),
@@ -101,6 +113,9 @@ TOKENWISE = {
     "wrapped unembedding": lambda m: wrap_forward(m.lm_head),
 }
 POSITIONAL = {
+    "first row": lambda m: m.model.layers[0].register_forward_hook(steer_first_row),
+    "one row only": lambda m: m.model.layers[0].register_forward_hook(steer_one_row_only),
+    "prompts only": lambda m: m.model.layers[0].register_forward_hook(steer_prompts_only),
     "last position": lambda m: m.model.layers[0].register_forward_hook(steer_position(-1)),
     "third position": lambda m: m.model.layers[1].register_forward_hook(steer_position(2)),
     "last mlp position": lambda m: m.model.layers[2].mlp.act_fn.register_forward_hook(steer_position(-1)),

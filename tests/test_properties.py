@@ -79,12 +79,12 @@ def test_values_with_their_patterns_are_the_heads(family):
         group = range(4 - 4 // shape.units("v", 0), 4)
         cells = {
             "parts": [
-                pk.Patch("v", 1, "all", shape.units("v", 1) - 1),
-                *(pk.Patch("pattern", 1, "all", h) for h in group),
+                pk.Patch("v", 1, at="all", unit=shape.units("v", 1) - 1),
+                *(pk.Patch("pattern", 1, at="all", unit=h) for h in group),
             ],
-            "heads": [pk.Patch("head", 1, "all", head) for head in group],
-            "every head": [pk.Patch("head", 1, "all", head) for head in range(4)],
-            "attn_out": [pk.Patch("attn_out", 1, "all")],
+            "heads": [pk.Patch("head", 1, at="all", unit=head) for head in group],
+            "every head": [pk.Patch("head", 1, at="all", unit=head) for head in range(4)],
+            "attn_out": [pk.Patch("attn_out", 1, at="all")],
         }
         return pk.Grid({"cell": list(cells)}, cells.get)
 

@@ -66,6 +66,9 @@ class GaussianNoise:
     span: str = "key"
 
     def __post_init__(self) -> None:
+        for name in "scale", "std":
+            if isinstance(value := getattr(self, name), Tensor) and value.numel() == 1:
+                object.__setattr__(self, name, value.item())
         size: object = self.scale if self.std is None else self.std
         if not (isinstance(size, Real) and 0 < float(size) < math.inf):
             raise PatchkitError(f"GaussianNoise needs a positive, finite scale or std, not {size!r}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from inspect import signature
 from numbers import Integral
 from typing import Any
 
@@ -25,6 +26,17 @@ def is_integer(value: object) -> bool:
 def check_count(what: str, value: Any, least: int = 1) -> None:
     if not is_integer(value) or value < least:
         raise PatchkitError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+
+
+def takes(function: Any, count: int) -> bool:
+    """Whether `function` can be called with `count` arguments."""
+    try:
+        signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in, which has no signature to check
+        pass
+    return True
 
 
 def excerpt(text: str, width: int = 70) -> str:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
+from patchkit.errors import PatchkitError, check_choice, check_count, is_integer, takes
 from patchkit.models.sites import SITES, UNIT_AXIS, Sites
 
 Position = str | int
 
 
-class Patch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Patch:
     """One activation to restore.
 
     Attributes:
@@ -22,6 +23,7 @@ class Patch(NamedTuple):
 
     site: str
     layer: int
+    _: KW_ONLY  # or a head could be taken for a position
     at: Position = "last"
     unit: int | None = None
 
@@ -37,6 +39,15 @@ class Grid:
 
     coords: Mapping[str, Iterable[Any]] = field(repr=False)
     cell: Callable[..., Iterable[Patch]]
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.coords, Mapping) and self.coords and takes(self.cell, len(self.coords))):
+            raise PatchkitError(
+                "A Grid needs a dict of axes, and a function that takes one label of each, as in "
+                'Grid({"layer": [0, 1]}, lambda layer: [Patch("mlp_out", layer)]).'
+            )
+        if taken := self.coords.keys() & {"example", "corruption", "metric", "effect", "exact", "prompt"}:
+            raise PatchkitError(f"Results use the name {min(taken)!r} in their tables. Rename the axis.")
 
 
 @dataclass(frozen=True)
@@ -118,9 +129,13 @@ def window(layer: int, width: int) -> range:
 
 def _window_grid(shape: Shape, width: int, site: str, at: Any, layers: Any) -> Grid:
     available = shape.layers(site)
+    layers, at = (value.tolist() if hasattr(value, "tolist") else value for value in (layers, at))
     if layers is None:
         layers = available
-    coords: dict[str, Any] = {"layer": list(layers) if isinstance(layers, Iterable) else [layers]}
+    listed = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
+    if not listed:
+        raise PatchkitError("layers= is empty. List at least one, or leave it out for all.")
+    coords: dict[str, Any] = {"layer": listed}
     units = {shape.units(site, layer) for layer in coords["layer"]}
     if not isinstance(at, str) and isinstance(at, Iterable):
         coords["position"] = list(at)
@@ -129,12 +144,12 @@ def _window_grid(shape: Shape, width: int, site: str, at: Any, layers: Any) -> G
     if site in UNIT_AXIS:
         if len(units) > 1:
             raise PatchkitError(f"The layers differ in their number of {UNIT_AXIS[site]}s. Choose layers=[...].")
-        coords[UNIT_AXIS[site]] = range(max(units, default=0))
+        coords[UNIT_AXIS[site]] = range(*units)
     members = {layer: [m for m in window(layer, width) if m in available] for layer in coords["layer"]}
 
     def cell(layer: int, *rest: Any) -> list[Patch]:
         position = rest[0] if "position" in coords else at
         unit = rest[-1] if site in UNIT_AXIS else None
-        return [Patch(site, member, position, unit) for member in members[layer]]
+        return [Patch(site, member, at=position, unit=unit) for member in members[layer]]
 
     return Grid(coords, cell)

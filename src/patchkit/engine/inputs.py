@@ -62,6 +62,7 @@ class Corrupter:
         self.model, self.encoder, self.examples = model, encoder, examples
         self.corruptions, self.draws, self.seed = corruptions, draws, seed
         self.device = input_device(model)
+        self.reads_counterfactuals = False
         self._tried: dict[int, Inputs] = {}
 
     @cached_property
@@ -175,6 +176,7 @@ class _Prompt:
                 f"  counterfactual ({len(example.counterfactual)}): {pieces(example.counterfactual)}\n"
                 f"Choose a counterfactual of the same token count, {ways_out}"
             )
+        self._corrupter.reads_counterfactuals = True
         return torch.tensor(example.counterfactual, device=self._corrupter.device)
 
     @property
@@ -182,6 +184,8 @@ class _Prompt:
         return self._corrupter.embedding_std
 
     def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape width"]:
+        if isinstance(tokens, str):
+            raise PatchkitError(f"prompt.embed takes token ids, not the text {tokens!r}. Tokenize it first.")
         return embed(self._corrupter.model, torch.as_tensor(tokens))
 
     def mask(self, span: str) -> Bool[Tensor, " position"]:

@@ -45,7 +45,7 @@ class Plan:
         self.order: Index = np.lexsort((self.entry, self.where[self.offsets]))
 
     def _members(self, place: tuple[Any, ...], patches: Iterable[Patch]) -> list[tuple[int, int, int]]:
-        listed = [patches] if isinstance(patches, Patch) or not isinstance(patches, Iterable) else patches
+        listed = patches if isinstance(patches, Iterable) else [patches]
         merged: dict[tuple[int, int], dict[Position, None]] = {}
         for patch in listed:
             if not isinstance(patch, Patch):
@@ -61,7 +61,7 @@ class Plan:
         return [(*key, self._wheres.setdefault(tuple(at), len(self._wheres))) for key, at in merged.items()]
 
     def _tap_and_unit(self, patch: Patch) -> tuple[int, int]:
-        site, layer, _, unit = patch
+        site, layer, unit = patch.site, patch.layer, patch.unit
         if (site, layer) not in self._taps:
             self._units.append(self._sites.place(site, layer).units * (site in UNIT_AXIS))
             self._taps[site, layer] = len(self._taps)

@@ -106,22 +106,22 @@ class RowReadout:
     """Some runs of a `Scores`, as a metric sees them. Each value is a copy, so a metric cannot spoil them."""
 
     def __init__(self, scores: Scores, runs: Index) -> None:
-        self._scores, self._runs = scores, runs
+        self._scores, self.runs = scores, runs
         self._example = scores.example[runs]
 
     @cached_property
     def logprob(self) -> Float[Tensor, " run"]:
-        return take(self._scores.logprobs[:, 0], self._runs)
+        return take(self._scores.logprobs[:, 0], self.runs)
 
     @cached_property
     def foil_logprob(self) -> Float[Tensor, " run"]:
         self._need_foil()
-        return take(self._scores.logprobs[:, 1], self._runs)
+        return take(self._scores.logprobs[:, 1], self.runs)
 
     @cached_property
     def logit_diff(self) -> Float[Tensor, " run"]:
         self._need_foil()
-        return take(self._scores.logit_diff, self._runs)
+        return take(self._scores.logit_diff, self.runs)
 
     @cached_property
     def logits(self) -> Float[Tensor, "run position vocabulary"]:
@@ -131,7 +131,7 @@ class RowReadout:
             "the metric reads logits, but the answer's alternatives differ before their last token, so no "
             "one set of positions emits them. Keep one alternative, or use a metric that reads logprob.",
         )
-        return take(self._scores.logits, self._scores.first[self._runs, None] + np.arange(emitting[0]))
+        return take(self._scores.logits, self._scores.first[self.runs, None] + np.arange(emitting[0]))
 
     def _need_foil(self) -> None:
         self._need(

@@ -27,10 +27,10 @@ class Scorer:
         self.base = Scores(runs.runner, self.answers, runs.run_example, runs.hidden.values)
         self.is_ratio = dict.fromkeys(metrics, False)
         self._reads_vocabulary = True
-        self._seen_elementwise = False
         self.at_clean = self._at(runs.sample_example)
         self.at_corrupted = self._at(runs.sample_run)
         self._reads_vocabulary = self.base.read_vocabulary
+        self._check_elementwise()
 
     def _at(self, run: Index) -> Values:
         """The metrics where the patched run is one of the base runs."""
@@ -48,8 +48,6 @@ class Scorer:
         for tile in self.tiles(samples):
             patched = self.scores(samples[tile], take(hidden, tile))
             tiles.append((tile, self.parts(samples[tile], patched, np.arange(len(tile)))))
-            if not self._seen_elementwise and len(tile) > 1:
-                self._check_elementwise(samples[tile], patched, tiles[-1][1])
         return self._effect(self._collect(tiles, len(samples)), samples)
 
     def scores(self, samples: Index, hidden: Float[Tensor, "row context width"]) -> Scores:
@@ -68,19 +66,24 @@ class Scorer:
 
     def metric_parts(self, label: str, samples: Index, patched: Scores, rows: Index) -> list[Tensor]:
         clean, corrupted = (RowReadout(self.base, r[samples]) for r in (self.runs.sample_example, self.runs.sample_run))
-        value = self.metrics[label](clean, corrupted, RowReadout(patched, rows))
-        self.is_ratio[label] = isinstance(value, Ratio)
-        pair = value if isinstance(value, Ratio) else (value, torch.ones(len(samples)))
-        return [_checked(label, part, len(samples)) for part in pair]
+        return self._call(label, clean, corrupted, RowReadout(patched, rows))
 
-    def _check_elementwise(self, samples: Index, patched: Scores, together: list[list[Tensor]]) -> None:
-        self._seen_elementwise = patched.example[0] != patched.example[-1] or len(self.runs.examples) == 1
-        ends = [np.array([row]) for row in (0, len(samples) - 1)]
-        alone = self._collect([(np.array([i]), self.parts(samples[e], patched, e)) for i, e in enumerate(ends)], 2)
-        batched = self._collect([(np.arange(len(samples)), together)], len(samples))
-        for label, one, many in zip(self.metrics, alone, batched, strict=True):
-            slack = 1e-4 + 1e-3 * np.abs(many).max(-1, keepdims=True)
-            if np.isfinite(many).all() and not (np.abs(one - many[:, [0, -1]]) <= slack).all():
+    def _call(self, label: str, clean: RowReadout, corrupted: RowReadout, patched: RowReadout) -> list[Tensor]:
+        value, count = self.metrics[label](clean, corrupted, patched), len(patched.runs)
+        self.is_ratio[label] = isinstance(value, Ratio)
+        pair = value if isinstance(value, Ratio) else (value, torch.ones(count))
+        return [_checked(label, part, count) for part in pair]
+
+    def _check_elementwise(self) -> None:
+        """Give one example's two runs each other's roles, so that even a lone example makes a mixed batch."""
+        roles = np.array([[0, 1, 0], [0, 1, 1], [1, 0, 1]]) * self.runs.sample_run[0]  # [row, argument]
+
+        def values(label: str, rows: Index) -> Float[np.ndarray, "part row"]:
+            return _on_host(self._call(label, *(RowReadout(self.base, runs) for runs in rows.T)))
+
+        for label in self.metrics:
+            together, alone = values(label, roles), np.hstack([values(label, row[None]) for row in roles])
+            if not np.allclose(together, alone, rtol=1e-3, atol=1e-5, equal_nan=True):
                 raise PatchkitError(
                     f"The metric {label} gives a run another value in a batch than alone, so its result would "
                     "depend on batching. Work elementwise over the leading axes; to divide by a mean, return "
@@ -90,7 +93,7 @@ class Scorer:
     def _collect(self, tiles: list[tuple[Index, list[list[Tensor]]]], count: int) -> Values:
         values = np.empty((len(self.metrics), 2, count))
         for rows, parts in tiles:
-            values[:, :, rows] = [[part.detach().cpu().double().numpy() for part in pair] for pair in parts]
+            values[:, :, rows] = [_on_host(pair) for pair in parts]
         return values
 
     def _effect(self, values: Values, samples: Index) -> Values:
@@ -105,6 +108,10 @@ class Scorer:
         sides = {"clean": self.runs.sample_example, "corrupted": self.runs.sample_run}
         baselines = {f"{side}_{name}": v[run] for side, run in sides.items() for name, v in measures.items()}
         return {**baselines, "correct": self.base.correct[self.runs.sample_example].astype(float)}
+
+
+def _on_host(parts: list[Tensor]) -> Float[np.ndarray, "part row"]:
+    return np.array([part.detach().cpu().double().numpy() for part in parts])
 
 
 def _checked(label: str, value: object, count: int) -> Tensor:

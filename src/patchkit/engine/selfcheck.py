@@ -37,7 +37,8 @@ def choose_runner(
 ) -> tuple[Runner, dict[str, Any]]:
     """The runner to use, and a record of why."""
     limit = tolerance(witness.logits.dtype if witness.logits.dtype in _TOLERANCE else plain.model.dtype)
-    if not _agrees(plain, witness, limit):
+    batches = engine == "auto" and _agrees(plain, witness, limit, rows=2)
+    if not (batches or _agrees(plain, witness, limit)):
         raise PatchkitError(
             "The model gives other logits for token ids than for their embeddings, or differs from run to run, so "
             "corrupted embeddings cannot stand for a prompt. Remove any hook that is random or that reads input_ids."
@@ -47,12 +48,13 @@ def choose_runner(
     probe = _Probe(plain, plan, examples)
     candidates = _candidates(plain, examples)
     ragged = min(len(e.tokens) for e in examples) < max(e.length for e in examples)
-    if ragged and not _agrees(plain, Witness(witness.tokens[:, :-1], witness.logits[:-1]), limit):
-        candidates = replace(candidates, padding=False)  # a token's output depends on how many follow it
-    shortcuts, error = candidates, probe.error(candidates)
+    # Under a hook, a token's output may depend on its row, or on how many tokens follow it.
+    pads = batches and (not ragged or _agrees(plain, Witness(witness.tokens[:, :-1], witness.logits[:-1]), limit))
+    possible = replace(candidates, batch=batches, padding=candidates.padding and pads)
+    shortcuts, error = possible, probe.error(possible)
     if not error.share <= limit:
         shortcuts, error = plain.shortcuts, _Error(0.0, 0.0)
-        for name in candidates.names:
+        for name in possible.names:
             if name not in shortcuts.names and NEEDS.get(name) in (None, *shortcuts.names):
                 tried = probe.error(trial := replace(shortcuts, **{name: True}))
                 if tried.share <= limit:
@@ -66,10 +68,16 @@ def choose_runner(
     return replace(plain, shortcuts=shortcuts), record
 
 
-def _agrees(runner: Runner, witness: Witness, limit: float) -> bool:
-    hidden = runner.run(Pass(embed(runner.model, witness.tokens), np.arange(witness.tokens.shape[1])))
+def _agrees(runner: Runner, witness: Witness, limit: float, rows: int = 1) -> bool:
+    tokens = witness.tokens.repeat(rows, 1)
+    try:
+        hidden = runner.run(Pass(embed(runner.model, tokens), np.arange(tokens.numel())))
+    except Exception as error:
+        if rows == 1 or out_of_memory(error):
+            raise
+        return False
     assert hidden is not None
-    return _compare(runner.unembed(hidden), witness.logits).share <= 10 * limit
+    return _compare(runner.unembed(hidden), witness.logits.repeat(rows, 1)).share <= 10 * limit
 
 
 def _candidates(runner: Runner, examples: Sequence[Encoded]) -> Shortcuts:
@@ -115,23 +123,23 @@ class _Probe:
         self.reference = reference
         longest = max(examples, key=lambda example: example.length)
         shortest = min(examples, key=lambda example: len(example.tokens))
-        tokens, count = longest.tokens, len(longest.tokens)
-        # One branch is enough: another is just one more pass on borrowed keys.
+        # With the answer's lead in the prompt, the corrupted run is a long pass on borrowed keys, and a cell
+        # is a pass of one token.
         answer = max(longest.answers + longest.foils, key=len)
-        self.chunk = [clean_inputs(reference.model, replace(longest, answers=(answer,), foils=()))]
+        tokens, count = longest.tokens + answer[:-1], longest.length
+        self.chunk = [clean_inputs(reference.model, replace(longest, tokens=tokens, answers=(answer[-1:],), foils=()))]
         if len(shortest.tokens) < longest.length:
-            short = replace(shortest, answers=(answer[:1],), foils=())
+            short = replace(shortest, answers=(answer[:2],), foils=())  # read twice, if any example is
             self.chunk.append(clean_inputs(reference.model, short))
         # Nearly every token changes, so that no fault can hide in a part that the probe leaves out.
         start = min(1, count - 1)
         corrupted = [*tokens[:start], *(token - 1 if token else 1 for token in reversed(tokens[start:]))]
         self.chunk[0].variants.append(Variant(embed(reference.model, torch.tensor(corrupted)), start))
-        # Two layers of each site, so that a row joins a pass that is under way.
+        # One cell runs through every layer, and one of each site joins it on the way.
         layers: dict[str, list[int]] = {}
         for tap in sorted(plan.taps):
             layers.setdefault(tap.site, []).append(tap.layer)
-        taps = list(dict.fromkeys((s, found[len(found) * k // 4]) for s, found in layers.items() for k in (2, 3)))
-        cells = [Patch(site, layer, "last") for site, layer in taps * (2 if len(taps) == 1 else 1)]
+        cells = [Patch("resid_pre", 0), *(Patch(site, found[len(found) // 2]) for site, found in layers.items())]
         self.plan = Plan(Grid({"cell": range(len(cells))}, cells.__getitem__), reference.sites)
         self.expected = reference.unembed(self._hidden(reference))
 

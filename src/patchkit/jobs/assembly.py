@@ -2,8 +2,6 @@
 
 from collections import Counter
 from contextlib import ExitStack
-from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ import numpy as np
 from patchkit.corruptions import GaussianNoise
 from patchkit.engine.ledger import BASELINES, Ledger
 from patchkit.errors import is_integer
+from patchkit.jobs.identity import versions
 from patchkit.jobs.job import Job
 from patchkit.jobs.ranks import joined
 from patchkit.jobs.request import Request
@@ -65,6 +64,7 @@ def _results(job: Job, ledger: Ledger) -> Results:
             denominator=denominator if ledger.is_ratio[m] else None,
             coords={dim: list(labels) for dim, labels in plan.coords.items()},
             info=_info(job, *key, baselines, float(correct.mean())),
+            prompts=[example.example.prompt for example in job.kept],
             baselines=baselines,
             ticks=ticks,
             exact=np.full(plan.shape, request.method == "exact"),
@@ -96,21 +96,17 @@ def _info(job: Job, corruption: str, metric: str, baselines: dict[str, np.ndarra
         "examples_kept": len(job.kept),
         "kept": [example.index for example in job.kept],
         "dropped": {why: sorted(i for i in dropped if dropped[i] == why) for why in sorted(set(dropped.values()))},
+        "shifted": job.shifted,
         "accuracy": accuracy if job.selection.accuracy is None else job.selection.accuracy,
         **means,
         "noise_std": part.noise_std(job.corrupter.embedding_std) if isinstance(part, GaussianNoise) else None,
         **job.engine_record,
         "processes": job.ranks.size,
-        "versions": dict(_versions()),
+        "versions": dict(versions()),
     }
     if job.receivers is not None:
         info["receivers"] = [[*tap, head] for tap, heads in job.receivers.items() for head in heads] or "logits"
     return info
-
-
-@cache
-def _versions() -> dict[str, str]:
-    return {name: version(name) for name in ("patchkit", "torch", "transformers")}
 
 
 def _token_ticks(job: Job) -> dict[str, list[str]]:

@@ -1,9 +1,11 @@
 """What makes two sweeps the same one, so that their work may be combined."""
 
 import hashlib
+import platform
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import version
 from inspect import unwrap
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -32,27 +34,38 @@ def identify(
     corruptions: Mapping[str, Any],
     metrics: Mapping[str, Metric],
     settings: Mapping[str, Any],
+    engine: str,
 ) -> Identity:
     contents = [(e.tokens, e.counterfactual, e.answers, e.foils, sorted(e.spans.items())) for e in examples]
     wheres = [[str(at) for at in where] for where in plan.wheres]
     logits = witness.logits[-1].float().log_softmax(-1).nan_to_num(neginf=0)[:256]
+    logits -= logits.mean()
+    setup = _digest(repr((platform.node(), model.device, torch.get_num_threads(), versions(), engine)))
+    fake = partial(_exercise, witness=witness, positions=max(1, *(example.emitting for example in examples)))
     return {
         "model": f"{model.config.model_type} in {model.dtype}",
         "weights": _weights(model),
-        "model's output (its config or hooks)": _near(logits - logits.mean(), 10 * tolerance(model.dtype)),
+        "model's output (its config or hooks)": _near(logits, 10 * tolerance(model.dtype)),
+        # Half precision rounds so differently elsewhere that only a repeat in one setup can be held tightly.
+        f"model's output on this machine (its config or hooks; setup {setup})": _near(logits, 1e-3),
         "task": f"{len(examples)} examples, {_digest(repr(contents))}",
         "patcher": _digest(repr((plan.coords, plan.taps, wheres)), plan.counts, plan.tap, plan.unit, plan.where),
         "corruption": ", ".join(map(describe, corruptions.values())),
         "metric": ", ".join(map(describe, metrics.values())),
         f"corruption's code under {_PYTHON}": _digest(*map(_code, corruptions.values())),
         f"metric's code under {_PYTHON}": _digest(*map(_code, metrics.values())),
-        **{f"values of metric {n}": _near(_exercise(m, witness), 1e-4) for n, m in enumerate(metrics.values())},
+        **{f"values of metric {n}": _near(fake(m), 1e-4) for n, m in enumerate(metrics.values())},
         **{name: repr(value) for name, value in settings.items()},
     }
 
 
+@cache
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("patchkit", "torch", "transformers")}
+
+
 def mismatches(saved: Identity, current: Identity) -> list[str]:
-    """What differs. Bytecode from another Python is under another name, and is not compared."""
+    """What differs. What another Python or machine wrote is under another name, and is not compared."""
     found = []
     for name in (name for name in current if name in saved):
         before, now = saved[name], current[name]
@@ -64,7 +77,7 @@ def mismatches(saved: Identity, current: Identity) -> list[str]:
 
 
 def _near(values: Tensor, share: float) -> dict[str, Any]:
-    return {"values": values.double().nan_to_num(0, 0, 0).tolist(), "tolerance": share}
+    return {"values": values.cpu().double().nan_to_num(0, 0, 0).tolist(), "tolerance": share}
 
 
 def _close(before: list[float], values: list[float], tolerance: float) -> bool:
@@ -109,14 +122,15 @@ def _code(part: Callable[..., Any]) -> str:
     return repr(flatten(function.__code__))
 
 
-def _exercise(metric: Metric, witness: Witness) -> Tensor:
+def _exercise(metric: Metric, witness: Witness, positions: int) -> Tensor:
     """A metric's values on fixed, made-up readouts. They change with any helper or variable that it uses."""
-    rng, runs = np.random.RandomState(0), 64
+    rng, runs = np.random.RandomState(0), max(64 // positions, 2)
     like = torch.zeros(0, device=witness.logits.device)
 
     def readout() -> Any:
         answer, foil = torch.tensor(-rng.exponential(1, (2, runs)) * np.geomspace(0.05, 10, runs)).to(like)
-        logits = torch.tensor(rng.normal(0, 3, (4, 1, witness.logits.shape[-1]))).to(like).repeat(runs // 4, 1, 1)
+        logits = torch.tensor(rng.normal(0, 3, (positions, witness.logits.shape[-1]))).to(like)
+        logits = logits * torch.linspace(0.1, 1, runs).to(like)[:, None, None]
         return SimpleNamespace(logprob=answer, foil_logprob=foil, logit_diff=answer - foil, logits=logits)
 
     value = metric(readout(), readout(), readout())

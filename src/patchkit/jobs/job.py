@@ -24,6 +24,7 @@ from patchkit.engine.selfcheck import choose_runner
 from patchkit.engine.shortcuts import Shortcuts
 from patchkit.errors import PatchkitError
 from patchkit.jobs.checkpoint import Checkpoint
+from patchkit.jobs.fit import check_fit, check_tokenizer, shifted_spans
 from patchkit.jobs.identity import Identity, identify, mismatches
 from patchkit.jobs.ranks import Ranks
 from patchkit.jobs.request import Request
@@ -33,8 +34,6 @@ from patchkit.models.loading import Model, tokenizer_of
 from patchkit.naming import describe
 from patchkit.patchers import Grid, Shape
 from patchkit.tasks.encoding import Encoded, Encoder
-
-MOST_TOKENS = 32_768
 
 
 @dataclass
@@ -56,7 +55,8 @@ class Job:
         self.checkpoint = None if request.checkpoint is None else Checkpoint(request.checkpoint)
         self.encoder = Encoder(tokenizer_of(model) if request.tokenizer is None else request.tokenizer)
         self.drawn = request.task.encode(self.encoder)
-        _check_fit(model, self.drawn, int(request.task.only_correct))
+        check_fit(model, self.drawn, int(request.task.only_correct))
+        check_tokenizer(model, self.encoder.tokenizer, self.drawn)
         self.corrupter = Corrupter(
             model, self.encoder, self.drawn, request.corruptions, request.draw_count, request.seed
         )
@@ -70,6 +70,9 @@ class Job:
         with using(kernels):
             sites, self.witness = inspect_model(model, request.layout)
         self.plan, self.receivers = self._plan(Shape(sites, frozenset(len(e.tokens) for e in self.kept)), sites)
+        if self.corrupter.reads_counterfactuals:
+            skip = request.task.skip_unaligned
+            self.selection.dropped |= shifted_spans(self.kept, self.plan, self.encoder, skip=skip)
         if any(tap.site == "pattern" for tap in self.plan.taps):
             stack.enter_context(eager_attention(model))
         plain = Runner(model, sites, Shortcuts(), choose_budget(model, sites, request.max_tokens), kernels)
@@ -86,11 +89,17 @@ class Job:
     def kept(self) -> list[Encoded]:
         return [example for example in self.drawn if example.index not in self.selection.dropped]
 
+    @cached_property
+    def shifted(self) -> list[int]:
+        """The kept examples in which a patched token index holds another word in the counterfactual."""
+        places = {at for where in self.plan.wheres for at in where if self.corrupter.reads_counterfactuals}
+        return [e.index for e in self.kept if e.shifted and any(map(e.splits_shift, places))]
+
     def _plan(self, shape: Shape, sites: Any) -> tuple[Plan, Receivers | None]:
         request = self.request
         grid = request.patcher if isinstance(request.patcher, Grid) else request.patcher(shape)
-        if not isinstance(grid, Grid) or not grid.coords:
-            raise PatchkitError(f"The patcher {describe(request.patcher)} must give a Grid with at least one axis.")
+        if not isinstance(grid, Grid):
+            raise PatchkitError(f"The patcher {describe(request.patcher)} gave {grid!r}. Return a patchkit.Grid.")
         receivers = None
         if request.receivers is not None:
             layers = list(grid.coords["layer"])
@@ -111,10 +120,12 @@ class Job:
             "draws": request.draw_count,
             "direction": request.direction,
             "method": request.method,
+            "layout": request.layout,
             "receivers": self.receivers and sorted((*tap, sorted(heads)) for tap, heads in self.receivers.items()),
             "task's filters": (request.task.only_correct, request.task.skip_unaligned),
         }
-        return identify(self.model, self.witness, self.drawn, self.plan, request.corruptions, request.metrics, settings)
+        parts = self.drawn, self.plan, request.corruptions, request.metrics
+        return identify(self.model, self.witness, *parts, settings, request.engine)
 
     def _select(self) -> None:
         if self.ranks.size > 1 and (found := mismatches(self.ranks.gather(self._identity)[0], self._identity)):
@@ -199,21 +210,3 @@ class Job:
                 self.ranks.stop_if_any_failed()
 
             yield advance
-
-
-def _check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
-    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
-    for example in examples:
-        length = max(example.length, len(example.tokens) + extra * max(map(len, example.answers)))
-        if length > min(context, MOST_TOKENS):
-            limit = (
-                f"the model's context length of {context}" if context < MOST_TOKENS else f"the limit of {MOST_TOKENS}"
-            )
-            raise PatchkitError(f"{example.name} runs to {length} tokens, past {limit}. Shorten the prompt.")
-        largest = max(map(max, (example.tokens, example.counterfactual or (0,), *example.answers, *example.foils)))
-        if largest >= vocabulary:
-            raise PatchkitError(
-                f"{example.name} has the token id {largest}, but the model has {vocabulary} embeddings. "
-                "Pass the tokenizer that belongs to the model."
-            )

@@ -4,11 +4,10 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from inspect import signature
 from typing import Any
 
 from patchkit.corruptions import Corruption
-from patchkit.errors import PatchkitError, check_choice, check_count
+from patchkit.errors import PatchkitError, check_choice, check_count, takes
 from patchkit.metrics import Metric
 from patchkit.models.families import Layout
 from patchkit.models.loading import Model, Tokenizer
@@ -90,10 +89,8 @@ def labelled(kind: str, parts: Any) -> dict[str, Any]:
 def _check_part(kind: str, part: Any) -> None:
     if isinstance(part, type):
         raise PatchkitError(f"The {kind} {part.__name__} is a class. Call it: {part.__name__}().")
-    try:
-        signature(part).bind(*_ARGUMENTS[kind])
-    except TypeError:
+    if not takes(part, len(_ARGUMENTS[kind])):
         raise PatchkitError(
             f"A {kind} is a function of ({', '.join(_ARGUMENTS[kind])}), such as {_EXAMPLES[kind]}, and {part!r} "
             "is not. The order is model, task, corruption, metric, patcher; compare takes lists."
-        ) from None
+        )

@@ -24,7 +24,16 @@ def load(name: str | os.PathLike[str], **from_pretrained_kwargs: Any) -> Model:
 
     options = from_pretrained_kwargs
     source = {key: options[key] for key in _SOURCE_OPTIONS if key in options}
-    _check_causal(AutoConfig.from_pretrained(name, **source))
+    if "device" in options:
+        raise PatchkitError(f"load takes no device=. Write device_map={str(options['device'])!r}.")
+    try:
+        config = AutoConfig.from_pretrained(name, **source)
+    except OSError as error:
+        raise PatchkitError(
+            f"No model loads from {os.fspath(name)!r}. Give a name on the Hugging Face Hub that you can reach, or a "
+            f"folder with a config.json. transformers says: {error}"
+        ) from error
+    _check_causal(config)
     # from_pretrained would keep the checkpoint's dtype, and half precision moves logits by tenths.
     options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
     if torch.accelerator.is_available():

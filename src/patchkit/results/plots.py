@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -80,6 +81,8 @@ def _axes(ax: Any, count: int, columns: int, size: tuple[float, float]) -> tuple
         raise PatchkitError(f"This plot would have {count} panels. Sweep fewer positions, or slice to_xarray().")
     if ax is not None:
         given = list(np.ravel(ax))
+        if not all(isinstance(axes, Axes) for axes in given):
+            raise PatchkitError(f"ax must be matplotlib axes, not {ax!r}. To save, call plot().savefig(path).")
         if len(given) != count:
             raise PatchkitError(f"This plot has {count} panels, but ax holds {len(given)}. Pass that many, or none.")
         return given[0].figure, given
@@ -211,7 +214,9 @@ def _heat_maps(grid: Sequence[Any], panels: Sequence[_Panel], metric: str, bar: 
     estimated = "" if all(panel.result.exact.all() for panel in panels) else " (estimate)"
     label = _text(metric + estimated, 40)
     thin = {"aspect": 25, "pad": 0.02, "shrink": 1 if len(panels) <= 4 or bar == "bottom" else 0.5}
-    grid[0].figure.colorbar(image, ax=list(grid), label=label, location=bar, **thin).ax.locator_params(nbins=6)
+    grid[0].figure.colorbar(image, ax=list(grid), label=label, location=bar, **thin).ax.locator_params(
+        nbins=4 if bar == "bottom" else 6
+    )
 
 
 def _visible_peaks(effect: np.ndarray, most: int = 256) -> np.ndarray:

@@ -126,10 +126,10 @@ class Summary(Displayed):
         for axis in (0, 1):
             labels = list(dict.fromkeys(method[axis] for method in methods))
             if set(methods) == {method for method in self._results if method[axis] in labels}:
-                return f"only {'under' if axis == 0 else 'by'} {' and '.join(labels)}"
+                return f"only {'under' if axis == 0 else 'by'} {_listed(labels)}"
         missing = [method for method in self._results if method not in methods]
         lead, named = ("by all but", missing) if len(missing) < len(methods) else ("only by", methods)
-        return f"{lead} {' and '.join(f'{metric} under {corruption}' for corruption, metric in named)}"
+        return f"{lead} {_listed([f'{metric} under {corruption}' for corruption, metric in named])}"
 
     def _findings(self) -> Iterator[str]:
         if len(self._common):
@@ -201,6 +201,10 @@ class Summary(Displayed):
         return rows
 
 
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def _with_interval(peak: Peak, exact: bool = True) -> list[str]:
     interval = " to ".join(map(number, peak.interval)) if peak.interval else ""
     return [number(peak.value) + ("" if exact else " (estimate)"), interval]
@@ -221,6 +225,6 @@ def warnings_of(results: Mapping[Method, Result]) -> list[str]:
         for warning in result.warnings:
             concerned.setdefault(warning, []).append(f"{metric} under {corruption}")
     return [
-        f"Warning{'' if len(names) == len(results) else ' for ' + ' and '.join(names)}: {warning}"
+        f"Warning{'' if len(names) == len(results) else ' for ' + _listed(names)}: {warning}"
         for warning, names in concerned.items()
     ]

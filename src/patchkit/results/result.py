@@ -25,6 +25,7 @@ class Result(Displayed):
         denominator: For a `Ratio`, its other part, in the same shape; otherwise `None`.
         coords: The labels along each axis.
         info: What a methods section needs: model, parts, seed, examples kept, baselines, engine, versions.
+        prompts: The kept examples' prompts.
         baselines: Each kept example's clean and corrupted probability, log-probability and logit difference.
         ticks: Tokens or span names for the labels of a position axis.
         exact: Which cells are measurements. The others are attribution's estimates.
@@ -35,6 +36,7 @@ class Result(Displayed):
     denominator: Float[np.ndarray, "example *grid"] | None = None
     coords: dict[str, list[Any]]
     info: dict[str, Any]
+    prompts: list[str]
     baselines: dict[str, Float[np.ndarray, " example"]] = field(default_factory=dict)
     ticks: dict[str, list[str]] = field(default_factory=dict)
     exact: Bool[np.ndarray, "*grid"]
@@ -91,6 +93,16 @@ class Result(Displayed):
                     f"The mean denominator, {number(mean[worst])}{spread}, is not clearly above zero, so the "
                     "effects' scale and sign are unreliable."
                 )
+        if (probability := self.info["clean_probability"]) < 1e-5:
+            found.append(
+                f"The model hardly gives the answer even on the clean prompts: P(answer) is {number(probability)}. "
+                "Check the text with task.show(model)."
+            )
+        if shifted := self.info["shifted"]:
+            found.append(
+                f"In {len(shifted)} of {len(self.numerator)} examples, unchanged words stand at other tokens in the "
+                "counterfactual, so a token index patches one word onto another."
+            )
         if not self.exact.all():
             found.append(
                 f"{(~self.exact).sum():,} of {self.exact.size:,} cells are attribution estimates, not measurements."
@@ -167,6 +179,8 @@ class Result(Displayed):
         values = self.per_example if per_example else self.effect
         columns = {"effect": values.ravel(), "exact": np.broadcast_to(self.exact, values.shape).ravel()}
         frame = pandas.DataFrame(columns, pandas.MultiIndex.from_product(axes.values(), names=list(axes))).reset_index()
+        if per_example:
+            frame["prompt"] = np.array(self.prompts, dtype=object).repeat(self.effect.size)
         frame.attrs = {**self.info, "warnings": self.warnings}
         return frame
 
@@ -198,6 +212,7 @@ class Result(Displayed):
         header = {
             "coords": self.coords,
             "info": self.info,
+            "prompts": self.prompts,
             "ticks": self.ticks,
             "baselines": list(self.baselines),
         }

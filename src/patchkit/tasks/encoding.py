@@ -1,5 +1,6 @@
 """Examples as tokens."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from jaxtyping import Bool
 from patchkit.errors import PatchkitError, excerpt, is_integer
 from patchkit.models.loading import Tokenizer
 from patchkit.tasks.example import Example, naming
-from patchkit.tasks.text import Range
+from patchkit.tasks.text import Range, matched_words
 
 Tokens = tuple[int, ...]
 
@@ -100,7 +101,18 @@ class Encoder:
             spans = {span: _covered(span, ranges, offsets) for span, ranges in example.ranges.items()}
             other = example.counterfactual_text
             counterfactual = None if other is None else self.tokens(other)
-        return Encoded(index, name, example, tokens, counterfactual, answers, foils, spans)
+            shifted = range(0) if other is None else self.shifted(example.text, other)
+        return Encoded(index, name, example, tokens, counterfactual, answers, foils, spans, shifted)
+
+    def shifted(self, prompt: str, counterfactual: str) -> range:
+        """From the first changed token to the last, if the counts are equal but words between them have moved."""
+        (ours, here), (theirs, there) = self._encode(prompt), self._encode(counterfactual)
+        changed = np.flatnonzero(np.not_equal(ours, theirs)) if len(ours) == len(theirs) else np.arange(0)
+        if len(changed) > 1:
+            for word, other in matched_words(prompt, counterfactual).items():
+                if other and bisect_left(here, (word[1],)) != bisect_left(there, (other[1],)):
+                    return range(changed[0], changed[-1] + 1)
+        return range(0)
 
     def fits(self, example: Example) -> bool:
         """Whether an example can be scored, with a counterfactual of its own token count."""
@@ -142,6 +154,7 @@ class Encoded:
     answers: tuple[Tokens, ...]
     foils: tuple[Tokens, ...]
     spans: dict[str, Tokens]
+    shifted: range  # tokens that do not correspond to the counterfactual's
     apart: bool = False  # whether each alternative needs a sequence of exactly its own length
 
     @property
@@ -189,6 +202,11 @@ class Encoded:
         mask = np.zeros(len(self.tokens), dtype=bool)
         mask[list(self._positions(at))] = True
         return mask
+
+    def splits_shift(self, at: Any) -> bool:
+        """Whether `at` takes some of the shifted tokens but not all. The last token is the last in any prompt."""
+        inside = self.mask(at)[self.shifted]
+        return at != "last" and bool(inside.any() and not inside.all())
 
     def _positions(self, at: Any) -> Sequence[int]:
         count = len(self.tokens)

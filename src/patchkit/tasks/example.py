@@ -37,13 +37,10 @@ class Example:
     separator: str | None = None
 
     def __post_init__(self) -> None:
-        for role, value in ("prompt", self.prompt), ("counterfactual", self.counterfactual):
-            if (role == "prompt" or value is not None) and not (isinstance(value, str) and value.strip()):
-                raise PatchkitError(
-                    f"An example's {role} must be text that is not empty, not {value!r}. "
-                    "For chat messages, use tokenizer.apply_chat_template(..., tokenize=False)."
-                )
+        _check_text("An example's prompt", self.prompt)
         with naming(f"Example {excerpt(self.prompt)}"):
+            if self.counterfactual is not None:
+                _check_text("the counterfactual", self.counterfactual)
             check_choice("separator", self.separator, (None, "", " "))
             if self.text == self.counterfactual_text:
                 raise PatchkitError("the counterfactual equals the prompt. Change what decides the answer.")
@@ -94,11 +91,24 @@ class Example:
         if isinstance(part, str):
             return text.locate(self.text, name, part)
         if _is_range(part) and 0 <= part[0] < part[1] <= len(self.prompt):
-            return int(part[0]), int(part[1])
+            if not self.prompt[part[0] : part[1]].strip(" "):
+                raise PatchkitError(
+                    f"the span {name!r}, {part!r}, holds only spaces. A range counts characters, not tokens; "
+                    "or give the span's words."
+                )
+            lead = text.hidden_lead(self.prompt)
+            return max(int(part[0]) - lead, 0), int(part[1]) - lead
         raise PatchkitError(
             f"the span {name!r}, {part!r}, must be text or a character range (start, stop) within the "
             f"prompt's {len(self.prompt)} characters."
         )
+
+
+def _check_text(what: str, value: object) -> None:
+    if not (isinstance(value, str) and text.stripped(value)):
+        chat = "Format chat messages with tokenizer.apply_chat_template(..., tokenize=False)."
+        remedy = chat if isinstance(value, list | dict) else "Fill it in, or leave the example out."
+        raise PatchkitError(f"{what} must be text that is not empty, not {value!r}. {remedy}")
 
 
 def _is_range(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Giving each row a counterfactual and a foil from another row."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 from typing import NamedTuple
@@ -24,34 +24,49 @@ def paired(rows: Sequence[Row], rewrite: Rewrite, encoder: Encoder | None, seed:
     """Each row's example, with `rewrite(row, partner)` as its counterfactual if it has a partner."""
     rng = Random(int(seed))
     groups: dict[Hashable, list[Row]] = {}
+    right: dict[str, set[str]] = {}  # a prompt may stand in several rows, each with one of its answers
     for row in rng.sample(rows, len(rows)):
         groups.setdefault(row.group, []).append(row)
+        right.setdefault(row.example.text, set()).update(_answers(row))
     if encoder is not None:
         encoder.prepare([row.example.text for row in rows])
     for row in rows:
         group = groups[row.group]
         start = rng.randrange(len(group))
-        yield _best_pair(row, group[start:] + group[:start], rewrite, encoder)
+        others = (o for o in group[start:] + group[:start] if o.key != row.key)
+        yield _best_pair(row, (o for o in others if _contrast(row, o, right)), rewrite, encoder)
 
 
-def _best_pair(row: Row, others: list[Row], rewrite: Rewrite, encoder: Encoder | None) -> Example:
-    own, unaligned = row.example, None
+def _answers(row: Row) -> set[str]:
+    return {answer.strip().casefold() for answer in row.example.answers}
+
+
+def _contrast(row: Row, other: Row, right: dict[str, set[str]]) -> bool:
+    return not (_answers(other) & right[row.example.text] or _answers(row) & right[other.example.text])
+
+
+def _best_pair(row: Row, others: Iterable[Row], rewrite: Rewrite, encoder: Encoder | None) -> Example:
+    own = row.example
+    best, least = own, 3
     for other in others:
-        if other.key == row.key:
-            continue
         prompt = rewrite(row, other)
-        aligned = encoder is None or (
-            len(encoder.tokens(trimmed(prompt, own.separator))) == len(encoder.tokens(own.text))
-        )
-        if not aligned and unaligned:
+        misfit = 0 if encoder is None else _misfit(encoder, own.text, trimmed(prompt, own.separator))
+        if misfit >= least:
             continue
         try:
             example = replace(own, counterfactual=prompt, foil=other.example.answer)
             if encoder is not None:
                 encoder.encode(example)
-        except PatchkitError:  # the same answer, or one that is a prefix of the other
+        except PatchkitError:  # one answer is a prefix of the other
             continue
-        if aligned:
-            return example
-        unaligned = example
-    return unaligned or own
+        best, least = example, misfit
+        if not misfit:
+            break
+    return best
+
+
+def _misfit(encoder: Encoder, prompt: str, counterfactual: str) -> int:
+    """0 if the tokens line up, 1 if only their counts do, and otherwise 2."""
+    if len(encoder.tokens(prompt)) != len(encoder.tokens(counterfactual)):
+        return 2
+    return int(bool(encoder.shifted(prompt, counterfactual)))

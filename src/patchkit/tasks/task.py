@@ -1,7 +1,6 @@
 """A task: examples, and the rules for keeping them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 from patchkit.errors import PatchkitError, check_count
@@ -75,10 +74,10 @@ class Task:
             skip_unaligned=skip_unaligned,
         )
 
-    @cached_property
+    @property
     def examples(self) -> tuple[Example, ...]:
-        """The examples. Built-in and template tasks fit theirs to a tokenizer; `show` gives those."""
-        return self._draw(None)
+        """The examples. Those of a built-in or template task follow the tokenizer of its latest sweep or `show`."""
+        return self._given or self._draw(None)
 
     def _draw(self, encoder: Encoder | None) -> tuple[Example, ...]:
         return self._given
@@ -98,6 +97,9 @@ class Task:
 
     def __iter__(self) -> Iterator[Example]:
         return iter(self.examples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.examples[index]
 
     def __repr__(self) -> str:
         return (
@@ -119,11 +121,12 @@ class DrawnTask(Task):
         skip_unaligned: bool = False,
     ) -> None:
         check_count("The number of examples", size)
-        self.name, self._size, self._drawer = name, size, draw
+        self.name, self._size, self._drawer, self._given = name, size, draw, ()
         self.only_correct, self.skip_unaligned = only_correct, skip_unaligned
 
     def _draw(self, encoder: Encoder | None) -> tuple[Example, ...]:
-        return tuple(self._drawer(encoder))
+        self._given = tuple(self._drawer(encoder))
+        return self._given
 
     def __len__(self) -> int:
         return self._size

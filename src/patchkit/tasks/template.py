@@ -1,18 +1,16 @@
 """Rows of data, and examples made of them by a template."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from string import Formatter
 from typing import Any
 
+import numpy as np
+
 from patchkit.errors import PatchkitError, check_choice
 from patchkit.tasks.example import Example, naming
 from patchkit.tasks.pairing import Row
-from patchkit.tasks.text import Range
-
-# White space, and the byte-order marks and zero-width spaces that exports leave at a cell's edges.
-_EDGES = re.compile(r"^[\s\ufeff\u200b]+|[\s\ufeff\u200b]+$")
+from patchkit.tasks.text import Range, stripped
 
 
 def records(rows: Any) -> list[dict[str, Any]]:
@@ -25,7 +23,7 @@ def records(rows: Any) -> list[dict[str, Any]]:
             f"rows must be a list of dicts, a DataFrame or one split of a dataset, with at least one row, not "
             f"this {type(rows).__name__}. Read a file first, as with pandas.read_csv or json.load."
         )
-    return [{_EDGES.sub("", str(column)): value for column, value in row.items()} for row in listed]
+    return [{stripped(str(column)): value for column, value in row.items()} for row in listed]
 
 
 def cell(row: Mapping[str, Any], column: str) -> Any:
@@ -39,9 +37,11 @@ def _cleaned(value: Any, column: str) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple) and value:
         return [_cleaned(item, column) for item in value]
-    value = _EDGES.sub("", value) if isinstance(value, str) else value
+    value = stripped(value) if isinstance(value, str) else value
     if repr(value) in ("None", "nan", "<NA>", "NaT", "''", "[]", "()"):
         raise PatchkitError(f"the column {column!r} is empty. Fill the cell or drop the row.")
+    if isinstance(value, float) and len(repr(value)) > 16 and abs(value) < 1e30 and float(np.float32(value)) == value:
+        value = float(str(np.float32(value)))  # a float32 column hands over 0.1 as 0.10000000149011612
     # One gap in a column, or a spreadsheet, turns its integers into floats.
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -75,7 +75,7 @@ def _columns(template: str) -> list[str]:
 def fill_rows(
     prompt: str, answer: str | Sequence[str], rows: Any, key: str | Sequence[str], separator: str | None
 ) -> list[Row]:
-    keys = [key] if isinstance(key, str) else list(key)
+    keys = list(key) if isinstance(key, Iterable) and not isinstance(key, str) else [key]
     columns = _columns(prompt)
     for name in keys or [""]:
         check_choice("key among the prompt's columns:", name, columns)
@@ -89,6 +89,8 @@ def fill_rows(
             values = {column: cell(row, column) for column in columns}
             if several := [column for column in columns if isinstance(values[column], list)]:
                 raise PatchkitError(f"the prompt's column {several[0]!r} holds a list. Give each its own row.")
+            if bare := [form for form in forms if form.strip() in row]:
+                raise PatchkitError(f"the answer {bare[0]!r} is a column's name. Write '{{{bare[0].strip()}}}'.")
             text, spans = fill(prompt, values)
             spans["key"] = [place for name in keys for place in spans[name]]
             answers = [option for form, used in endings.items() for option in _alternatives(form, used, row)]

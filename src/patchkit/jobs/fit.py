@@ -1,0 +1,65 @@
+"""Whether a task's tokens fit the model and the patcher."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from patchkit.engine.plan import Plan
+from patchkit.errors import PatchkitError
+from patchkit.models.loading import Model, Tokenizer, tokenizer_of
+from patchkit.tasks.encoding import Encoded, Encoder
+
+MOST_TOKENS = 32_768
+
+
+def check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
+    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
+    for example in examples:
+        length = max(example.length, len(example.tokens) + extra * max(map(len, example.answers)))
+        if length > min(context, MOST_TOKENS):
+            limit = (
+                f"the model's context length of {context}" if context < MOST_TOKENS else f"the limit of {MOST_TOKENS}"
+            )
+            raise PatchkitError(f"{example.name} runs to {length} tokens, past {limit}. Shorten the prompt.")
+        largest = max(map(max, (example.tokens, example.counterfactual or (0,), *example.answers, *example.foils)))
+        if largest >= vocabulary:
+            raise PatchkitError(
+                f"{example.name} has the token id {largest}, but the model has {vocabulary} embeddings. "
+                "Pass the tokenizer that belongs to the model."
+            )
+
+
+def check_tokenizer(model: Model, given: Tokenizer, examples: Sequence[Encoded]) -> None:
+    """Another model's tokenizer gives valid ids that mean other words."""
+    if not model.name_or_path or given.name_or_path == model.name_or_path:
+        return
+    try:
+        own = tokenizer_of(model)
+    except PatchkitError:
+        return  # which is why the user gave one
+    added = {*own.added_tokens_decoder, *given.added_tokens_decoder}
+    for token in sorted({token for example in examples for token in example.tokens} - added):
+        ours, theirs = (tokenizer.backend_tokenizer.id_to_token(token) for tokenizer in (own, given))
+        if ours not in (None, theirs):
+            raise PatchkitError(
+                f"The token id {token} is {theirs!r} to this tokenizer, but {ours!r} to that of "
+                f"{model.name_or_path!r}. Leave tokenizer= out; or, if the model was trained anew on this "
+                "tokenizer, set model.name_or_path = ''."
+            )
+
+
+def shifted_spans(examples: Sequence[Encoded], plan: Plan, encoder: Encoder, *, skip: bool) -> dict[int, str]:
+    """The examples in which a span's positions hold other words in the counterfactual."""
+    spans = {at: None for where in plan.wheres for at in where if isinstance(at, str)}
+    found = {e: at for e in examples if e.shifted for at in spans if e.splits_shift(at)}
+    if found and (not skip or len(found) == len(examples)):
+        example, at = next(iter(found.items()))
+        raise PatchkitError(
+            f"{example.name}: unchanged words stand at other tokens in the counterfactual, so {at!r} would be "
+            f"patched onto other words.\n  prompt: {encoder.pieces(example.tokens)}\n"
+            f"  counterfactual: {encoder.pieces(example.counterfactual or ())}\n"
+            "Swap words of equal token count, patch at 'last' or 'all', or drop such examples with "
+            "skip_unaligned=True on the task."
+        )
+    return {example.index: "shifted words" for example in found}
