@@ -77,7 +77,8 @@ def precision():
     }
     for title, (name, task, patcher) in sweeps.items():
         full = sweep(pk.load(name), task, STR, LD, patcher)
-        for dtype in "float16", "bfloat16":
+        # On a CPU, torch multiplies GPT-2's transposed weights a hundred times slower in float16.
+        for dtype in ["float16"] * (name != GPT2) + ["bfloat16"]:
             half = sweep(pk.load(name, dtype=dtype), task, STR, LD, patcher)
             errors = [float(np.abs(getattr(half, v) - getattr(full, v)).max()) for v in ("effect", "per_example")]
             row(title, dtype, float(np.abs(full.effect).max()), *errors, len(set(half.top()) & set(full.top())))

@@ -144,7 +144,11 @@ def report(model):
 def grown(result):
     parts = {name: getattr(result, name) for name in ("numerator", "denominator")}
     baselines = {name: values.repeat(25) for name, values in result.baselines.items()}
-    return {"baselines": baselines, **{name: v.repeat(25, axis=0) for name, v in parts.items() if v is not None}}
+    return {
+        "baselines": baselines,
+        "prompts": result.prompts * 25,
+        **{name: v.repeat(25, axis=0) for name, v in parts.items() if v is not None},
+    }
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def number(value):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M", help="the paper's is EleutherAI/gpt-j-6b")
-    parser.add_argument("--n", type=int, default=36, help="prompts drawn per operator; the paper draws 200")
+    parser.add_argument("--n", type=int, default=80, help="prompts drawn per operator; the paper draws 200")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"], help="of the weights")
     parser.add_argument("--seed", type=int, default=0, help="seeds the prompts and the noise")
     parser.add_argument("--std", type=float, help="the noise, in place of three times that of the embeddings")
