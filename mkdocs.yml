@@ -1,0 +1,48 @@
+site_name: patchkit
+site_description: Activation patching for Hugging Face language models
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+nav:
+  - Start: index.md
+  - Guide:
+      - Concepts: concepts.md
+      - Your own prompts: tasks.md
+      - Your own parts: custom.md
+      - Models and sites: models.md
+      - Results and reports: results.md
+      - Paths: paths.md
+      - Attribution: attribution.md
+      - Long runs: long-runs.md
+      - Recipes: recipes.md
+      - From other libraries: peers.md
+  - Evidence:
+      - Reproductions: reproductions.md
+      - Speed: speed.md
+  - Reference:
+      - Errors and limits: errors.md
+      - API: api.md
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            members_order: source
+            filters: ["!^_", "!^encode$"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            docstring_section_style: list

@@ -1,0 +1,54 @@
+"""The notebooks, scripts and GPU benchmarks, each at a small size."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pytest
+from nbclient import NotebookClient
+
+import patchkit as pk
+
+ROOT = Path(__file__).parent.parent
+SMALL = "N, COUNTRIES, DRAWS = 3, 3, 2"
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook_runs_and_draws(path, tmp_path, monkeypatch):
+    notebook = nbformat.read(path, 4)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    parameters.source += f"\n{SMALL}"
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    pictures = [sum("image/png" in out.get("data", ()) for out in cell.get("outputs", ())) for cell in notebook.cells]
+    assert max(pictures) == 1, "each figure shows, and once"
+
+
+def run_script(path, arguments, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [path.name, *map(str, arguments)])
+    monkeypatch.syspath_prepend(path.parent)
+    return runpy.run_path(str(path), run_name="__main__")
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_the_appendix_writes_its_figure_and_table(tmp_path, monkeypatch, capsys):
+    script = run_script(ROOT / "examples/arithmetic_appendix.py", ["--n", 4, "--out", tmp_path], monkeypatch)
+    saved = {op: pk.Comparison.load(tmp_path / f"{name}.safetensors") for op, name in script["OPERATORS"].items()}
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()[2:11]]
+    for op, _, _, metric, _, layer, _, _, ratio in rows:
+        swap, noise = (saved[op][corruption, metric].effect for corruption in ("STR", "GN"))
+        assert int(layer) == np.abs(swap).argmax()
+        assert abs(float(ratio.replace(",", ""))) == pytest.approx(np.abs(swap).max() / np.abs(noise).max(), rel=0.01)
+    assert "0.285 / 0.165" in script["table"](saved, with_paper=True)
+    assert (tmp_path / "arithmetic.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("name", ["appendix", "tracing"])
+def test_gpu_benchmarks_run_at_a_small_shape(name, monkeypatch, capsys):
+    run_script(ROOT / "benchmarks/gpu.py", [name, "--small", "--n", 3, "--runs", 1], monkeypatch)
+    assert capsys.readouterr().out.endswith("| none |\n")
