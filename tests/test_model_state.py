@@ -189,6 +189,13 @@ def test_half_precision(family, dtype):
     np.testing.assert_allclose(half.effect, full.effect, atol=30 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("dtype", "flagged"), [("float32", False), ("bfloat16", True)])
+def test_coarse_rounding_is_flagged(pretrained, dtype, flagged):
+    model = pretrained("EleutherAI/pythia-160m", dtype=dtype)
+    result = pk.patch_sweep(model, pk.tasks.ioi(2), STR, LD, pk.SingleLayer(layers=[11]), progress=False)
+    assert any("rounding alone" in warning for warning in result.warnings) == flagged
+
+
 def test_overflow_is_refused():
     with pytest.raises(pk.PatchkitError, match=r"Example .*NaN or infinity in the corrupted run"):
         sweep(tiny.build("opt-post_norm", dtype=torch.float16), TASK, lambda p, _: p.embeddings.sign() * 6e4, LD)

@@ -98,6 +98,12 @@ class Result(Displayed):
                 f"The model hardly gives the answer even on the clean prompts: P(answer) is {number(probability)}. "
                 "Check the text with task.show(model)."
             )
+        # Against float32, an example's logit difference errs by several times what the self-check sees.
+        if "16" in self.info["dtype"] and (rounding := self.info.get("rounding_error", 0)) > 0.03:
+            found.append(
+                f"In {self.info['dtype']}, rounding alone moves this model's logits by {number(rounding)}, and effects "
+                "by more. Confirm the finding in float32, which pk.load gives."
+            )
         if shifted := self.info["shifted"]:
             found.append(
                 f"In {len(shifted)} of {len(self.numerator)} examples, unchanged words stand at other tokens in the "
