@@ -35,6 +35,21 @@ def test_a_heat_map_is_centred_and_names_tokens_and_metric(model):
     assert (axes.get_ylabel(), axes.get_xlabel(), bar.get_ylabel()) == ("layer", "position", "Probability")
 
 
+def test_a_title_says_what_was_patched(model):
+    def paths(receivers):
+        return pk.path_sweep(model, TASK, STR, LD, receivers=receivers, tokenizer=tokenizer(), progress=False)
+
+    titles = {
+        "mlp_out under": sweep(model, TASK, STR, LD),
+        "noising mlp_out across 2 layers under": sweep(model, TASK, STR, LD, pk.SlidingWindow(2), direction="noise"),
+        "paths to logits under": paths("logits"),
+        "paths to q 2.1, v 1.0 under": paths([("q", 2, 1), ("v", 1, 0)]),
+    }
+    for start, found in titles.items():
+        assert found.plot().axes[0].get_title().startswith(start)
+    assert compare(model, TASK, [GN, STR], [LD], direction="noise").plot().get_suptitle().startswith("noising mlp")
+
+
 def test_three_axes_are_small_multiples_on_one_scale():
     found = result(values(2, 4, 3, 5))
     images = [axes.images[0] for axes in found.plot().axes if axes.images]

@@ -32,12 +32,13 @@ class _Panel(NamedTuple):
 
 def plot_result(result: Result, ax: Any, label: str | None) -> Any:
     labels = result.info["labels"]
-    title = f"{', '.join(result.info['sites'])} under {labels['corruption']}"
+    title = f"{_subject(result)} under {labels['corruption']}"
     if len(result.dims) == 1:
         figure, (axes,) = _axes(ax, 1, 1, (6.0, 3.8))
         _line(axes, result, label)
         axes.set_ylabel(_text(labels["metric"], 40))
-        axes.set_title(_text(title, 60), fontsize="medium")
+        mixed = result.exact.any() and not result.exact.all()
+        axes.set_title(_text(title + " (filled dots are exact)" * bool(mixed), 60), fontsize="medium")
     else:
         panels = _panels(result, title)
         columns = min(len(panels), 4)
@@ -54,7 +55,8 @@ def plot_comparison(results: Mapping[tuple[str, str], Result], ax: Any) -> Any:
     """A column per metric. Corruptions share a line plot, or a colour scale."""
     metrics = list(dict.fromkeys(metric for _, metric in results))
     columns = [{c: result for (c, m), result in results.items() if m == metric} for metric in metrics]
-    if len(next(iter(results.values())).dims) == 1:
+    first = next(iter(results.values()))
+    if len(first.dims) == 1:
         figure, grid = _axes(ax, len(metrics), min(len(metrics), 3), (4.4, 3.4))
         for axes, metric, column in zip(grid, metrics, columns, strict=True):
             for corruption, result in column.items():
@@ -67,8 +69,22 @@ def plot_comparison(results: Mapping[tuple[str, str], Result], ax: Any) -> Any:
         figure, grid = _axes(ax, len(metrics) * len(stacks[0]), len(metrics), size)
         for index, (metric, stack) in enumerate(zip(metrics, stacks, strict=True)):
             _heat_maps(grid[index :: len(metrics)], stack, metric, "bottom")
+    if ax is None:
+        figure.suptitle(_text(f"{_subject(first)}, by corruption and metric", int(figure.get_figwidth() * 10)))
     _warn(figure, grid[0], ax is None, warnings_of(results))
     return figure
+
+
+def _subject(result: Result) -> str:
+    """What was patched, so that a figure on its own cannot pass for another experiment."""
+    info = result.info
+    subject = ", ".join(info["sites"])
+    if receivers := info.get("receivers"):
+        names = [receivers] if receivers == "logits" else ["{} {}.{}".format(*receiver) for receiver in receivers]
+        subject = f"paths to {textwrap.shorten(', '.join(names), 40, placeholder=' …')}"
+    elif info["window"] > 1:
+        subject += f" across {info['window']} layers"
+    return "noising " * (info["direction"] == "noise") + subject
 
 
 def _text(text: str, width: int = 1000) -> str:
