@@ -45,7 +45,15 @@ def test_site_equals_bare_hooks(family, attention, site):
         with pytest.raises(pk.PatchkitError, match=f"has no site '{site}'"):
             sweep(model, TASK, STR, LD, pk.SingleLayer(site))
         return
-    result = check_site(model, site, tiny.shared(family, "eager") if site == "pattern" else None)
+    oracle = tiny.shared(family, "eager") if site == "pattern" else model
+    # In transformers 5.23, Falcon's eager attention adds ALiBi twice, so it is another model.
+    if family == "falcon-alibi" and not reference.run(model, [2, 3, 4]).allclose(
+        reference.run(oracle, [2, 3, 4]), 1e-3
+    ):
+        with pytest.raises(pk.PatchkitError, match="Patterns need eager attention"):
+            check_site(model, site)
+        return
+    result = check_site(model, site, oracle)
     assert result.info["shortcuts_failed"] == []
     assert model.config._attn_implementation == attention
 

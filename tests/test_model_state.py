@@ -196,6 +196,13 @@ def test_coarse_rounding_is_flagged(pretrained, dtype, flagged):
     assert any("rounding alone" in warning for warning in result.warnings) == flagged
 
 
+@pytest.mark.parametrize(("site", "message"), [("mlp_out", "differs from run to run"), ("pattern", "eager attention")])
+def test_a_model_that_does_not_repeat_itself_is_refused(model, site, message):
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + torch.randn_like(output))
+    with pytest.raises(pk.PatchkitError, match=message):
+        sweep(model, TASK, STR, LD, pk.SingleLayer(site))
+
+
 def test_overflow_is_refused():
     with pytest.raises(pk.PatchkitError, match=r"Example .*NaN or infinity in the corrupted run"):
         sweep(tiny.build("opt-post_norm", dtype=torch.float16), TASK, lambda p, _: p.embeddings.sign() * 6e4, LD)

@@ -41,6 +41,7 @@ class Plan:
         entries = np.array([2 * tap.layer + (tap.site in ("mlp_out", "resid_post")) for tap in self.taps])
         self.entry: Index = np.minimum.reduceat(entries[self.tap], self.offsets)
         layers = np.array([tap.layer for tap in self.taps])[self.tap]
+        self.reads_patterns = any(tap.site == "pattern" for tap in self.taps)
         self.spread: Index = np.maximum.reduceat(layers, self.offsets) - self.entry // 2 + 1  # in layers
         self.order: Index = np.lexsort((self.entry, self.where[self.offsets]))
 

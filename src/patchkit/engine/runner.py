@@ -132,8 +132,8 @@ class _Forward:
             self.pending |= {tap for tap in self.work.edits if tap.layer == layer}
             stream = self.edit(Tap("resid_pre", layer), stream)
             if self.work.joins is not None and isinstance(kwargs.get("alibi"), Tensor):
-                # BLOOM and Falcon fold the batch into ALiBi's head axis, where it cannot broadcast.
-                kwargs["alibi"] = repeat(kwargs["alibi"], "head 1 key -> (row head) 1 key", row=len(stream))
+                # BLOOM and Falcon reshape ALiBi by the number of rows, so it cannot broadcast.
+                kwargs["alibi"] = repeat(kwargs["alibi"], "head ... -> (row head) ...", row=len(stream))
             output = original(stream, *args[1:], **kwargs)
         else:
             extra = self.sites.extra_outputs[layer]

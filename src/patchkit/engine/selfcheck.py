@@ -39,6 +39,12 @@ def choose_runner(
     limit = tolerance(witness.logits.dtype if witness.logits.dtype in _TOLERANCE else plain.model.dtype)
     batches = engine == "auto" and _agrees(plain, witness, limit, rows=2)
     if not (batches or _agrees(plain, witness, limit)):
+        if plan.reads_patterns:
+            raise PatchkitError(
+                "Patterns need eager attention, under which this model gives other logits than it did. Upgrade "
+                'transformers, or load the model with attn_implementation="eager" if that is the one to study. '
+                "A hook that is random or that reads input_ids has the same effect."
+            )
         raise PatchkitError(
             "The model gives other logits for token ids than for their embeddings, or differs from run to run, so "
             "corrupted embeddings cannot stand for a prompt. Remove any hook that is random or that reads input_ids."

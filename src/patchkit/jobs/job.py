@@ -73,7 +73,7 @@ class Job:
         if self.corrupter.reads_counterfactuals:
             skip = request.task.skip_unaligned
             self.selection.dropped |= shifted_spans(self.kept, self.plan, self.encoder, skip=skip)
-        if any(tap.site == "pattern" for tap in self.plan.taps):
+        if self.plan.reads_patterns:
             stack.enter_context(eager_attention(model))
         plain = Runner(model, sites, Shortcuts(), choose_budget(model, sites, request.max_tokens), kernels)
         if request.method == "attribution":

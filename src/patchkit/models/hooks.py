@@ -63,10 +63,18 @@ class _OnPattern(TorchFunctionMode):
 
     def __init__(self, change: Change) -> None:
         self.change = change
+        self.unchanged: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # In transformers 5.23, Falcon has no dropout there, and multiplies the softmax's own output.
+        if func is Tensor.matmul and args[0] is self.unchanged:
+            args = with_first(args, self.change(args[0]))
         result = func(*args, **(kwargs or {}))
-        return self.change(result) if func is nn.functional.dropout and result.ndim == 4 else result
+        if func is nn.functional.softmax and result.ndim == 4:
+            self.unchanged = result
+        elif func is nn.functional.dropout and result.ndim == 4:
+            self.unchanged, result = None, self.change(result)
+        return result
 
 
 @contextmanager
