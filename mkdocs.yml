@@ -46,3 +46,4 @@ plugins:
             show_root_full_path: false
             show_source: false
             docstring_section_style: list
+extra_css: [wide.css]
