@@ -69,21 +69,27 @@ def test_ctrl_c_at_70_percent_resumes_with_at_most_half_of_the_work(model, tmp_p
     assert (again.effect == resumed.effect).all() and again.info == resumed.info
 
 
-def _sweep_until_killed(folder, working):
+LONG = pk.Task([*MANY.examples] * 4)  # about 240 pieces at four tokens a pass
+
+
+def _sweep_until_killed(folder, working=None):
+    before = len(list(folder.glob("patching-*")))
+
     def announcing(clean, corrupted, patched):
-        if (folder / "manifest.safetensors").exists():
+        if working and (done := len(list(folder.glob("patching-*"))) - before):
             working.set()
+            time.sleep(120 * (done >= 10))  # however fast the machine, work is left for all twenty runs
         return LD(clean, corrupted, patched)
 
     torch.set_num_threads(1)
-    return sweep(tiny.shared("llama"), MANY, GN, announcing, pk.SingleLayer("neuron"), checkpoint=folder, max_tokens=4)
+    return sweep(tiny.shared("llama"), LONG, GN, announcing, pk.SingleLayer("neuron"), checkpoint=folder, max_tokens=4)
 
 
 @pytest.mark.slow
 def test_a_run_killed_twenty_times_equals_an_unbroken_one(tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["transformers.models.llama.modeling_llama", "transformers.models.auto", __name__])
-    rng, pieces = Random(0), []
+    rng = Random(0)
     for _ in range(20):
         process = context.Process(target=_sweep_until_killed, args=(tmp_path, working := context.Event()))
         process.start()
@@ -92,12 +98,10 @@ def test_a_run_killed_twenty_times_equals_an_unbroken_one(tmp_path):
         process.kill()
         process.join()
         assert process.exitcode == -9
-        pieces.append(len(list(tmp_path.glob("patching-*"))))
-    assert pieces[-1] > pieces[0]
     threads = torch.get_num_threads()
-    resumed = _sweep_until_killed(tmp_path, context.Event())
+    resumed = _sweep_until_killed(tmp_path)
     torch.set_num_threads(threads)
-    unbroken = sweep(tiny.shared("llama"), MANY, GN, LD, pk.SingleLayer("neuron"))
+    unbroken = sweep(tiny.shared("llama"), LONG, GN, LD, pk.SingleLayer("neuron"))
     np.testing.assert_allclose(resumed.numerator, unbroken.numerator, atol=1e-5)
 
 

@@ -67,8 +67,8 @@ class _OnPattern(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # In transformers 5.23, Falcon has no dropout there, and multiplies the softmax's own output.
-        if func is Tensor.matmul and args[0] is self.unchanged:
-            args = with_first(args, self.change(args[0]))
+        if func is Tensor.matmul and self.unchanged is not None and args[0] is self.unchanged:
+            args = with_first(args, self.change(self.unchanged))
         result = func(*args, **(kwargs or {}))
         if func is nn.functional.softmax and result.ndim == 4:
             self.unchanged = result
