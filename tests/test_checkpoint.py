@@ -89,7 +89,7 @@ def _sweep_until_killed(folder, working=None):
 def test_a_run_killed_twenty_times_equals_an_unbroken_one(tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["transformers.models.llama.modeling_llama", "transformers.models.auto", __name__])
-    rng = Random(0)
+    rng, pieces = Random(0), []
     for _ in range(20):
         process = context.Process(target=_sweep_until_killed, args=(tmp_path, working := context.Event()))
         process.start()
@@ -98,6 +98,8 @@ def test_a_run_killed_twenty_times_equals_an_unbroken_one(tmp_path):
         process.kill()
         process.join()
         assert process.exitcode == -9
+        pieces.append(len(list(tmp_path.glob("patching-*"))))
+    assert pieces[-1] > pieces[0]
     threads = torch.get_num_threads()
     resumed = _sweep_until_killed(tmp_path)
     torch.set_num_threads(threads)

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from made_up import result
-from tiny import EXAMPLES, GN, LD, STR, TASK, compare, sweep, tokenizer
+from tiny import EXAMPLES, GN, LD, STR, TASK, compare, paths, sweep, tokenizer
 
 import patchkit as pk
 
@@ -36,14 +36,11 @@ def test_a_heat_map_is_centred_and_names_tokens_and_metric(model):
 
 
 def test_a_title_says_what_was_patched(model):
-    def paths(receivers):
-        return pk.path_sweep(model, TASK, STR, LD, receivers=receivers, tokenizer=tokenizer(), progress=False)
-
     titles = {
         "mlp_out under": sweep(model, TASK, STR, LD),
         "noising mlp_out across 2 layers under": sweep(model, TASK, STR, LD, pk.SlidingWindow(2), direction="noise"),
-        "paths to logits under": paths("logits"),
-        "paths to q 2.1, v 1.0 under": paths([("q", 2, 1), ("v", 1, 0)]),
+        "paths to logits under": paths(model, TASK, STR, LD, receivers="logits"),
+        "paths to q 2.1, v 1.0 under": paths(model, TASK, STR, LD, receivers=[("q", 2, 1), ("v", 1, 0)]),
     }
     for start, found in titles.items():
         assert found.plot().axes[0].get_title().startswith(start)

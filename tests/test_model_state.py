@@ -137,10 +137,11 @@ def test_the_users_own_hook_counts_once(model, hook, site, examples):
     assert hook in POSITIONAL or {"layers", "tokens"} <= set(result.info["shortcuts"])
 
 
-def test_a_random_hook_is_refused(model):
+@pytest.mark.parametrize(("site", "message"), [("mlp_out", "differs from run to run"), ("pattern", "eager attention")])
+def test_a_random_hook_is_refused(model, site, message):
     model.model.layers[0].register_forward_hook(lambda _, __, out: out + torch.randn_like(out))
-    with pytest.raises(pk.PatchkitError, match="from run to run"):
-        sweep(model, TASK, STR, LD)
+    with pytest.raises(pk.PatchkitError, match=message):
+        sweep(model, TASK, STR, LD, pk.SingleLayer(site))
 
 
 def test_a_site_whose_hook_never_fires_is_refused():
@@ -194,13 +195,6 @@ def test_coarse_rounding_is_flagged(pretrained, dtype, flagged):
     model = pretrained("EleutherAI/pythia-160m", dtype=dtype)
     result = pk.patch_sweep(model, pk.tasks.ioi(2), STR, LD, pk.SingleLayer(layers=[11]), progress=False)
     assert any("rounding alone" in warning for warning in result.warnings) == flagged
-
-
-@pytest.mark.parametrize(("site", "message"), [("mlp_out", "differs from run to run"), ("pattern", "eager attention")])
-def test_a_model_that_does_not_repeat_itself_is_refused(model, site, message):
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + torch.randn_like(output))
-    with pytest.raises(pk.PatchkitError, match=message):
-        sweep(model, TASK, STR, LD, pk.SingleLayer(site))
 
 
 def test_overflow_is_refused():

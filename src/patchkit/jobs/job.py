@@ -92,7 +92,9 @@ class Job:
     @cached_property
     def shifted(self) -> list[int]:
         """The kept examples in which a patched token index holds another word in the counterfactual."""
-        places = {at for where in self.plan.wheres for at in where if self.corrupter.reads_counterfactuals}
+        if not self.corrupter.reads_counterfactuals:
+            return []
+        places = {at for where in self.plan.wheres for at in where}
         return [e.index for e in self.kept if e.shifted and any(map(e.splits_shift, places))]
 
     def _plan(self, shape: Shape, sites: Any) -> tuple[Plan, Receivers | None]:
