@@ -27,7 +27,8 @@ def heads(task, paper):
     for method in comparison:
         result = comparison[method]
         scores = (result.effect - result.effect.mean()) / result.effect.std()
-        found = ["−" * (effect < 0) + f"{layer}.{head}" for (layer, head), effect in sorted(result.detected().items())]
+        detected = sorted(result.detected(sd=2).items())
+        found = ["−" * (effect < 0) + f"{layer}.{head}" for (layer, head), effect in detected]
         published = paper.get(method, "").split()
         differences = [
             f"{'adds' if name in found else 'lacks'} {name} ({abs(scores[*map(int, name.strip('−').split('.'))]):.2f})"
@@ -74,4 +75,4 @@ if __name__ == "__main__":
     outcome = experiments[options.experiment]()
     outcome.save(options.out / f"{options.experiment}.safetensors")
     outcome.plot().savefig(options.out / f"{options.experiment}.png", dpi=100)
-    print(f"\n{outcome}\n\n{outcome.summary()}")
+    print(f"\n{outcome}\n\n{outcome.summary(sd=2)}")

@@ -7,6 +7,8 @@ import numpy as np
 import tiny
 
 import patchkit as pk
+from patchkit.metrics import traits_info
+from patchkit.naming import describe
 
 DIMS = {1: ["layer"], 2: ["layer", "head"], 3: ["layer", "position", "head"]}
 
@@ -16,17 +18,31 @@ def _real():
     return tiny.sweep(tiny.shared("llama"), tiny.TASK, tiny.STR, pk.Probability())
 
 
-def result(numerator, denominator=None, *, coords=None, baselines=None, **info):
+def result(numerator, denominator=None, *, coords=None, baselines=None, prompts=None, metric=None, **info):
     numerator = np.array(numerator, dtype=float)
     count, *shape = numerator.shape
-    steady = {"clean_probability": 0.6, "corrupted_probability": 0.3, "kept": list(range(count)), "layers": shape[0]}
+    steady = {"clean_probability": 0.6, "corrupted_probability": 0.3, "clean_logit_diff": 2, "corrupted_logit_diff": -1}
+    info = {**_real().info, **steady, "kept": list(range(count)), "layers": shape[0], **info}
+    if metric is not None:
+        info |= {"metric": describe(metric), **traits_info(metric)}
     return replace(
         _real(),
         numerator=numerator,
         denominator=None if denominator is None else np.broadcast_to(denominator, numerator.shape).astype(float),
         coords=coords or {dim: list(range(size)) for dim, size in zip(DIMS[len(shape)], shape, strict=True)},
-        prompts=[f"prompt {index}" for index in range(count)],
+        prompts=prompts or [f"prompt {index}" for index in range(count)],
         exact=np.ones(shape, dtype=bool),
-        baselines={name: np.full(count, values[0]) for name, values in _real().baselines.items()} | (baselines or {}),
-        info={**_real().info, **steady, **info},
+        baselines={name: np.full(count, info[name]) for name in _real().baselines} | (baselines or {}),
+        info=info,
     )
+
+
+def unit_noise(count, columns, seed=0):
+    """Uncorrelated columns, each with a mean of exactly 0 and a standard error of exactly 1."""
+    values = np.random.default_rng(seed).normal(size=(count, columns))
+    orthonormal, _ = np.linalg.qr(values - values.mean(0))
+    return orthonormal * np.sqrt(count * (count - 1))
+
+
+def said(shown):
+    return " ".join(repr(shown).split())

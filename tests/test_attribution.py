@@ -157,4 +157,4 @@ def test_attribution_finds_the_ioi_heads(gpt2):
     arguments = gpt2, pk.tasks.ioi(16), STR, LD, pk.SingleLayer("head", "all")
     exact, estimate = (pk.patch_sweep(*arguments, method=method) for method in ("exact", "attribution"))
     assert len(set(exact.top(10)) & set(estimate.top(20))) >= 9
-    assert set(exact.detected()) >= {(5, 5), (7, 9), (8, 6), (8, 10), (10, 7), (11, 10)}
+    assert set(exact.detected(sd=2)) >= {(5, 5), (7, 9), (8, 6), (8, 10), (10, 7), (11, 10)}

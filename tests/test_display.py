@@ -101,6 +101,16 @@ def test_tables_hold_each_value_under_its_labels(model):
     assert (array.sel(corruption="STR", metric="P", position=1) == expected.per_example[:, :, 0]).all()
 
 
+def test_tables_carry_the_parts_from_which_a_groups_effect_follows():
+    gaps = np.array([[4.0], [5], [2], [1]])
+    both = pk.Comparison({("noise", "ratio"): result(gaps, gaps), ("noise", "plain"): result(gaps)})
+    rows = both.to_pandas(per_example=True)
+    sums = rows.groupby(["metric", rows.example < 2])[["numerator", "denominator"]].sum()
+    assert (sums.numerator / sums.denominator).tolist() == [1.5, 4.5, 1, 1]
+    group = both.to_xarray(per_example=True).sel(example=[0, 1])
+    assert (group.numerator.sum("example") / group.denominator.sum("example")).values.ravel().tolist() == [1, 4.5]
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "xarray", None)
     with pytest.raises(pk.PatchkitError, match="pip install xarray"):

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import result
+from scipy.stats import ttest_1samp
 from tiny import LD, STR, TASK, sweep
 
 import patchkit as pk
@@ -33,10 +34,59 @@ def test_a_ratios_parts_are_resampled_together():
     np.testing.assert_allclose(result(0.4 * gaps, gaps).interval(), 0.4)
 
 
-def test_intervals_are_seeded():
+@pytest.mark.parametrize("size", [4, 8, 20, 100])
+@pytest.mark.parametrize("name", ["LD", "P", "KL"])
+def test_intervals_cover_a_real_sweeps_effects(ioi_layers, name, size):
+    population, covered = ioi_layers["STR", name], []
+    for drawn in np.random.default_rng(0).integers(len(population.numerator), size=(400, size)):
+        low, high = result(
+            population.numerator[drawn], population.denominator[drawn] if name == "LD" else None
+        ).interval()
+        covered.append((low <= population.effect) & (population.effect <= high))
+    assert 0.92 <= np.mean(covered) <= 0.98 if size == 100 else np.mean(covered) >= 0.9
+
+
+@pytest.fixture(scope="module")
+def ioi_layers(pretrained):
+    metrics = {"LD": LD, "P": pk.Probability(), "KL": pk.KLDivergence()}
+    model = pretrained("distilbert/distilgpt2")
+    return pk.compare(model, pk.tasks.ioi(200), {"STR": STR}, metrics, pk.SingleLayer("attn_out"), progress=False)
+
+
+@pytest.mark.parametrize("size", [2, 4, 8, 20])
+@pytest.mark.parametrize("shape", ["normal", "long tail", "long tail below zero", "weak denominator"])
+def test_intervals_cover_on_few_examples(shape, size):
+    rng = np.random.default_rng(0)
+    noise, gaps = rng.normal(size=(size, 4000)), rng.normal(0.5, 1, (size, 4000))  # each cell is an experiment
+    tail = rng.exponential(1, noise.shape)
+    found, truth = {
+        "normal": (result(noise + 1), 1),
+        "long tail": (result(tail), 1),
+        "long tail below zero": (result(-tail), -1),
+        "weak denominator": (result(2 * gaps + noise - 0.5, gaps), 1),
+    }[shape]
+    low, high = found.interval()
+    assert np.mean((low <= truth) & (truth <= high)) >= 0.9
+
+
+def test_the_bound_towards_zero_is_students_or_fiellers():
+    gains = np.array([3.0, 4, 5, 6, 7])
+    assert result(gains[:, None]).interval()[0, 0] == pytest.approx(ttest_1samp(gains, 0).confidence_interval().low)
+    gains, gaps = np.array([1.0, 2.2, 2.5, 2.8, 4]), np.array([4.0, 4.5, 5, 5.5, 6])
+    low = result(gains[:, None], gaps[:, None]).interval()[0, 0]
+    assert ttest_1samp(gains - low * gaps, 0).pvalue == pytest.approx(0.05)
+
+
+def test_a_ratio_whose_denominator_may_be_zero_is_unbounded_and_says_so():
+    found = result([[1.0], [2], [1], [3]], [[2.0], [0.1], [3], [0.2]])
+    assert found.interval().tolist() == [[-np.inf], [np.inf]]
+    assert "intervals unbounded" in found.warnings[0]
+    assert np.isfinite(found.plot().axes[0].get_ylim()).all()
+
+
+def test_a_seed_is_accepted_and_changes_nothing():
     found = result(np.random.default_rng(0).normal(size=(20, 3)))
-    assert (found.interval() == found.interval()).all()
-    assert (found.interval() != found.interval(seed=1)).any()
+    assert (found.interval() == found.interval(seed=1)).all()
 
 
 def test_intervals_refuse_one_example_and_percentages():
@@ -49,13 +99,6 @@ def test_intervals_refuse_one_example_and_percentages():
 def test_top_ranks_by_size_and_keeps_the_sign():
     assert list(result([[[0.1, -3], [2, 0]]]).top(2).items()) == [((0, 1), -3), ((1, 0), 2)]
     assert result([[0.1, -3, 2]]).top(1) == {1: -3}
-
-
-def test_detected_is_the_two_deviation_rule():
-    effects = [[5, -4, 1, *[0] * 17]]  # mean 0.1, standard deviation 1.446
-    assert result(effects).detected() == {0: 5, 1: -4}
-    assert result(effects).detected(3) == {0: 5}
-    assert result(np.ones((1, 5))).detected() == {}
 
 
 def test_rank_correlation_averages_ties():

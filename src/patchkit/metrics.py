@@ -1,8 +1,9 @@
 """Metrics: functions `(clean, corrupted, patched) -> values` that say how much a patch restored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from einops import reduce
@@ -43,8 +44,32 @@ Metric = Callable[[Readout, Readout, Readout], Tensor | Ratio]
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What warnings and reports may assume of a metric. It declares them as `traits`, which a subclass inherits.
+
+    Attributes:
+        is_probability: The effect is a change in P(answer), which has little room near zero and one.
+        divides_by: `"mean gap"` or `"gap"` is the logit difference that the corruption removes, over all examples or
+            in each. `"probability"` is each example's corrupted P(answer).
+    """
+
+    is_probability: bool = False
+    divides_by: Literal["nothing", "mean gap", "gap", "probability", "unknown"] = "unknown"
+
+
+def traits_info(metric: Metric | None) -> dict[str, Any]:
+    """The entry of a result's `info` that keeps its metric's traits."""
+    while isinstance(metric, partial):
+        metric = metric.func
+    declared = getattr(metric, "traits", None)
+    return {"metric_traits": asdict(declared if isinstance(declared, Traits) else Traits())}
+
+
+@dataclass(frozen=True)
 class Probability:
     """The gain in the answer's probability. Near zero it has no room to show a harmful component."""
+
+    traits: ClassVar[Traits] = Traits(is_probability=True, divides_by="nothing")
 
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
         return patched.logprob.exp() - corrupted.logprob.exp()
@@ -65,6 +90,12 @@ class LogitDifference:
     def __post_init__(self) -> None:
         check_choice("normalize", self.normalize, ("mean", "example", None))
 
+    @property
+    def traits(self) -> Traits:
+        if self.normalize is None:
+            return Traits(divides_by="nothing")
+        return Traits(divides_by="mean gap" if self.normalize == "mean" else "gap")
+
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Tensor | Ratio:
         gain = patched.logit_diff - corrupted.logit_diff
         if self.normalize is None:
@@ -80,6 +111,8 @@ class StolfoRelative:
     It divides by the answer's corrupted probability, so a few examples can carry the whole mean.
     """
 
+    traits: ClassVar[Traits] = Traits(divides_by="probability")
+
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
         rise = _precise(patched.logprob) - _precise(corrupted.logprob)
         fall = _precise(corrupted.foil_logprob) - _precise(patched.foil_logprob)
@@ -89,6 +122,8 @@ class StolfoRelative:
 @dataclass(frozen=True)
 class KLDivergence:
     """How much the patch lowers the KL divergence from the clean run, where the answer is emitted."""
+
+    traits: ClassVar[Traits] = Traits(divides_by="nothing")
 
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
         # The clean run's entropy stands in both divergences and cancels.

@@ -13,6 +13,7 @@ from patchkit.jobs.identity import versions
 from patchkit.jobs.job import Job
 from patchkit.jobs.ranks import joined
 from patchkit.jobs.request import Request
+from patchkit.metrics import traits_info
 from patchkit.models.hooks import borrowed
 from patchkit.models.loading import language_model
 from patchkit.naming import describe
@@ -83,6 +84,7 @@ def _info(job: Job, corruption: str, metric: str, baselines: dict[str, np.ndarra
         "task": request.task.name,
         "corruption": describe(part),
         "metric": describe(request.metrics[metric]),
+        **traits_info(request.metrics[metric]),
         "patcher": describe(request.patcher),
         "labels": {"corruption": corruption, "metric": metric},
         "sites": sorted({tap.site for tap in job.plan.taps}),

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from patchkit.errors import PatchkitError, check_choice
+from patchkit.errors import PatchkitError, check_choice, excerpt
 from patchkit.files import FilePath, read_file, write_file
 from patchkit.naming import describe
-from patchkit.results.display import Block, Displayed, Table, number
-from patchkit.results.report import Summary, cell_name, warnings_of
+from patchkit.results.display import Block, Displayed, Table, merged_warnings, number
+from patchkit.results.report import Summary
 from patchkit.results.result import Result, optional
 
 _KINDS = ("corruption", "metric")
@@ -21,6 +21,8 @@ class Comparison(Displayed):
         results: Mapping[tuple[str, str], Result],
         parts: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {}),
     ) -> None:
+        if not results:
+            raise PatchkitError("A Comparison needs at least one result, under a (corruption, metric) pair of labels.")
         self._results, self._parts = dict(results), parts
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,15 +69,29 @@ class Comparison(Displayed):
     def __len__(self) -> int:
         return len(self._results)
 
-    def summary(self, *, sd: float = 2, level: float = 0.95, seed: int = 0) -> Summary:
+    def summary(self, *, sd: float | None = None, level: float = 0.95, seed: int = 0) -> Summary:
         """Report what all methods find, where they disagree by more than sampling noise, and why.
 
         Args:
-            sd: A method finds the cells that lie this many standard deviations from the mean of all.
+            sd: As in `Result.detected`, which says what a method finds. 2 gives the rule of Zhang and Nanda.
             level: The confidence of intervals and tests.
-            seed: Seeds the bootstrap.
+            seed: Has no effect, since nothing here is random.
         """
-        return Summary(self._results, sd, level, seed)
+        self._check_one_grid()
+        return Summary(self._results, sd, level)
+
+    def _check_one_grid(self) -> None:
+        (method, first), *others = self._results.items()
+        for other_method, other in others:
+            if list(other.coords.items()) != list(first.coords.items()):
+                raise PatchkitError(
+                    f"{list(method)} and {list(other_method)} cover different cells, so they cannot be set side by "
+                    f"side: {excerpt(str(first.coords))} against {excerpt(str(other.coords))}. Sweep the same layers, "
+                    "positions and units in both, or read each result by itself."
+                )
+
+    def _warnings(self) -> list[str]:
+        return merged_warnings({method: result.warnings for method, result in self._results.items()})
 
     def plot(self, ax: Any = None) -> Any:
         """Draw a panel per metric with a line per corruption, or a heat map per corruption and metric.
@@ -88,17 +104,21 @@ class Comparison(Displayed):
         """
         from patchkit.results.plots import plot_comparison
 
-        return plot_comparison(self._results, ax)
+        return plot_comparison(self._results, self._warnings(), ax)
 
     def to_pandas(self, *, per_example: bool = False) -> Any:
         """One DataFrame of all results, with `corruption` and `metric` columns. Needs pandas."""
         frames = {key: result.to_pandas(per_example=per_example) for key, result in self._results.items()}
         frame = optional("pandas").concat(frames, names=_KINDS).reset_index(list(_KINDS)).reset_index(drop=True)
-        frame.attrs = {"warnings": warnings_of(self._results)}
+        frame.attrs = {"warnings": self._warnings()}
         return frame
 
     def to_xarray(self, *, per_example: bool = False) -> Any:
         """One DataArray of all results, with `corruption` and `metric` axes first. Needs xarray."""
+        self._check_one_grid()
+        examples = {(*result.info["kept"], *result.prompts) for result in self._results.values()}
+        if per_example and len(examples) > 1:
+            raise PatchkitError("These results have different examples, so they share no example axis. Use to_pandas.")
         arrays = [
             [
                 self[c, m].to_xarray(per_example=per_example).expand_dims(corruption=[c], metric=[m])
@@ -106,11 +126,11 @@ class Comparison(Displayed):
             ]
             for c in self.corruptions
         ]
-        # Each result has its own exact cells.
+        own_coords = ["exact", "numerator", "denominator"] if per_example else ["exact"]
         combined = optional("xarray").combine_nested(
-            arrays, list(_KINDS), coords=["exact"], compat="equals", join="exact"
+            arrays, list(_KINDS), coords=own_coords, compat="equals", join="exact"
         )
-        return combined.assign_attrs(warnings=warnings_of(self._results))
+        return combined.assign_attrs(warnings=self._warnings())
 
     def save(self, path: FilePath) -> None:
         """Write one safetensors file, atomically. It opens with no model at hand."""
@@ -128,12 +148,12 @@ class Comparison(Displayed):
     def _blocks(self) -> Sequence[Block]:
         rows = []
         for key, result in self._results.items():
-            cell = result._by_size[0]
+            cell = result._effects.by_size[0]
             mark = "" if result.exact.flat[cell] else " (estimate)"
-            rows.append([*key, number(result.effect.flat[cell]) + mark, cell_name(result, cell)])
+            rows.append([*key, number(result.effect.flat[cell]) + mark, result._name(cell)])
         return [
             "Comparison; summary() says where the methods disagree, and why",
-            *next(iter(self._results.values()))._setting(),
+            *dict.fromkeys(line for result in self._results.values() for line in result._setting()),
             Table([*_KINDS, "largest effect", "at"], rows),
-            *warnings_of(self._results),
+            *self._warnings(),
         ]

@@ -1,7 +1,7 @@
 """Text and tables that show in a terminal and in a notebook. Users' text is escaped here, once."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -15,6 +15,7 @@ class Table:
 
 
 Block = str | Table
+Method = tuple[str, str]  # the labels of a corruption and a metric
 
 
 class Displayed:
@@ -33,6 +34,22 @@ class Displayed:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0:.3g}"
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def merged_warnings(warnings: Mapping[Method, Sequence[str]]) -> list[str]:
+    """Each warning once, with the methods that it concerns unless that is all of them."""
+    concerned: dict[str, list[str]] = {}
+    for (corruption, metric), own in warnings.items():
+        for warning in own:
+            concerned.setdefault(warning, []).append(f"{metric} under {corruption}")
+    return [
+        f"Warning{'' if len(names) == len(warnings) else ' for ' + listed(names)}: {warning}"
+        for warning, names in concerned.items()
+    ]
 
 
 def _as_text(block: Block) -> str:

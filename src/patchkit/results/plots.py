@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,8 +12,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from patchkit.errors import PatchkitError, is_integer
-from patchkit.results.report import warnings_of
-from patchkit.results.result import Result
 from patchkit.tasks.preview import visible
 
 _MOST_TICKS = 64
@@ -21,16 +19,34 @@ _MOST_PANELS = 64
 _LONGEST_TICK = 28
 
 
+class Drawable(Protocol):
+    """What a plot reads of a result."""
+
+    coords: dict[str, list[Any]]
+    ticks: dict[str, list[str]]
+    info: dict[str, Any]
+    prompts: list[str]
+    exact: np.ndarray
+
+    @property
+    def dims(self) -> tuple[str, ...]: ...
+    @property
+    def effect(self) -> np.ndarray: ...
+    @property
+    def warnings(self) -> list[str]: ...
+    def interval(self) -> np.ndarray: ...
+
+
 class _Panel(NamedTuple):
     """Two axes of a result; `pick` picks them out of three."""
 
-    result: Result
+    result: Drawable
     title: str
     dims: tuple[str, ...]
     pick: tuple[Any, ...] = ()
 
 
-def plot_result(result: Result, ax: Any, label: str | None) -> Any:
+def plot_result(result: Drawable, ax: Any, label: str | None) -> Any:
     labels = result.info["labels"]
     title = f"{_subject(result)} under {labels['corruption']}"
     if len(result.dims) == 1:
@@ -51,7 +67,7 @@ def plot_result(result: Result, ax: Any, label: str | None) -> Any:
     return figure
 
 
-def plot_comparison(results: Mapping[tuple[str, str], Result], ax: Any) -> Any:
+def plot_comparison(results: Mapping[tuple[str, str], Drawable], warnings: Sequence[str], ax: Any) -> Any:
     """A column per metric. Corruptions share a line plot, or a colour scale."""
     metrics = list(dict.fromkeys(metric for _, metric in results))
     columns = [{c: result for (c, m), result in results.items() if m == metric} for metric in metrics]
@@ -71,11 +87,11 @@ def plot_comparison(results: Mapping[tuple[str, str], Result], ax: Any) -> Any:
             _heat_maps(grid[index :: len(metrics)], stack, metric, "bottom")
     if ax is None:
         figure.suptitle(_text(f"{_subject(first)}, by corruption and metric", int(figure.get_figwidth() * 10)))
-    _warn(figure, grid[0], ax is None, warnings_of(results))
+    _warn(figure, grid[0], ax is None, warnings)
     return figure
 
 
-def _subject(result: Result) -> str:
+def _subject(result: Drawable) -> str:
     """What was patched, so that a figure on its own cannot pass for another experiment."""
     info = result.info
     subject = ", ".join(info["sites"])
@@ -128,15 +144,15 @@ def _warn(figure: Any, axes: Any, own_figure: bool, warnings: Sequence[str]) -> 
         axes.annotate(text, (0.5, 0), (0, -3), xycoords=anchor, textcoords="offset points", **style)
 
 
-def _numeric(result: Result, dim: str) -> bool:
+def _numeric(result: Drawable, dim: str) -> bool:
     return dim not in result.ticks and all(isinstance(label, int | float) for label in result.coords[dim])
 
 
-def _ticks(result: Result, dim: str) -> list[str]:
+def _ticks(result: Drawable, dim: str) -> list[str]:
     return result.ticks.get(dim) or [str(label) for label in result.coords[dim]]
 
 
-def _label_axis(axis: Any, result: Result, dim: str) -> None:
+def _label_axis(axis: Any, result: Drawable, dim: str) -> None:
     """Label an axis whose cells lie at 0, 1, 2 and so on."""
     labels = [t if len(t) <= _LONGEST_TICK else t[: _LONGEST_TICK - 1] + "…" for t in _ticks(result, dim)]
     numeric = _numeric(result, dim)
@@ -150,7 +166,7 @@ def _label_axis(axis: Any, result: Result, dim: str) -> None:
     axis.set_label_text(_text(dim))
 
 
-def _line(axes: Any, result: Result, label: str | None, *, legend: bool = True) -> None:
+def _line(axes: Any, result: Drawable, label: str | None, *, legend: bool = True) -> None:
     (dim,) = result.dims
     numeric = _numeric(result, dim)
     x = np.array(result.coords[dim]) if numeric else np.arange(result.effect.size)
@@ -167,7 +183,7 @@ def _line(axes: Any, result: Result, label: str | None, *, legend: bool = True) 
         c=[colour if e else "white" for e in result.exact],
         zorder=3,
     )
-    if len(result.numerator) > 1:
+    if len(result.prompts) > 1:
         axes.fill_between(x[order], *result.interval()[:, order], color=colour, alpha=0.2, linewidth=0)
     if numeric:
         axes.xaxis.set_major_locator(MaxNLocator(integer=all(map(is_integer, result.coords[dim])), min_n_ticks=1))
@@ -182,7 +198,7 @@ def _line(axes: Any, result: Result, label: str | None, *, legend: bool = True) 
             axes.legend(frameon=False, fontsize="small")
 
 
-def _panels(result: Result, title: str, *, titled: bool = False) -> list[_Panel]:
+def _panels(result: Drawable, title: str, *, titled: bool = False) -> list[_Panel]:
     if len(result.dims) == 2:
         return [_Panel(result, title, result.dims)]
     if len(result.dims) > 3:

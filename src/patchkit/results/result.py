@@ -12,8 +12,12 @@ from jaxtyping import Bool, Float
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.files import FilePath, read_file, write_file
 from patchkit.patchers import window
-from patchkit.results import statistics
+from patchkit.results import cautions
 from patchkit.results.display import Block, Displayed, Table, number
+from patchkit.results.effects import Effects
+from patchkit.results.findings import find
+from patchkit.results.migration import migrated
+from patchkit.results.statistics import check_level
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -43,8 +47,7 @@ class Result(Displayed):
     estimate: Float[np.ndarray, "*grid"] | None = None
 
     def __post_init__(self) -> None:
-        below = self._parts[1]
-        if below is not None and (np.abs(below.mean(0)) <= 1e-6 * np.abs(below).mean(0)).any():
+        if self._effects.divides_by_zero:
             raise PatchkitError(
                 f"The mean denominator of {self.info['metric']} is zero under {self.info['corruption']}: on "
                 "average the corruption does not move what the metric divides by. Use a stronger corruption, or a "
@@ -52,13 +55,8 @@ class Result(Displayed):
             )
 
     @cached_property
-    def _parts(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """Both parts as [example, cell], the denominator as one column if it is the same in every cell."""
-        above = self.numerator.reshape(len(self.numerator), -1)
-        if self.denominator is None:
-            return above, None
-        below = self.denominator.reshape(above.shape)
-        return above, below[:, :1] if (below == below[:, :1]).all() else below
+    def _effects(self) -> Effects:
+        return Effects(self.numerator, self.denominator)
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -73,71 +71,60 @@ class Result(Displayed):
     @cached_property
     def effect(self) -> Float[np.ndarray, "*grid"]:
         """The mean over examples."""
-        return self.per_example.mean(0)
+        return self._effects.values.reshape(self.numerator.shape[1:])
 
     @property
     def warnings(self) -> list[str]:
         """What a reader must know before trusting the numbers. Every display shows these."""
-        found = []
-        if (below := self._parts[1]) is not None:
-            count, mean = len(below), below.mean(0)
-            error = below.std(0, ddof=1) / np.sqrt(count) if count > 1 else np.zeros_like(mean)
-            # A gap of a hundredth of a logit is no corruption to speak of, however steady it is.
-            floor = max(0.01, 2 * self.info.get("rounding_error", 0)) * self.info["metric"].startswith(
-                "LogitDifference("
-            )
-            worst = int((mean - 2 * error).argmin())
-            if mean[worst] - 2 * error[worst] <= floor:
-                spread = f" ± {number(error[worst])}" if count > 1 else ""
-                found.append(
-                    f"The mean denominator, {number(mean[worst])}{spread}, is not clearly above zero, so the "
-                    "effects' scale and sign are unreliable."
-                )
-        if (probability := self.info["clean_probability"]) < 1e-5:
-            found.append(
-                f"The model hardly gives the answer even on the clean prompts: P(answer) is {number(probability)}. "
-                "Check the text with task.show(model)."
-            )
-        # Against float32, an example's logit difference errs by several times what the self-check sees.
-        if "16" in self.info["dtype"] and (rounding := self.info.get("rounding_error", 0)) > 0.03:
-            found.append(
-                f"In {self.info['dtype']}, rounding alone moves this model's logits by {number(rounding)}, and effects "
-                "by more. Confirm the finding in float32, which pk.load gives."
-            )
-        if shifted := self.info["shifted"]:
-            found.append(
-                f"In {len(shifted)} of {len(self.numerator)} examples, unchanged words stand at other tokens in the "
-                "counterfactual, so a token index patches one word onto another."
-            )
-        if not self.exact.all():
-            found.append(
-                f"{(~self.exact).sum():,} of {self.exact.size:,} cells are attribution estimates, not measurements."
-            )
-        return found
+        return [
+            *cautions.unclear_denominator(self._effects, self.info),
+            *cautions.unlikely_answers(self.baselines),
+            *cautions.weak_corruption(self.baselines, self.info),
+            *cautions.coarse_rounding(self.info),
+            *cautions.shifted_words(self.info, len(self.numerator)),
+            *cautions.estimated_cells(self.exact),
+        ]
 
     def interval(self, level: float = 0.95, *, seed: int = 0) -> Float[np.ndarray, "2 *grid"]:
-        """Lower and upper bounds on `effect`, from a bootstrap that resamples a ratio's parts together."""
-        return statistics.interval(*self._parts, level, seed).reshape(2, *self.effect.shape)
+        """Lower and upper bounds on `effect`: Student's interval, or Fieller's for a ratio, widened for skew.
+
+        The bounds are infinite where a ratio's denominator may be zero. They are not random, so `seed` has no effect.
+        """
+        check_level(level)
+        if len(self.numerator) < 2:
+            raise PatchkitError("An interval compares examples, and this result has one. Sweep at least two.")
+        return self._effects.interval(level).reshape(2, *self.effect.shape)
 
     def top(self, k: int = 10) -> "Ranking":
         """The `k` cells with the largest effects, positive or negative."""
         check_count("k", k)
-        return Ranking(self, self._by_size[:k])
+        return Ranking(self, self._effects.by_size[:k])
 
-    def detected(self, sd: float = 2) -> "Ranking":
-        """The cells that lie more than `sd` standard deviations from the mean of all cells, largest first."""
-        if not sd > 0:
-            raise PatchkitError(f"sd must be positive, such as 2, not {sd!r}.")
-        distance = np.abs(statistics.standardized(self.effect.ravel()))
-        return Ranking(self, self._by_size[distance[self._by_size] > sd])
+    def detected(self, sd: float | None = None) -> "Ranking":
+        """The cells whose effect is clearly not zero and at least a tenth of the peak, largest first.
 
-    @property
-    def _by_size(self) -> np.ndarray:
-        return np.argsort(-np.abs(self.effect.ravel()), kind="stable")
+        The test allows for the number of cells. Below 20 examples a consistent sign will do, and the display says so.
+
+        Args:
+            sd: Use the rule of Zhang and Nanda instead: over this many standard deviations from the mean of all cells.
+        """
+        findings, by_size = find(self._effects, sd), self._effects.by_size
+        return Ranking(self, by_size[findings.signs[by_size] != 0], findings.caveats)
 
     def _place(self, cell: int) -> tuple[Any, ...]:
         indices = np.unravel_index(cell, self.effect.shape)
         return tuple(labels[index] for labels, index in zip(self.coords.values(), indices, strict=True))
+
+    def _key(self, cell: int) -> Any:
+        place = self._place(cell)
+        return place if len(place) > 1 else place[0]
+
+    def _name(self, cell: int) -> str:
+        place = self._place(cell)
+        if self.dims in (("layer", "head"), ("layer", "neuron")):
+            return f"{place[0]}.{place[1]}"
+        name = ", ".join(f"{dim} {label}" for dim, label in zip(self.dims, place, strict=True))
+        return name if len(place) == 1 else f"({name})"
 
     def summed(self, width: int) -> "Result":
         """Add up the single layers that `SlidingWindow(width)` patches together, to set beside that window."""
@@ -149,7 +136,7 @@ class Result(Displayed):
             or set(layers) != set(range(self.info["layers"]))
         ):
             raise PatchkitError("Summing windows needs a sweep of every layer. Use SingleLayer without layers=.")
-        if self.info["window"] > 1 or ((below := self._parts[1]) is not None and below.shape[1] > 1):
+        if self.info["window"] > 1 or not self._effects.has_one_denominator:
             raise PatchkitError("Only single layers with one denominator add up. Sum the result of SingleLayer.")
         members = np.array([[other in window(layer, width) for other in layers] for layer in layers])
         return replace(
@@ -179,11 +166,16 @@ class Result(Displayed):
         return plot_result(self, ax, label)
 
     def to_pandas(self, *, per_example: bool = False) -> Any:
-        """A DataFrame with a row per cell, or per example and cell. Needs pandas."""
+        """A DataFrame with a row per cell, or per example and cell. Needs pandas.
+
+        The effect of a group of examples is the sum of their `numerator` over the sum of their `denominator`.
+        """
         pandas = optional("pandas")
         axes = {"example": self.info["kept"], **self.coords} if per_example else self.coords
         values = self.per_example if per_example else self.effect
         columns = {"effect": values.ravel(), "exact": np.broadcast_to(self.exact, values.shape).ravel()}
+        if per_example:
+            columns |= {name: part.ravel() for name, part in self._parts().items()}
         frame = pandas.DataFrame(columns, pandas.MultiIndex.from_product(axes.values(), names=list(axes))).reset_index()
         if per_example:
             frame["prompt"] = np.array(self.prompts, dtype=object).repeat(self.effect.size)
@@ -191,17 +183,22 @@ class Result(Displayed):
         return frame
 
     def to_xarray(self, *, per_example: bool = False) -> Any:
-        """A DataArray of `effect`, or of `per_example`, with `exact` as a coordinate. Needs xarray."""
+        """A DataArray of `effect`, or of `per_example` and its parts, with `exact` as a coordinate. Needs xarray."""
         axes = {"example": self.info["kept"], **self.coords} if per_example else self.coords
         # NumPy would turn the numbers on a mixed axis, such as [0, "last"], into text.
         coords = {d: np.array(v, dtype=object if len({*map(type, v)}) > 1 else None) for d, v in axes.items()}
+        parts = {name: (list(axes), part) for name, part in self._parts().items()} if per_example else {}
         return optional("xarray").DataArray(
             self.per_example if per_example else self.effect,
             dims=list(axes),
-            coords={**coords, "exact": (self.dims, self.exact)},
+            coords={**coords, "exact": (self.dims, self.exact), **parts},
             name="effect",
             attrs={**self.info, "warnings": self.warnings},
         )
+
+    def _parts(self) -> dict[str, Float[np.ndarray, "example *grid"]]:
+        denominator = np.broadcast_to(1.0, self.numerator.shape) if self.denominator is None else self.denominator
+        return {"numerator": self.numerator, "denominator": denominator}
 
     def save(self, path: FilePath) -> None:
         """Write one safetensors file, atomically. It opens with no model at hand."""
@@ -229,13 +226,14 @@ class Result(Displayed):
         baselines = {name: arrays[f"{prefix}baselines/{name}"] for name in header["baselines"]}
         fields: dict[str, Any] = {
             **header,
+            "info": migrated(header["info"]),
             "baselines": baselines,
             **{n: arrays.get(prefix + n) for n in _ARRAYS},
         }
         return Result(**fields)
 
     def _setting(self) -> list[str]:
-        """What all results of one comparison share."""
+        """What was patched, in which model and on how many examples."""
         info = self.info
         grid = " × ".join(f"{dim} ({len(labels)})" for dim, labels in self.coords.items())
         receivers = f", paths to {info['receivers']}" if "receivers" in info else ""
@@ -269,21 +267,22 @@ class Ranking(Displayed, dict[Any, float]):
         estimated: The keys whose values are attribution's estimates.
     """
 
-    def __init__(self, result: Result, cells: Iterable[int]) -> None:
-        self._dims, self._warnings = result.dims, result.warnings
+    def __init__(self, result: Result, cells: Iterable[int], caveats: Sequence[str] = ()) -> None:
+        self._dims = result.dims
+        self._notes = [*caveats, *(f"Warning: {warning}" for warning in result.warnings)]
         self._rows: list[list[str]] = []
         self.estimated: set[Any] = set()
+        all_exact = result.exact.all()
         for cell in cells:
-            place, exact = result._place(cell), result.exact.flat[cell]
-            key = place if len(place) > 1 else place[0]
+            place, key, exact = result._place(cell), result._key(cell), result.exact.flat[cell]
             self[key] = float(result.effect.flat[cell])
             self.estimated |= set() if exact else {key}
-            kind = [] if result.exact.all() else ["exact" if exact else "estimate"]
+            kind = [] if all_exact else ["exact" if exact else "estimate"]
             self._rows.append([*map(str, place), number(self[key]), *kind])
 
     def _blocks(self) -> Sequence[Block]:
         table = Table([*self._dims, "effect", "kind"][: len(self._rows[0])], self._rows) if self._rows else "No cells."
-        return [table, *(f"Warning: {warning}" for warning in self._warnings)]
+        return [table, *self._notes]
 
 
 def optional(name: str) -> Any:

@@ -1,6 +1,7 @@
-"""The bootstrap over examples, and rank correlation."""
+"""Sampling error of means over examples, and of what is computed from them. scipy is imported on first use."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import numpy as np
@@ -8,61 +9,116 @@ from jaxtyping import Float
 
 from patchkit.errors import PatchkitError
 
-RESAMPLES = 2000
-_CELLS_AT_ONCE = 2048
-_WEIGHTS_AT_ONCE = 2**22
+PerCell = Float[np.ndarray, " cell"]
 
-PerExample = Float[np.ndarray, "example cell"]
-
-
-def resampled(numerator: PerExample, denominator: PerExample | None, seed: int) -> Float[np.ndarray, "resample cell"]:
-    """The effect in each resample. One seed draws the same examples for every result of one size."""
-    count = len(numerator)
-    if count < 2:
-        raise PatchkitError("An interval resamples examples, and this result has one. Sweep at least two.")
-    pieces = []
-    for weights in _weights(count, seed):
-        with np.errstate(divide="ignore", invalid="ignore"):
-            pieces.append(weights @ numerator / (count if denominator is None else weights @ denominator))
-    return np.nan_to_num(np.concatenate(pieces))
+# A few examples often carry an effect, and a small sample that missed them looks both weak and steady.
+# This is about the skewness of the large cells of IOI under Probability and KLDivergence.
+_UNSEEN_SKEWNESS = 3
 
 
-def _weights(count: int, seed: int) -> Iterator[Float[np.ndarray, "resample example"]]:
-    rng = np.random.default_rng(seed)
-    for rows in np.array_split(np.arange(RESAMPLES), min(RESAMPLES * count // _WEIGHTS_AT_ONCE + 1, RESAMPLES)):
-        picks = rng.integers(count, size=(len(rows), count)) + count * np.arange(len(rows))[:, None]
-        yield np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape).astype(float)
+@dataclass(frozen=True)
+class Estimate:
+    """A value for each cell, with its sampling error. Arithmetic carries the error along, to first order.
+
+    Attributes:
+        deviations: Each example's part in the error, scaled so that their squares sum to its variance.
+        count: The number of examples that the error is judged from.
+    """
+
+    value: PerCell
+    deviations: Float[np.ndarray, "example cell"]
+    count: int
+
+    @staticmethod
+    def mean(values: Float[np.ndarray, "example cell"]) -> "Estimate":
+        count, mean = len(values), values.mean(0)
+        return Estimate(mean, (values - mean) / np.sqrt(count * max(count - 1, 1)), count)
+
+    @property
+    def error(self) -> PerCell:
+        """The standard error."""
+        return np.linalg.norm(self.deviations, axis=0)
+
+    def margin(self, level: float, tests: int = 1) -> PerCell:
+        """How far chance moves the value, in any one of `tests` tests (Student's t, Bonferroni's correction)."""
+        if self.count < 2:
+            return np.full_like(self.value, np.inf)
+        return _critical_t(level, self.count, tests) * self.error
+
+    def __abs__(self) -> "Estimate":
+        return Estimate(np.abs(self.value), np.sign(self.value) * self.deviations, self.count)
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, self.deviations - other.deviations, self.count)
+
+    def __truediv__(self, other: "Estimate") -> "Estimate":
+        ratio = self.value / other.value
+        return Estimate(ratio, (self.deviations - ratio * other.deviations) / other.value, self.count)
 
 
-def bounds(resamples: Float[np.ndarray, "resample *cell"], level: float) -> Float[np.ndarray, "2 *cell"]:
+class Pairing:
+    """Two results' examples: paired where they have the same prompts, in any order, and otherwise independent."""
+
+    def __init__(self, first: Sequence[str], second: Sequence[str]) -> None:
+        self.paired = sorted(first) == sorted(second)
+        self._orders = [sorted(range(len(prompts)), key=prompts.__getitem__) for prompts in (first, second)]
+
+    def join(self, first: Estimate, second: Estimate) -> tuple[Estimate, Estimate]:
+        """Both estimates over one list of examples, ready for arithmetic."""
+        if self.paired:
+            ours, theirs = first.deviations[self._orders[0]], second.deviations[self._orders[1]]
+        else:  # an example has no part in the other result's error
+            ours = np.pad(first.deviations, [(0, second.count), (0, 0)])
+            theirs = np.pad(second.deviations, [(first.count, 0), (0, 0)])
+        count = min(first.count, second.count)
+        return replace(first, deviations=ours, count=count), replace(second, deviations=theirs, count=count)
+
+
+def ratio_interval(above: Estimate, below: Estimate, level: float) -> Float[np.ndarray, "2 cell"]:
+    """Fieller's interval, widened for skew. It is Student's where `below` is constant, and unbounded if it may be 0."""
+    ratio = above / below
+    t = _critical_t(level, ratio.count)
+    # A shift s from the ratio is plausible if |s| <= t * error(ratio - s * below / below.value): a quadratic in s.
+    relative = below.deviations / below.value
+    leading = 1 - t**2 * (relative**2).sum(0)
+    linear = t**2 * (ratio.deviations * relative).sum(0)
+    bounded = leading > 0
+    leading = np.where(bounded, leading, 1)
+    root = np.sqrt(linear**2 + leading * (t * ratio.error) ** 2)
+    shifts = np.array([-root - linear, root - linear]) / leading + _room_for_skew(ratio, t)
+    return np.where(bounded, ratio.value + shifts, [[-np.inf], [np.inf]])
+
+
+def _room_for_skew(estimate: Estimate, t: float) -> Float[np.ndarray, "2 cell"]:
+    """The Cornish-Fisher term for Student's t, added only on the side of a long tail, seen or likely."""
+    sides, error = np.array([[-1], [1]]), estimate.error
+    scaled = estimate.deviations / np.where(error > 0, error, 1)
+    seen = sides * np.einsum("ec,ec,ec->c", scaled, scaled, scaled)
+    away_from_zero = sides * estimate.value > 0
+    skewness = np.maximum(seen, away_from_zero * _UNSEEN_SKEWNESS / np.sqrt(estimate.count))
+    # The expansion runs away on two or three examples.
+    return sides * error * np.minimum(skewness * (2 * t**2 + 1) / 6, 2 * t)
+
+
+def _critical_t(level: float, count: int, tests: int = 1) -> float:
+    from scipy.special import stdtrit
+
+    return -float(stdtrit(count - 1, (1 - level) / 2 / tests))
+
+
+def check_level(level: float) -> None:
     if not (isinstance(level, Real) and 0 < level < 1):
         raise PatchkitError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
-    return np.quantile(resamples, [(1 - level) / 2, (1 + level) / 2], axis=0)
 
 
-def interval(
-    numerator: PerExample, denominator: PerExample | None, level: float, seed: int
-) -> Float[np.ndarray, "2 cell"]:
-    pieces = []
-    for start in range(0, numerator.shape[1], _CELLS_AT_ONCE):
-        cells = slice(start, start + _CELLS_AT_ONCE)
-        below = denominator if denominator is None or denominator.shape[1] == 1 else denominator[:, cells]
-        pieces.append(bounds(resampled(numerator[:, cells], below, seed), level))
-    return np.concatenate(pieces, axis=1)
+def cosine(first: PerCell, second: PerCell) -> float:
+    """Cosine similarity; NaN if either side is zero."""
+    lengths = np.linalg.norm(first) * np.linalg.norm(second)
+    return float(first @ second / lengths) if lengths else np.nan
 
 
-def standardized(effects: Float[np.ndarray, "*batch cell"]) -> Float[np.ndarray, "*batch cell"]:
-    """How many standard deviations each cell lies from the mean of all cells."""
-    spread = effects.std(-1, keepdims=True)
-    return (effects - effects.mean(-1, keepdims=True)) / np.where(spread > 0, spread, np.inf)
-
-
-def rank_correlation(first: Float[np.ndarray, " cell"], second: Float[np.ndarray, " cell"]) -> float:
+def rank_correlation(first: PerCell, second: PerCell) -> float:
     """Spearman's coefficient; NaN if either side is constant."""
-    a, b = standardized(_ranks(first)), standardized(_ranks(second))
-    return float((a * b).mean()) if a.any() and b.any() else np.nan
+    from scipy.stats import spearmanr
 
-
-def _ranks(values: Float[np.ndarray, " cell"]) -> Float[np.ndarray, " cell"]:
-    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[group]
+    return float(spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else np.nan

@@ -5,22 +5,22 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from patchkit.engine.arrays import Index
 from patchkit.results.display import number
+from patchkit.results.effects import Cells
 from patchkit.results.result import Result
 from patchkit.results.statistics import rank_correlation
 
 
-def cells_to_verify(estimates: Result, k: int, seed: int) -> tuple[Index, Index]:
+def cells_to_verify(estimates: Result, k: int, seed: int) -> tuple[Cells, Cells]:
     """The `k` largest estimates, and a sample of as many of the rest."""
     # One order for all results of a comparison, so that their samples mostly coincide.
     shuffled = np.random.default_rng(seed).permutation(estimates.effect.size)
-    top = estimates._by_size[:k]
+    top = estimates._effects.by_size[:k]
     return top, shuffled[~np.isin(shuffled, top)][:k]
 
 
 def verified(
-    estimates: Result, exact: Float[np.ndarray, "part example cell"], cells: Index, top: Index, sample: Index
+    estimates: Result, exact: Float[np.ndarray, "part example cell"], cells: Cells, top: Cells, sample: Cells
 ) -> Result:
     """The result with the exact values of `cells` written in, and an account of the estimates' errors."""
 

@@ -1,0 +1,90 @@
+"""What a reader must know before trusting a result's numbers."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from patchkit.results.display import number
+from patchkit.results.effects import Cells, Effects
+from patchkit.results.statistics import Estimate
+
+Info = Mapping[str, Any]
+Baselines = Mapping[str, Float[np.ndarray, " example"]]
+
+_UNLIKELY = 1e-5
+_KEPT_PROBABILITY = 0.8
+_SMALL_GAP = 0.5
+
+
+def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
+    def lower_bounds(cells: Cells) -> Float[np.ndarray, " cell"]:
+        below = Estimate.mean(effects.denominators(cells))
+        return below.value - (below.margin(0.95) if effects.count > 1 else 0)
+
+    # A gap of a hundredth of a logit is no corruption to speak of, however steady it is.
+    in_logits = info["metric_traits"]["divides_by"] == "mean gap"
+    floor = max(0.01, 2 * info.get("rounding_error", 0)) if in_logits else 0
+    lowest = effects.in_chunks(lower_bounds, effects.distinct_denominators)
+    if lowest.min() <= floor:
+        worst = lowest.argmin(0, keepdims=True)
+        below = Estimate.mean(effects.denominators(worst))
+        spread = f" ± {number(below.error[0])}" if effects.count > 1 else ""
+        unbounded = effects.count > 1 and np.isinf(effects.interval(0.95, worst)).any()
+        yield (
+            f"The mean denominator, {number(below.value[0])}{spread}, is not clearly above zero, so the effects' "
+            f"scale and sign are unreliable{', and their intervals unbounded' if unbounded else ''}."
+        )
+
+
+def unlikely_answers(baselines: Baselines) -> Iterator[str]:
+    unlikely = baselines["clean_probability"] < _UNLIKELY
+    # Counted, since one likely answer would hide any number of these in a mean.
+    if unlikely.mean() >= 0.1:
+        yield (
+            f"The model hardly gives the answer even on the clean prompts: P(answer) is below {number(_UNLIKELY)} in "
+            f"{_counted(unlikely)}. Check the text with task.show(model)."
+        )
+
+
+def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
+    """A corruption that fails to lower the answer on average, or in most examples."""
+    clean, corrupted = baselines["clean_probability"], baselines["corrupted_probability"]
+    gap = np.nan_to_num(baselines["clean_logit_diff"] - baselines["corrupted_logit_diff"])  # 0 without a foil
+    unharmed = (corrupted > _KEPT_PROBABILITY * clean) & (gap < _SMALL_GAP)
+    unharmed_on_average = corrupted.mean() > _KEPT_PROBABILITY * clean.mean() and gap.mean() < _SMALL_GAP
+    if unharmed.mean() > 0.5 or (unharmed_on_average and unharmed.any()):
+        raised = _KEPT_PROBABILITY * corrupted[unharmed].mean() > clean[unharmed].mean()
+        yield (
+            f"{info['labels']['corruption']} {'does not lower' if raised else 'hardly moves'} the answer: in "
+            f"{_counted(unharmed)}, P(answer) averages {number(clean[unharmed].mean())} clean and "
+            f"{number(corrupted[unharmed].mean())} corrupted, so there is little for a patch to restore."
+        )
+
+
+def coarse_rounding(info: Info) -> Iterator[str]:
+    """For results from before sweeps chose their own precision."""
+    # Against float32, an example's logit difference errs by several times what the self-check sees.
+    if "precision" not in info and "16" in info["dtype"] and (rounding := info.get("rounding_error", 0)) > 0.03:
+        yield (
+            f"In {info['dtype']}, rounding alone moves this model's logits by {number(rounding)}, and effects "
+            "by more. Confirm the finding in float32, which pk.load gives."
+        )
+
+
+def shifted_words(info: Info, count: int) -> Iterator[str]:
+    if shifted := info["shifted"]:
+        yield (
+            f"In {len(shifted)} of {count} examples, unchanged words stand at other tokens in the "
+            "counterfactual, so a token index patches one word onto another."
+        )
+
+
+def estimated_cells(exact: Bool[np.ndarray, "*grid"]) -> Iterator[str]:
+    if not exact.all():
+        yield f"{(~exact).sum():,} of {exact.size:,} cells are attribution estimates, not measurements."
+
+
+def _counted(examples: Bool[np.ndarray, " example"]) -> str:
+    return f"{examples.sum():,} of {len(examples):,} examples"

@@ -1,0 +1,112 @@
+"""The two rules for which cells a result finds."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from numbers import Real
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from patchkit.errors import PatchkitError
+from patchkit.results.effects import Cells, Effects
+from patchkit.results.statistics import Estimate, PerCell
+
+_FEWEST_TO_TEST = 20
+_LEAST_SHARE_OF_PEAK = 0.1
+_LEAST_SHARE_WITH_ONE_SIGN = 0.8
+
+
+class Findings(ABC):
+    """What one result finds. A rule scores each cell on a scale that all metrics share.
+
+    Attributes:
+        scores: Each cell's score.
+        signs: +1 or −1 for a cell that is found, otherwise 0.
+        least_harm: How far below zero an effect must lie to be found.
+        criterion: What a found cell does, to end the sentence "No component ...".
+        caveats: What a reader must know of how the cells were found.
+    """
+
+    scores: PerCell
+    signs: PerCell
+    least_harm: float
+    criterion: str
+    caveats: tuple[str, ...] = ()
+
+    def __init__(self, effects: Effects, level: float) -> None:
+        self.effects, self._level = effects, level
+
+    @abstractmethod
+    def estimate(self, cells: Cells) -> Estimate:
+        """The scores of these cells, with their sampling error."""
+
+    def clearly_not_zero(self, cells: Cells) -> Bool[np.ndarray, " cell"]:
+        # A ratio is zero exactly where its numerator is.
+        numerator = Estimate.mean(self.effects.numerators(cells))
+        return np.abs(numerator.value) > numerator.margin(self._level, tests=len(self.effects.cells))
+
+
+class ClearAndLarge(Findings):
+    """Cells that are clearly not zero and at least a tenth of the peak. A score is a share of the peak."""
+
+    criterion = "has a clear effect of at least a tenth of the peak"
+
+    def __init__(self, effects: Effects, level: float) -> None:
+        super().__init__(effects, level)
+        peak = float(np.abs(effects.values).max())
+        self.scores = effects.values / (peak or 1)
+        self.least_harm = _LEAST_SHARE_OF_PEAK * peak
+        large = np.flatnonzero(np.abs(self.scores) >= _LEAST_SHARE_OF_PEAK)
+        found = effects.in_chunks(self.clearly_not_zero, large)
+        if effects.count < _FEWEST_TO_TEST:
+            found |= effects.in_chunks(self._has_one_sign, large)
+            self.caveats = (
+                f"Untested: with fewer than {_FEWEST_TO_TEST} examples, cells are found by their size and a "
+                "consistent sign.",
+            )
+        self.signs = np.zeros_like(self.scores)
+        self.signs[large] = found * np.sign(self.scores[large])
+
+    def _has_one_sign(self, cells: Cells) -> Bool[np.ndarray, " cell"]:
+        """Among the examples that the patch moves at all."""
+        along_the_mean = self.effects.per_example(cells) * np.sign(self.scores[cells])
+        return (along_the_mean > 0).sum(0) / (along_the_mean != 0).sum(0) >= _LEAST_SHARE_WITH_ONE_SIGN
+
+    def estimate(self, cells: Cells) -> Estimate:
+        return self.effects.estimate(cells) / abs(self.effects.estimate(self.effects.peak))
+
+
+class FarFromTheMean(Findings):
+    """The rule of Zhang and Nanda. A score is the distance from the mean of all cells, in standard deviations."""
+
+    def __init__(self, effects: Effects, level: float, sd: float) -> None:
+        super().__init__(effects, level)
+        self._mean, self._spread = effects.values.mean(), effects.values.std()
+        self.scores = (effects.values - self._mean) / (self._spread or np.inf)
+        self.signs = np.sign(self.scores) * (np.abs(self.scores) > sd)
+        self.least_harm = sd * self._spread - self._mean
+        self.criterion = f"lies {sd} standard deviations from the mean"
+
+    def estimate(self, cells: Cells) -> Estimate:
+        mean, spread = self._moments
+        return (self.effects.estimate(cells) - mean) / spread
+
+    @cached_property
+    def _moments(self) -> tuple[Estimate, Estimate]:
+        """The mean and the standard deviation of all cells, which have sampling errors of their own."""
+        effects = self.effects
+
+        def moved_by(slopes: PerCell) -> Float[np.ndarray, "example 1"]:
+            parts = [effects.estimate(cells).deviations @ slopes[cells] for cells in effects.chunks()]
+            return np.sum(parts, axis=0)[:, None] / len(slopes)
+
+        mean = Estimate(np.array([self._mean]), moved_by(np.ones_like(self.scores)), effects.count)
+        return mean, Estimate(np.array([self._spread or np.inf]), moved_by(self.scores), effects.count)
+
+
+def find(effects: Effects, sd: float | None, level: float = 0.95) -> Findings:
+    if sd is None:
+        return ClearAndLarge(effects, level)
+    if not (isinstance(sd, Real) and sd > 0):
+        raise PatchkitError(f"sd must be positive, such as 2, not {sd!r}.")
+    return FarFromTheMean(effects, level, sd)

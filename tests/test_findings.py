@@ -1,0 +1,79 @@
+"""Which cells `detected` finds."""
+
+import numpy as np
+import pytest
+from made_up import result, said, unit_noise
+from scipy import stats
+from tiny import LD, STR
+
+import patchkit as pk
+
+
+@pytest.fixture(scope="module")
+def languages(pretrained):
+    pairs = {"France": "French", "Italy": "Italian", "Japan": "Japanese", "Poland": "Polish"}
+    rows = [{"country": country, "language": language} for country, language in pairs.items()]
+    task = pk.Task.from_template("People in {country} mostly speak", "{language}", rows, key="country")
+    model = pretrained("distilbert/distilgpt2")
+    return lambda *where: pk.compare(model, task, [STR], [LD, pk.Probability()], pk.SingleLayer(*where), progress=False)
+
+
+@pytest.mark.parametrize(
+    ("site", "at", "layers"),
+    [
+        ("resid_post", "key", range(5)),
+        ("resid_post", "all", range(6)),
+        ("mlp_out", "key", [0]),
+        ("attn_out", "last", [4, 5]),
+    ],
+)
+def test_a_few_layers_on_four_examples(languages, site, at, layers):
+    summary = languages(site, at).summary()
+    assert sorted(summary.common) == list(layers)
+    assert "Found only" not in said(summary)
+
+
+@pytest.mark.parametrize("count", [1, 4, 50])
+@pytest.mark.parametrize(
+    ("effects", "found"),
+    [
+        ([0.99, 0.98, 0.98, 0.97, 0.73, 0], [0, 1, 2, 3, 4]),
+        ([0.74, 0.04, 0.04, 0.07, 0.02], [0]),
+        ([1] * 6, [0, 1, 2, 3, 4, 5]),
+        ([0.5], [0]),
+        ([0.11, -1, -0.5, 0.09], [1, 2, 0]),
+        ([0, 0, 0], []),
+    ],
+)
+def test_steady_effects_are_found_from_a_tenth_of_the_peak(effects, found, count):
+    gaps = np.linspace(1, 2, count)[:, None]
+    detected = result(gaps * effects, gaps).detected()
+    assert list(detected) == found
+    assert ("Untested" in said(detected)) == (count < 20)
+
+
+@pytest.mark.parametrize(("count", "cells"), [(20, 2), (20, 144), (200, 12)])
+def test_clearly_not_zero_is_a_t_test_that_allows_for_the_number_of_cells(count, cells):
+    values = np.zeros((count, cells))
+    values[:, :2] = unit_noise(count, 2) + stats.t.isf(0.025 / cells, count - 1) * np.array([-1.01, 0.99])
+    assert list(result(values).detected()) == [0]
+
+
+def test_pure_noise_seldom_has_a_finding():
+    rng = np.random.default_rng(0)
+    assert np.mean([bool(result(rng.normal(size=(20, 144))).detected()) for _ in range(1000)]) <= 0.07
+
+
+def test_few_examples_need_one_sign_among_those_that_the_patch_moves():
+    columns = [[1, 2, 9, 1, 3], [-1, -2, -9, 1, -3], [9, -2, 9, -1, 3], [0, 0, 0, 2, 5]]
+    assert set(result(np.transpose(columns)).detected()) == {0, 1, 3}
+
+
+def test_sd_gives_the_papers_rule():
+    effects = [[5, -4, 1, *[0] * 17]]  # mean 0.1, standard deviation 1.446
+    assert result(effects).detected(sd=2) == {0: 5, 1: -4}
+    assert result(effects).detected(3) == {0: 5}
+    assert result(np.ones((1, 5))).detected(sd=2) == {}
+    for bad in 0, "2", np.nan:
+        with pytest.raises(pk.PatchkitError, match="sd must be positive"):
+            result(effects).detected(bad)
