@@ -77,3 +77,16 @@ def test_sd_gives_the_papers_rule():
     for bad in 0, "2", np.nan:
         with pytest.raises(pk.PatchkitError, match="sd must be positive"):
             result(effects).detected(bad)
+
+
+def test_every_method_finds_the_layers_that_all_rank_highest_on_subject_verb_pairs(gpt2):
+    nouns = ["key", "dog", "author", "pilot", "farmer", "senator", "teacher", "book"]
+    phrases = ["near the cabinet", "behind the car", "by the window", "next to the guard"]
+    task = pk.Task(
+        pk.Example(f"The {noun}s {phrase}", "are", counterfactual=f"The {noun} {phrase}", foil="is")
+        for noun in nouns
+        for phrase in phrases
+    )
+    both = pk.compare(gpt2, task, [STR], [LD, pk.Probability()], pk.SingleLayer("mlp_out"), progress=False)
+    top_three = set.intersection(*(set(both[method].top(3)) for method in both))
+    assert top_three and top_three <= set(both.summary().common)

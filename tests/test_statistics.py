@@ -37,12 +37,10 @@ def test_a_ratios_parts_are_resampled_together():
 @pytest.mark.parametrize("size", [4, 8, 20, 100])
 @pytest.mark.parametrize("name", ["LD", "P", "KL"])
 def test_intervals_cover_a_real_sweeps_effects(ioi_layers, name, size):
-    population, covered = ioi_layers["STR", name], []
-    for drawn in np.random.default_rng(0).integers(len(population.numerator), size=(400, size)):
-        low, high = result(
-            population.numerator[drawn], population.denominator[drawn] if name == "LD" else None
-        ).interval()
-        covered.append((low <= population.effect) & (population.effect <= high))
+    population = ioi_layers["STR", name]
+    drawn = np.random.default_rng(0).integers(len(population.numerator), size=(size, 10_000))  # a sample to a column
+    low, high = result(population.numerator[drawn], population.denominator[drawn] if name == "LD" else None).interval()
+    covered = (low <= population.effect) & (population.effect <= high)
     assert 0.92 <= np.mean(covered) <= 0.98 if size == 100 else np.mean(covered) >= 0.9
 
 
