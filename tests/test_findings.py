@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from made_up import result, said, unit_noise
 from scipy import stats
-from tiny import LD, STR
+from tiny import GN, LD, STR
 
 import patchkit as pk
 
@@ -87,6 +87,6 @@ def test_every_method_finds_the_layers_that_all_rank_highest_on_subject_verb_pai
         for noun in nouns
         for phrase in phrases
     )
-    both = pk.compare(gpt2, task, [STR], [LD, pk.Probability()], pk.SingleLayer("mlp_out"), progress=False)
+    both = pk.compare(gpt2, task, [STR, GN], [LD, pk.Probability()], pk.SingleLayer("attn_out"), progress=False)
     top_three = set.intersection(*(set(both[method].top(3)) for method in both))
     assert top_three and top_three <= set(both.summary().common)
