@@ -22,7 +22,7 @@ def refused(message):
 
 
 def encode(example, tokenizer=None):
-    return Encoder(tokenizer or tiny.tokenizer()).encode(example)
+    return pk.Task([example]).encode(Encoder(tokenizer or tiny.tokenizer())).examples[0]
 
 
 def one(prompt, answer, **options):
@@ -111,7 +111,7 @@ def test_seam(prompt, typed, joined):
 @pytest.mark.parametrize(
     ("prompt", "typed"),
     [("to 17", "45"), ("open 24/", "7"), ("costs $", "5"), ('said "', "no"), ("<s>", "a"), ("首都是", "北京"),
-     ("if x:\n    ", "return"), ("the end", "."), ("a", "\nb")],
+     ("if x:\n    ", "return"), ("the end", ".5"), ("a", "\nb")],
 )  # fmt: skip
 def test_an_ambiguous_seam_needs_a_separator(prompt, typed):
     with refused('separator=""'):
@@ -133,11 +133,7 @@ def test_whole_answers_are_scored(model, first, second):
     assert sweep(model, pk.Task([example]), STR, tiny.gap).effect[1] == pytest.approx(r - other, abs=1e-4)
 
 
-def test_overlapping_and_empty_answers_are_refused(model):
-    with refused("Example 0 .*prefix"):
-        sweep(model, one("a cat", "3", counterfactual="a dog", foil="36"), STR, LD)
-    with refused("prefix"):
-        encode(pk.Example("a cat", ["New", "New York"]))
+def test_shared_and_empty_answers_are_refused():
     with refused("'a cat'.*both answer and foil"):
         pk.Example("a cat", ["x", "y"], foil=" y")
     for empty in ("", " ", []):

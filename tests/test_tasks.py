@@ -30,7 +30,7 @@ def capitals(rows, **options):
 
 
 def drawn(task, tokenizer=None):
-    return task.encode(Encoder(tokenizer or tiny.tokenizer()))
+    return task.encode(Encoder(tokenizer or tiny.tokenizer())).examples
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from patchkit.results.result import Result
 from patchkit.sweep import compare, patch_sweep, path_sweep
 from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
+from patchkit.tasks.tokens import Tokens
 
 __all__ = [
     "Comparison",
@@ -34,6 +35,7 @@ __all__ = [
     "StolfoRelative",
     "SymmetricTokenReplacement",
     "Task",
+    "Tokens",
     "compare",
     "load",
     "patch_sweep",

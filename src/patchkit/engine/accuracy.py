@@ -7,7 +7,7 @@ from patchkit.engine.inputs import Inputs, clean_inputs
 from patchkit.engine.readouts import Answers, Scores
 from patchkit.engine.runner import Runner
 from patchkit.engine.runs import Runs, chunks
-from patchkit.tasks.encoding import Encoded, Encoder, Tokens
+from patchkit.tasks.encoding import Encoded, Encoder, Ids
 from patchkit.tasks.text import splits_word
 
 
@@ -29,18 +29,18 @@ def wrong_answers(
     return {e.index: encoder.decode(said[e.index]) for e in examples if not _is_correct(encoder, e, said[e.index])}
 
 
-def _ends_in_mark(encoder: Encoder, tokens: Tokens) -> bool:
+def _ends_in_mark(encoder: Encoder, tokens: Ids) -> bool:
     return encoder.decode(tokens).endswith((".", ","))
 
 
-def _is_correct(encoder: Encoder, example: Encoded, said: Tokens, then: str = "") -> bool:
+def _is_correct(encoder: Encoder, example: Encoded, said: Ids, then: str = "") -> bool:
     answer = next((answer for answer in example.answers if said[: len(answer)] == answer), None)
     return answer is not None and not splits_word(encoder.decode(said) + then, len(encoder.decode(answer)))
 
 
-def _greedy(runner: Runner, examples: Sequence[Encoded], advance: Callable[[int], object]) -> dict[int, Tokens]:
+def _greedy(runner: Runner, examples: Sequence[Encoded], advance: Callable[[int], object]) -> dict[int, Ids]:
     """Greedy tokens for as long as they follow an answer, and one more. One teacher-forced run gives them."""
-    said: dict[int, Tokens] = {}
+    said: dict[int, Ids] = {}
     longer = [replace(e, answers=tuple((*answer, 0) for answer in e.answers), foils=()) for e in examples]
     longer.sort(key=lambda example: example.length)
 
@@ -50,7 +50,7 @@ def _greedy(runner: Runner, examples: Sequence[Encoded], advance: Callable[[int]
         for example, first in zip(runs.examples, scores.first, strict=True):
             options = zip(example.answers, example.steps, strict=True)
             contexts = {option[:size]: step for option, steps in options for size, step in enumerate(steps)}
-            tokens: Tokens = ()
+            tokens: Ids = ()
             while tokens in contexts:
                 tokens += (int(scores.greedy[first + contexts[tokens]]),)
             said[example.index] = tokens

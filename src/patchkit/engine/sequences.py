@@ -7,7 +7,7 @@ import numpy as np
 from patchkit.engine.arrays import Index, expand
 from patchkit.engine.inputs import Inputs
 from patchkit.engine.runner import Runner
-from patchkit.tasks.encoding import Encoded, Tokens
+from patchkit.tasks.encoding import Encoded, Ids
 
 
 class Sequences:
@@ -79,7 +79,7 @@ class Sequences:
         return flat, flat // contexts.shape[1], contexts.ravel()[flat]
 
 
-def _in_common(sequences: Sequence[Tokens]) -> int:
+def _in_common(sequences: Sequence[Ids]) -> int:
     """How many tokens all of them begin with."""
     columns = enumerate(zip(*sequences, strict=False))
     return next((index for index, tokens in columns if len(set(tokens)) > 1), min(map(len, sequences)))

@@ -54,13 +54,15 @@ class Job:
         self.request, self.model, self.ranks = request, model, ranks
         self.checkpoint = None if request.checkpoint is None else Checkpoint(request.checkpoint)
         self.encoder = Encoder(tokenizer_of(model) if request.tokenizer is None else request.tokenizer)
-        self.drawn = request.task.encode(self.encoder)
-        check_fit(model, self.drawn, int(request.task.only_correct))
+        self.encoded = request.task.encode(self.encoder)
+        self.drawn = self.encoded.examples
+        check_fit(model, self.drawn, int(bool(request.task.only_correct)))
         check_tokenizer(model, self.encoder.tokenizer, self.drawn)
         self.corrupter = Corrupter(
             model, self.encoder, self.drawn, request.corruptions, request.draw_count, request.seed
         )
         self.selection = Selection(self.corrupter.screen(skip_unaligned=request.task.skip_unaligned))
+        self.selection.dropped |= self.encoded.invalid
         if not self.kept:
             raise PatchkitError(
                 f"No example is left: none of the {len(self.drawn)} has a counterfactual of its own token count. "

@@ -7,7 +7,7 @@ from patchkit.errors import check_choice, check_count
 from patchkit.tasks.drawing import random_task
 from patchkit.tasks.encoding import Encoder
 from patchkit.tasks.example import Example
-from patchkit.tasks.task import Task
+from patchkit.tasks.task import OnlyCorrect, Task
 from patchkit.tasks.template import fill
 
 _OPERATORS = {"+": (operator.add, 250), "-": (operator.sub, 250), "*": (operator.mul, 23)}
@@ -21,7 +21,7 @@ def arithmetic(
     seed: int = 0,
     *,
     largest: int | None = None,
-    only_correct: bool = True,
+    only_correct: OnlyCorrect = True,
 ) -> Task:
     """Solved equations, a line each, and a last one that ends in `=`.
 
@@ -58,15 +58,16 @@ def arithmetic(
 
         solved = "".join(f"{a} {sign} {b} = {compute(a, b)}\n" for a, b in (operands(rng) for _ in range(shots)))
         pair = operands(rng)
+        result, counts = compute(*pair), sizes(*pair)
         redrawn = (operands(rng) for _ in range(5000))
-        other = next((o for o in redrawn if compute(*o) != compute(*pair) and sizes(*o) == sizes(*pair)), None)
+        other = next((o for o in redrawn if compute(*o) != result and sizes(*o) == counts), None)
         if other is None:
             return None
         template = solved + "{left} {operator} {right} ="
         prompt, spans = fill(template, {"left": pair[0], "operator": sign, "right": pair[1]})
         return Example(
             prompt,
-            str(compute(*pair)),
+            str(result),
             counterfactual=template.format(left=other[0], operator=sign, right=other[1]),
             foil=str(compute(*other)),
             spans={**spans, "key": spans["left"] + spans["right"]},

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from patchkit.errors import PatchkitError
-from patchkit.tasks.example import Example, naming
+from patchkit.tasks.example import Example
+from patchkit.tasks.invalid import ExampleError
 from patchkit.tasks.pairing import Row, paired
-from patchkit.tasks.task import DrawnTask, Task
-from patchkit.tasks.template import cell, records
+from patchkit.tasks.rows import answer_cell, cell, convert, records
+from patchkit.tasks.task import DrawnTask, OnlyCorrect, Task
 from patchkit.tasks.text import locate, occurrences
 
 # Model-written common knowledge: a prompt, then subject=attribute pairs.
@@ -27,7 +27,14 @@ _BUILT_IN = {
 }
 
 
-def facts(rows: Any = None, seed: int = 0, *, only_correct: bool = True, skip_unaligned: bool = True) -> Task:
+def facts(
+    rows: Any = None,
+    seed: int = 0,
+    *,
+    only_correct: OnlyCorrect = True,
+    skip_unaligned: bool = True,
+    skip_invalid: bool = False,
+) -> Task:
     """Prompts that state a fact about a subject. Spans: `subject` (also `key`), at its first mention.
 
     The counterfactual writes in the subject of another row with the same relation, another attribute and,
@@ -39,15 +46,17 @@ def facts(rows: Any = None, seed: int = 0, *, only_correct: bool = True, skip_un
         seed: Chooses among the possible counterfactuals.
         only_correct: Drop the facts that the model does not recall.
         skip_unaligned: Under token replacement, drop and count the facts with no partner of equal length.
+        skip_invalid: As for `Task`.
     """
     table = _built_in_rows() if rows is None else records(rows)
-    filled = [_fact(index, row) for index, row in enumerate(table)]
+    filled = convert(table, _fact, skip=skip_invalid)
     return DrawnTask(
         f"facts({'built-in' if rows is None else 'own'} rows, seed={seed})",
         len(filled),
-        lambda encoder: paired(filled, _with_subject, encoder, seed),
+        lambda encoder: paired(filled, encoder, seed, _with_subject),
         only_correct=only_correct,
         skip_unaligned=skip_unaligned,
+        skip_invalid=skip_invalid,
     )
 
 
@@ -59,19 +68,18 @@ def _built_in_rows() -> list[dict[str, Any]]:
     ]
 
 
-def _fact(index: int, row: dict[str, Any]) -> Row:
-    with naming(f"Row {index}"):
-        prompt, subject, relation = (str(cell(row, name)) for name in ("prompt", "subject", "relation_id"))
-        if "{}" in prompt:
-            raise PatchkitError("the prompt still holds '{}'. Write the subject into it.")
-        mentions = occurrences(prompt, subject) or [locate(prompt, "subject", subject)]
-        spans = dict.fromkeys(("subject", "key"), mentions[0])
-        example = Example(prompt, cell(row, "attribute"), spans=spans, separator=" ")
-    return Row(example, key=prompt[slice(*mentions[0])], group=relation)
+def _fact(row: dict[str, Any]) -> Row:
+    prompt, subject, relation = (str(cell(row, name)) for name in ("prompt", "subject", "relation_id"))
+    if "{}" in prompt:
+        raise ExampleError("the prompt still holds '{}'. Write the subject into it.", "unfilled prompt")
+    mentions = occurrences(prompt, subject) or [locate(prompt, "subject", subject)]
+    spans = dict.fromkeys(("subject", "key"), mentions[0])
+    example = Example(prompt, answer_cell(row, "attribute", prompt), spans=spans, separator=" ")
+    return Row(prompt, example, key=prompt[slice(*mentions[0])], group=relation)
 
 
 def _with_subject(row: Row, other: Row) -> str:
-    prompt = row.example.prompt
+    prompt = row.prompt
     for start, stop in reversed(occurrences(prompt, str(row.key))):
         prompt = f"{prompt[:start]}{other.key}{prompt[stop:]}"
     return prompt

@@ -6,16 +6,17 @@ from random import Random
 from patchkit.tasks.drawing import random_task
 from patchkit.tasks.encoding import Encoder
 from patchkit.tasks.example import Example
-from patchkit.tasks.task import Task
+from patchkit.tasks.task import OnlyCorrect, Task
 from patchkit.tasks.template import fill
 
 _TEMPLATE = "The {event} lasted from the year {century}{year} to the year {end}"
 _EVENTS = """war siege dynasty reign famine feud rebellion voyage treaty alliance occupation dispute expedition
 friendship drought truce marriage campaign trial migration""".split()  # noqa: SIM905
+_CENTURIES = range(11, 18)
 _YEARS = [f"{year:02}" for year in range(100)]
 
 
-def greater_than(n: int = 300, seed: int = 0, *, only_correct: bool = False) -> Task:
+def greater_than(n: int = 300, seed: int = 0, *, only_correct: OnlyCorrect = False) -> Task:
     """Prompts such as "The war lasted from the year 1745 to the year 17".
 
     The answer is every later year and the foil every other one, less those that the tokenizer would merge
@@ -52,6 +53,8 @@ def greater_than(n: int = 300, seed: int = 0, *, only_correct: bool = False) -> 
 @lru_cache(maxsize=1)
 def _centuries(encoder: Encoder | None) -> dict[int, list[str]]:
     """The centuries in which about the most years split after two digits, each with those years."""
-    found = {c: [y for y in _YEARS if encoder is None or encoder.tail(f"year {c}", y)] for c in range(11, 18)}
+    if encoder is not None:
+        encoder.prepare(f"year {century}{year}" for century in _CENTURIES for year in _YEARS)
+    found = {c: [y for y in _YEARS if encoder is None or encoder.tail(f"year {c}", y)] for c in _CENTURIES}
     most = max(map(len, found.values()))
     return {century: years for century, years in found.items() if len(years) >= 0.9 * most}

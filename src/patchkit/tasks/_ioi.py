@@ -5,7 +5,7 @@ from random import Random
 from patchkit.tasks.drawing import random_task
 from patchkit.tasks.encoding import Encoder
 from patchkit.tasks.example import Example
-from patchkit.tasks.task import Task
+from patchkit.tasks.task import OnlyCorrect, Task
 from patchkit.tasks.template import fill
 
 _TEMPLATES = (
@@ -23,7 +23,7 @@ _PLACES = ("store", "park", "school", "office", "station", "market", "library", 
 _THINGS = ("drink", "book", "ring", "ball", "letter", "snack", "ticket", "key")
 
 
-def ioi(n: int = 500, seed: int = 0, *, only_correct: bool = False) -> Task:
+def ioi(n: int = 500, seed: int = 0, *, only_correct: OnlyCorrect = False) -> Task:
     """Prompts such as "When Mary and John went to the store, John gave a drink to", in both name orders.
 
     The counterfactual writes the other name at the repeated one. Spans: `IO`, `S1`, `S2` (also `key`),

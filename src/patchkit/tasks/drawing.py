@@ -1,32 +1,36 @@
 """Drawing random examples that a tokenizer can score."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from random import Random
 
 from patchkit.errors import PatchkitError
-from patchkit.tasks.encoding import Encoder
+from patchkit.tasks.encoding import Encoded, Encoder
 from patchkit.tasks.example import Example
-from patchkit.tasks.task import DrawnTask, Task
+from patchkit.tasks.resolving import Search, attempt, overlaps, together
+from patchkit.tasks.task import DrawnTask, OnlyCorrect, Task
 
 _ATTEMPTS = 1000
 
 Propose = Callable[[Random, int, Encoder | None], Example | None]
 
 
-def random_task(name: str, n: int, seed: int, propose: Propose, *, only_correct: bool) -> Task:
+def random_task(name: str, n: int, seed: int, propose: Propose, *, only_correct: OnlyCorrect) -> Task:
     """A task that asks `propose(rng, index, encoder)` again until it returns an example that fits."""
 
-    def draw(encoder: Encoder | None) -> Iterator[Example]:
-        for index in range(n):
-            # A generator per example, so that a longer task begins with the shorter one.
-            rng = Random(f"{seed} {index}")
-            proposals = (propose(rng, index, encoder) for _ in range(_ATTEMPTS))
-            example = next((e for e in proposals if e and (encoder is None or encoder.fits(e))), None)
-            if example is None:
-                raise PatchkitError(
-                    f"{name} found no example that this tokenizer can score and align in {_ATTEMPTS} tries. "
-                    "Widen the task's ranges, or write the examples with Task([...])."
-                )
-            yield example
+    def find(index: int, encoder: Encoder | None) -> Search[Example | Encoded]:
+        rng = Random(f"{seed} {index}")  # one for each example, so that a longer task begins with the shorter one
+        for example in filter(None, (propose(rng, index, encoder) for _ in range(_ATTEMPTS))):
+            if encoder is None:
+                return example
+            found = yield from attempt(example, index, encoder)
+            if isinstance(found, Encoded) and found.aligned and not found.merged and not overlaps(found):
+                return found
+        raise PatchkitError(
+            f"{name} found no example that this tokenizer can score and align in {_ATTEMPTS} tries. "
+            "Widen the task's ranges, or write the examples with Task([...])."
+        )
+
+    def draw(encoder: Encoder | None) -> list[Example | Encoded]:
+        return together((find(index, encoder) for index in range(n)), encoder)
 
     return DrawnTask(name, n, draw, only_correct=only_correct)

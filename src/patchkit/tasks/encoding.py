@@ -1,10 +1,8 @@
 """Examples as tokens."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,13 @@ from jaxtyping import Bool
 
 from patchkit.errors import PatchkitError, excerpt, is_integer
 from patchkit.models.loading import Tokenizer
-from patchkit.tasks.example import Example, naming
-from patchkit.tasks.text import Range, matched_words
+from patchkit.tasks.example import Example
+from patchkit.tasks.invalid import ExampleError
+from patchkit.tasks.text import Range
 
-Tokens = tuple[int, ...]
+Ids = tuple[int, ...]
+
+_REMEMBERED_CHARACTERS = 1_000_000
 
 
 class Encoder:
@@ -28,17 +29,37 @@ class Encoder:
                 f"{type(tokenizer).__name__}. Load one with AutoTokenizer.from_pretrained(name)."
             )
         self.tokenizer = tokenizer
-        self._known: dict[str, tuple[Tokens, list[Range]]] = {}
+        self._known: dict[str, tuple[Ids, Any, int]] = {}  # the ids, their encoding, and where in it they start
+        self._characters = 0
 
-    def tokens(self, text: str) -> Tokens:
-        return self._encode(text)[0]
+    def state(self) -> object:
+        """Equal for as long as the tokenizer is unchanged. The vocabulary is sampled, as it is slow to read whole."""
+        backend = self.tokenizer.backend_tokenizer
+        size = backend.get_vocab_size(with_added_tokens=False)
+        steps = backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder
+        return (
+            backend,
+            backend.encode_special_tokens,
+            repr(backend.get_added_tokens_decoder()),
+            repr(steps),
+            size,
+            [backend.id_to_token(token) for token in range(0, size, size // 64 + 1)],
+        )
 
-    def _encode(self, text: str) -> tuple[Tokens, list[Range]]:
+    def tokens(self, text: str) -> Ids:
         if text not in self._known:
             self.prepare([text])
-        return self._known[text]
+        if not (ids := self._known[text][0]):
+            raise ExampleError(f"the tokenizer gives no tokens for {excerpt(text)}. Check tokenizer=.", "no tokens")
+        return ids
 
-    def prepare(self, texts: Sequence[str]) -> None:
+    def offsets(self, text: str) -> list[Range]:
+        """The characters of each token."""
+        count = len(self.tokens(text))
+        _, encoding, start = self._known[text]
+        return encoding.offsets[start : start + count]
+
+    def prepare(self, texts: Iterable[str]) -> None:
         """Tokenize many texts in one call, which is several times faster."""
         if not (texts := [text for text in dict.fromkeys(texts) if text not in self._known]):
             return
@@ -55,14 +76,16 @@ class Encoder:
                 backend.enable_truncation(**truncation)
         for text, encoding in zip(texts, encodings, strict=True):
             ids = encoding.ids
-            typed = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-            if not typed:
-                raise PatchkitError(f"the tokenizer gives no tokens for {excerpt(text)}. Check tokenizer=.")
-            # Chat text brings its own BOS, and an added end-of-text token would stand before the answer.
-            start = typed[0] if ids[typed[0]] in ids[: typed[0]] else 0
-            self._known[text] = tuple(ids[start : typed[-1] + 1]), encoding.offsets[start : typed[-1] + 1]
+            start, stop = _own_tokens(ids, encoding.sequence_ids)
+            self._known[text] = tuple(ids[start:stop]), encoding, start
+        self._characters += sum(map(len, texts))
 
-    def tail(self, prompt: str, continuation: str) -> Tokens | None:
+    def make_room(self) -> None:
+        """Forget the texts seen so far, if they have grown many."""
+        if self._characters > _REMEMBERED_CHARACTERS:
+            self._known, self._characters = {}, 0
+
+    def tail(self, prompt: str, continuation: str) -> Ids | None:
         """The tokens that a continuation adds, or None if it changes the prompt's own."""
         own, whole = self.tokens(prompt), self.tokens(prompt + continuation)
         return whole[len(own) :] if whole[: len(own)] == own and len(whole) > len(own) else None
@@ -76,70 +99,17 @@ class Encoder:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=False)
 
-    def encode_all(self, examples: Sequence[Example]) -> list["Encoded"]:
-        encoded = []
-        for start in range(0, len(examples), 256):
-            batch = examples[start : start + 256]
-            texts = [e.text + ending for e in batch for ending in ("", *e.answers, *e.foils)]
-            self.prepare(texts + [e.counterfactual_text for e in batch if e.counterfactual_text])
-            encoded += [self.encode(example, start + offset) for offset, example in enumerate(batch)]
-            self._known.clear()
-        return encoded
 
-    def encode(self, example: Example, index: int = 0) -> "Encoded":
-        name = f"Example {index} ({excerpt(example.prompt)})"
-        with naming(name):
-            tokens, offsets = self._encode(example.text)
-            answers, foils = (self._tails(example.text, texts) for texts in (example.answers, example.foils))
-            for shorter, longer in pairwise(sorted(answers + foils)):
-                if longer[: len(shorter)] == shorter:
-                    raise PatchkitError(
-                        f"the tokens {self.pieces(shorter)} are a prefix of {self.pieces(longer)}, so the "
-                        "probability of one answer or foil includes the other's. Choose another, or end both "
-                        "with what follows them, such as a full stop."
-                    )
-            spans = {span: _covered(span, ranges, offsets) for span, ranges in example.ranges.items()}
-            other = example.counterfactual_text
-            counterfactual = None if other is None else self.tokens(other)
-            shifted = range(0) if other is None else self.shifted(example.text, other)
-        return Encoded(index, name, example, tokens, counterfactual, answers, foils, spans, shifted)
-
-    def shifted(self, prompt: str, counterfactual: str) -> range:
-        """From the first changed token to the last, if the counts are equal but words between them have moved."""
-        (ours, here), (theirs, there) = self._encode(prompt), self._encode(counterfactual)
-        changed = np.flatnonzero(np.not_equal(ours, theirs)) if len(ours) == len(theirs) else np.arange(0)
-        if len(changed) > 1:
-            for word, other in matched_words(prompt, counterfactual).items():
-                if other and bisect_left(here, (word[1],)) != bisect_left(there, (other[1],)):
-                    return range(changed[0], changed[-1] + 1)
-        return range(0)
-
-    def fits(self, example: Example) -> bool:
-        """Whether an example can be scored, with a counterfactual of its own token count."""
-        try:
-            return self.encode(example).aligned
-        except PatchkitError:
-            return False
-
-    def _tails(self, prompt: str, continuations: list[str]) -> tuple[Tokens, ...]:
-        tails = []
-        for continuation in continuations:
-            if (tail := self.tail(prompt, continuation)) is None:
-                raise PatchkitError(
-                    f"{continuation!r} merges with the prompt's last token: the prompt ends in "
-                    f"{self.pieces(self.tokens(prompt)[-3:])}, but with it in "
-                    f"{self.pieces(self.tokens(prompt + continuation)[-3:])}. Move the end of the prompt "
-                    "into the answer, so that the two meet between tokens."
-                )
-            tails.append(tail)
-        return tuple(dict.fromkeys(tails))
+def _own_tokens(ids: list[int], sequence: list[int | None]) -> Range:
+    """Chat text brings its own BOS, and an added end-of-text token would stand before the answer."""
+    if not (typed := sequence.count(0)):
+        return 0, 0
+    first = sequence.index(0)
+    return first if ids[first] in ids[:first] else 0, first + typed
 
 
-def _covered(name: str, ranges: list[Range], offsets: list[Range]) -> Tokens:
-    found = tuple(i for i, (a, b) in enumerate(offsets) if any(a < stop and start < b for start, stop in ranges))
-    if not found:
-        raise PatchkitError(f"the span {name!r} covers no token. Give a range that holds more than spaces.")
-    return found
+def example_name(index: int, prompt: str) -> str:
+    return f"Example {index} ({excerpt(prompt)})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,22 +117,27 @@ class Encoded:
     """An example under one tokenizer."""
 
     index: int
-    name: str
     example: Example
-    tokens: Tokens
-    counterfactual: Tokens | None
-    answers: tuple[Tokens, ...]
-    foils: tuple[Tokens, ...]
-    spans: dict[str, Tokens]
+    prompt: str  # the text to show
+    tokens: Ids
+    counterfactual: Ids | None
+    answers: tuple[Ids, ...]
+    foils: tuple[Ids, ...]
+    spans: dict[str, Ids]
     shifted: range  # tokens that do not correspond to the counterfactual's
+    merged: int  # alternatives left out because they merge with the prompt
     apart: bool = False  # whether each alternative needs a sequence of exactly its own length
+
+    @property
+    def name(self) -> str:
+        return example_name(self.index, self.prompt)
 
     @property
     def aligned(self) -> bool:
         return self.counterfactual is not None and len(self.counterfactual) == len(self.tokens)
 
     @cached_property
-    def branches(self) -> list[Tokens]:
+    def branches(self) -> list[Ids]:
         """The continuations that scoring runs after the prompt."""
         own = list(dict.fromkeys(option[:-1] for option in self.answers + self.foils))
         inner = set() if self.apart else {branch[:size] for branch in own for size in range(len(branch))}
@@ -181,7 +156,7 @@ class Encoded:
 
     @cached_property
     def _places(self) -> list[list[tuple[int, int]]]:
-        def branch_of(option: Tokens, size: int) -> int:
+        def branch_of(option: Ids, size: int) -> int:
             if self.apart:
                 return self.branches.index(option[:-1])
             return next(number for number, branch in enumerate(self.branches) if branch[:size] == option[:size])
@@ -200,7 +175,7 @@ class Encoded:
 
     def mask(self, at: Any) -> Bool[np.ndarray, " position"]:
         mask = np.zeros(len(self.tokens), dtype=bool)
-        mask[list(self._positions(at))] = True
+        mask[list(self.positions(at))] = True
         return mask
 
     def splits_shift(self, at: Any) -> bool:
@@ -208,7 +183,7 @@ class Encoded:
         inside = self.mask(at)[self.shifted]
         return at != "last" and bool(inside.any() and not inside.all())
 
-    def _positions(self, at: Any) -> Sequence[int]:
+    def positions(self, at: Any) -> Sequence[int]:
         count = len(self.tokens)
         if is_integer(at):
             if not -count <= at < count:
@@ -232,3 +207,12 @@ class Encoded:
             f"its spans {list(self.spans)}, also with '.first' or '.last'. Declare a span with "
             "Example(..., spans={name: text}); 'key' must be declared where no counterfactual gives it."
         )
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedTask:
+    """A task under one tokenizer. Later sweeps share it, so nothing in it may be changed."""
+
+    examples: list[Encoded]
+    invalid: dict[int, str]  # the reason for each row that is left out
+    merged_alternatives: int

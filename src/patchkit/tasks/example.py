@@ -1,21 +1,26 @@
 """One prompt with its answer, its counterfactual and its named spans."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
-from patchkit.errors import PatchkitError, check_choice, excerpt, is_integer
-from patchkit.tasks import text
-from patchkit.tasks.text import Range
+from torch import Tensor
 
-Answer = str | int | Sequence[str | int]
+from patchkit.errors import check_choice, excerpt, is_integer
+from patchkit.tasks import text
+from patchkit.tasks.invalid import ExampleError
+from patchkit.tasks.text import Range
+from patchkit.tasks.tokens import Tokens, plain
+
+Text = str | Tokens
+Answer = Text | int | Sequence[Text | int]
 Span = str | Range | Sequence[str | Range]
 
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt and its answer.
+    """A prompt and its answer. `Tokens` may stand for any of the texts.
 
     Attributes:
         prompt: The text that the model reads.
@@ -24,105 +29,152 @@ class Example:
         foil: The counterfactual's answer, or a list of alternatives. It is the same under every corruption.
         spans: Names for parts of the prompt: whole words, a character range `(start, stop)`, or a list of
             either. `"key"` is what decides the answer; by default, the words in which prompt and
-            counterfactual differ.
+            counterfactual differ. In a prompt of `Tokens`, a range counts tokens.
         separator: `""` or `" "`, to say what joins prompt and answer where that is ambiguous.
     """
 
-    prompt: str
+    prompt: Text
     answer: Answer
     _: KW_ONLY
-    counterfactual: str | None = None
+    counterfactual: Text | None = None
     foil: Answer | None = None
     spans: Mapping[str, Span] | None = field(default=None, hash=False)
     separator: str | None = None
 
     def __post_init__(self) -> None:
         _check_text("An example's prompt", self.prompt)
-        with naming(f"Example {excerpt(self.prompt)}"):
-            if self.counterfactual is not None:
-                _check_text("the counterfactual", self.counterfactual)
-            check_choice("separator", self.separator, (None, "", " "))
-            if self.text == self.counterfactual_text:
-                raise PatchkitError("the counterfactual equals the prompt. Change what decides the answer.")
-            if shared := set(self.answers) & set(self.foils):
-                raise PatchkitError(
-                    f"{min(shared)!r} is both answer and foil. The foil is the counterfactual's answer; "
-                    "choose a counterfactual with another one."
-                )
-            self._declared_ranges()
+        check_separator(self.separator)
+        try:
+            self._check()
+        except ExampleError as error:
+            raise ExampleError(f"Example {quoted(self.prompt)}: {error}", error.reason) from None
 
-    @property
-    def text(self) -> str:
-        return text.trimmed(self.prompt, self.separator)
+    def _check(self) -> None:
+        for role, given in ("answer", self.answer), ("foil", self.foil):
+            if isinstance(given, Tensor):
+                raise ExampleError(f"the {role} is a tensor. Write Tokens(ids) for token ids, or give text.")
+            object.__setattr__(self, role, plain(given))
+        if self.counterfactual is not None:
+            _check_text("the counterfactual", self.counterfactual)
+        if self.text == self.counterfactual_text:
+            raise same_as_prompt()
+        if shared := set(self.answers).intersection(self.foils):
+            raise both_answer_and_foil(min(shared, key=str))
+        _ = self.declared
 
-    @property
-    def counterfactual_text(self) -> str | None:
-        return None if self.counterfactual is None else text.trimmed(self.counterfactual, self.separator)
+    @cached_property
+    def text(self) -> Text:
+        return self._trimmed(self.prompt)
 
-    @property
-    def answers(self) -> list[str]:
+    @cached_property
+    def counterfactual_text(self) -> Text | None:
+        return None if self.counterfactual is None else self._trimmed(self.counterfactual)
+
+    @cached_property
+    def answers(self) -> list[Text]:
         return self._continuations("answer", self.answer)
 
-    @property
-    def foils(self) -> list[str]:
+    @cached_property
+    def foils(self) -> list[Text]:
         return [] if self.foil is None else self._continuations("foil", self.foil)
+
+    @cached_property
+    def declared(self) -> dict[str, list[Any]]:
+        """The ranges of the declared spans. Words in a prompt of `Tokens` stay words until it is decoded."""
+        spans = {} if self.spans is None else self.spans
+        if not isinstance(spans, Mapping) or not all(isinstance(name, str) for name in spans):
+            raise ExampleError(f'spans must be a dict such as {{"subject": "Rome"}}, not {spans!r}.')
+        return {name: [self._range(name, part) for part in span_parts(span)] for name, span in spans.items()}
 
     @property
     def ranges(self) -> dict[str, list[Range]]:
-        ranges = self._declared_ranges()
-        other = self.counterfactual_text
-        if "key" not in ranges and other is not None and (key := text.differing_words(self.text, other)):
-            ranges["key"] = key
-        return ranges
+        """The declared spans, and the key where two texts give it."""
+        ours, theirs = self.text, self.counterfactual_text
+        if "key" not in self.declared and isinstance(ours, str) and isinstance(theirs, str):
+            key = text.differing_words(ours, theirs)
+            return {**self.declared, "key": key} if key else self.declared
+        return self.declared
 
-    def _continuations(self, role: str, given: Any) -> list[str]:
-        options = list(given) if isinstance(given, list | tuple | range) else [given]
-        if not options or not all(isinstance(option, str) or is_integer(option) for option in options):
-            raise PatchkitError(f"the {role} must be text, a whole number or a list of them, not {given!r}.")
-        return list(dict.fromkeys(text.continuation(self.prompt, str(o), self.separator) for o in options))
+    def _trimmed(self, prompt: Text) -> Text:
+        return text.trimmed(prompt, self.separator) if isinstance(prompt, str) else prompt
 
-    def _declared_ranges(self) -> dict[str, list[Range]]:
-        spans = {} if self.spans is None else self.spans
-        if not isinstance(spans, Mapping) or not all(isinstance(name, str) for name in spans):
-            raise PatchkitError(f'spans must be a dict such as {{"subject": "Rome"}}, not {spans!r}.')
-        return {name: [self._range(name, part) for part in _parts(span)] for name, span in spans.items()}
+    def _continuations(self, role: str, given: Any) -> list[Text]:
+        options = given if isinstance(given, list | tuple | range) else [given]
+        if not options or not all(isinstance(option, Text) or is_integer(option) for option in options):
+            raise ExampleError(
+                f"the {role} must be text, a whole number, Tokens or a list of them, not {given!r}.", "not text"
+            )
+        return list(dict.fromkeys(map(self._continuation, options)))
 
-    def _range(self, name: str, part: Any) -> Range:
+    def _continuation(self, option: Text | int) -> Text:
+        if isinstance(option, Tokens):
+            return option
+        if isinstance(self.prompt, Tokens):  # the seam waits for a tokenizer
+            return str(option)
+        return text.continuation(self.prompt, str(option), self.separator)
+
+    def _range(self, name: str, part: Any) -> Range | str:
+        prompt = self.prompt
         if isinstance(part, str):
-            return text.locate(self.text, name, part)
-        if _is_range(part) and 0 <= part[0] < part[1] <= len(self.prompt):
-            if not self.prompt[part[0] : part[1]].strip(" "):
-                raise PatchkitError(
-                    f"the span {name!r}, {part!r}, holds only spaces. A range counts characters, not tokens; "
-                    "or give the span's words."
-                )
-            lead = text.hidden_lead(self.prompt)
-            return max(int(part[0]) - lead, 0), int(part[1]) - lead
-        raise PatchkitError(
-            f"the span {name!r}, {part!r}, must be text or a character range (start, stop) within the "
-            f"prompt's {len(self.prompt)} characters."
-        )
+            return text.locate(self.text, name, part) if isinstance(self.text, str) else part
+        size, unit = (len(prompt), "character") if isinstance(prompt, str) else (len(prompt.ids), "token")
+        if not (is_range(part) and 0 <= part[0] < part[1] <= size):
+            raise ExampleError(
+                f"the span {name!r}, {part!r}, must be text or a {unit} range (start, stop) within the "
+                f"prompt's {size} {unit}s.",
+                "span not found",
+            )
+        start, stop = map(int, part)
+        if isinstance(prompt, Tokens):
+            return start, stop
+        if not prompt[start:stop].strip(" "):
+            raise ExampleError(
+                f"the span {name!r}, {part!r}, holds only spaces. A range counts characters, not tokens; "
+                "or give the span's words.",
+                "span covers no token",
+            )
+        lead = text.hidden_lead(prompt)
+        return max(start - lead, 0), stop - lead
+
+
+def quoted(prompt: Text) -> str:
+    return excerpt(prompt) if isinstance(prompt, str) else excerpt(repr(prompt))[1:-1]
+
+
+def check_separator(separator: object) -> None:
+    check_choice("separator", separator, (None, "", " "))
+
+
+def same_as_prompt() -> ExampleError:
+    return ExampleError(
+        "the counterfactual equals the prompt. Change what decides the answer.", "counterfactual equals prompt"
+    )
+
+
+def both_answer_and_foil(shared: object) -> ExampleError:
+    return ExampleError(
+        f"{shared!r} is both answer and foil. The foil is the counterfactual's answer; choose a counterfactual "
+        "with another one.",
+        "answer equals foil",
+    )
 
 
 def _check_text(what: str, value: object) -> None:
-    if not (isinstance(value, str) and text.stripped(value)):
-        chat = "Format chat messages with tokenizer.apply_chat_template(..., tokenize=False)."
-        remedy = chat if isinstance(value, list | dict) else "Fill it in, or leave the example out."
-        raise PatchkitError(f"{what} must be text that is not empty, not {value!r}. {remedy}")
+    if isinstance(value, Tokens) or (isinstance(value, str) and text.stripped(value)):
+        return
+    remedy = "Fill it in, or leave the example out."
+    if isinstance(plain(value), list | dict):
+        remedy = (
+            "Format chat messages with tokenizer.apply_chat_template(..., tokenize=False). For token ids, write "
+            "Tokens(ids), or token_ids=True in from_pairs."
+        )
+    raise ExampleError(f"{what} must be text that is not empty, not {value!r}. {remedy}", "not text")
 
 
-def _is_range(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2 and all(map(is_integer, value))
+def is_range(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and is_integer(value[0]) and is_integer(value[1])
 
 
-def _parts(span: Any) -> Sequence[Any]:
-    return span if isinstance(span, list | tuple) and span and not _is_range(span) else [span]
-
-
-@contextmanager
-def naming(subject: str) -> Iterator[None]:
-    """Put the example's or row's name in front of a refusal."""
-    try:
-        yield
-    except PatchkitError as error:
-        raise PatchkitError(f"{subject}: {error}") from None
+def span_parts(span: Any) -> Sequence[Any]:
+    span = plain(span)
+    return span if isinstance(span, list | tuple) and span and not is_range(span) else [span]

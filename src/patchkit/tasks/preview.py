@@ -1,9 +1,10 @@
 """How a task was tokenized, as text and as HTML."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from patchkit.tasks.encoding import Encoded, Encoder
+from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
 
 _Piece = tuple[str, bool]  # a token's text, and whether it is marked
 
@@ -11,7 +12,8 @@ _Piece = tuple[str, bool]  # a token's text, and whether it is marked
 class Preview:
     """Tokenized examples. The key's tokens, and those that the counterfactual changes, are marked."""
 
-    def __init__(self, examples: Sequence[Encoded], encoder: Encoder, shown: int) -> None:
+    def __init__(self, task: EncodedTask, encoder: Encoder, shown: int) -> None:
+        examples = task.examples
         self.examples = [example.example for example in examples]
         self._sections = {f"Example {e.index}": list(_lines(e, encoder)) for e in examples[:shown]}
         unaligned = sum(not example.aligned for example in examples)
@@ -19,6 +21,10 @@ class Preview:
             f"{len(self._sections)} of {len(examples)} examples shown. "
             f"{unaligned} have no counterfactual of the prompt's token count."
         )
+        left_out = Counter(task.invalid.values())
+        left_out["alternatives that merge with the prompt"] = task.merged_alternatives
+        if counts := ", ".join(f"{reason} ({count})" for reason, count in left_out.items() if count):
+            self._footer += f" Left out: {counts}."
 
     def __repr__(self) -> str:
         lines = []

@@ -1,15 +1,32 @@
 """A task: examples, and the rules for keeping them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
-from patchkit.errors import PatchkitError, check_count
+from patchkit.errors import PatchkitError, check_choice, check_count
 from patchkit.models.loading import Tokenizer, tokenizer_of
-from patchkit.tasks.encoding import Encoded, Encoder
+from patchkit.tasks.columns import Columns
+from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
 from patchkit.tasks.example import Example
+from patchkit.tasks.invalid import Invalid, screen
 from patchkit.tasks.pairing import paired
 from patchkit.tasks.preview import Preview
+from patchkit.tasks.resolving import resolve_all
 from patchkit.tasks.template import fill_rows
+
+OnlyCorrect = bool | Literal["over_foil"]
+Draw = Callable[[Encoder | None], Sequence[Example | Encoded | Invalid]]
+
+
+class _Remembered(NamedTuple):
+    state: object  # of the tokenizer, and of skip_invalid
+    rows: tuple[Example | Invalid, ...]
+    encoded: EncodedTask
+
+
+# Kept beside the tasks and not in them, so that a pickle or a copy carries no tokenizer.
+_REMEMBERED: WeakKeyDictionary["Task", WeakKeyDictionary[Tokenizer, _Remembered]] = WeakKeyDictionary()
 
 
 class Task:
@@ -18,25 +35,75 @@ class Task:
     Args:
         examples: A list of `Example`.
         only_correct: Keep only the examples whose greedy continuation is the answer, and does not run on
-            into a longer word or number.
+            into a longer word or number. `"over_foil"` keeps those whose answer is likelier than their foil.
         skip_unaligned: Where a corruption reads the counterfactual, drop and count the examples that have
             none of the prompt's token count, rather than refuse.
+        skip_invalid: Drop and count the examples that cannot be scored, rather than refuse. The others keep
+            their indices.
     """
 
+    skip_invalid = False  # for a task that was pickled without it
+
     def __init__(
-        self, examples: Iterable[Example], *, only_correct: bool = False, skip_unaligned: bool = False
+        self,
+        examples: Iterable[Example],
+        *,
+        only_correct: OnlyCorrect = False,
+        skip_unaligned: bool = False,
+        skip_invalid: bool = False,
     ) -> None:
-        self._given = tuple(examples) if isinstance(examples, Iterable) else (examples,)
+        self._given: tuple[Example | Invalid, ...] = tuple(examples) if isinstance(examples, Iterable) else (examples,)
         if not self._given:
             raise PatchkitError("A task needs at least one example. Pass a list of Example(prompt, answer).")
         for index, example in enumerate(self._given):
-            if not isinstance(example, Example):
+            if not isinstance(example, Example | Invalid):
                 raise PatchkitError(
                     f"Item {index} of the task is {example!r}, not an Example. Write Example(prompt, answer), "
-                    "or use Task.from_template for rows of data."
+                    "or use Task.from_pairs or Task.from_template for rows of data."
                 )
         self.name = "Task"
-        self.only_correct, self.skip_unaligned = only_correct, skip_unaligned
+        self._set_filters(only_correct, skip_unaligned, skip_invalid)
+
+    def _set_filters(self, only_correct: OnlyCorrect, skip_unaligned: bool, skip_invalid: bool) -> None:
+        check_choice("only_correct", only_correct, (False, True, "over_foil"))
+        self.only_correct, self.skip_unaligned, self.skip_invalid = only_correct, skip_unaligned, skip_invalid
+
+    @staticmethod
+    def from_pairs(
+        rows: Any,
+        *,
+        prompt: str,
+        counterfactual: str | None,
+        answer: str | Sequence[str],
+        foil: str | Sequence[str] | None = None,
+        spans: Mapping[str, str] | Sequence[str] | None = None,
+        token_ids: bool = False,
+        separator: str | None = None,
+        only_correct: OnlyCorrect = False,
+        skip_unaligned: bool = False,
+        skip_invalid: bool = False,
+    ) -> "Task":
+        """Make an example of each row of a table that holds both prompts.
+
+        Args:
+            rows: A list of dicts, a pandas DataFrame or a `datasets.Dataset`.
+            prompt: The column of prompts.
+            counterfactual: The column of counterfactuals, or `None` if there is none.
+            answer: The column of answers, or several for alternatives. A cell may hold a list as well.
+            foil: The same, for foils.
+            spans: Columns that hold a span's words or character range, as a list or as `{span: column}`.
+            token_ids: Whether answers and foils are token ids. A list then holds alternatives of one token
+                each, or lists of ids for longer ones. A prompt may be text or a list of ids.
+            separator: As for `Example`. With `""`, cells keep the spaces around them.
+            only_correct: As for `Task`.
+            skip_unaligned: As for `Task`.
+            skip_invalid: As for `Task`.
+        """
+        columns = Columns(prompt, counterfactual, answer, foil, spans, token_ids, separator)
+        examples: list[Any] = columns.read(rows, skip=skip_invalid)
+        task = Task(examples, only_correct=only_correct, skip_unaligned=skip_unaligned, skip_invalid=skip_invalid)
+        task.name = f"from_pairs({prompt=}, {counterfactual=}, {answer=}, {foil=})"
+        return task
 
     @staticmethod
     def from_template(
@@ -47,8 +114,9 @@ class Task:
         key: str | Sequence[str],
         seed: int = 0,
         separator: str | None = None,
-        only_correct: bool = False,
+        only_correct: OnlyCorrect = False,
         skip_unaligned: bool = False,
+        skip_invalid: bool = False,
     ) -> "Task":
         """Make an example of each row. Every column in the prompt becomes a span of that name.
 
@@ -64,26 +132,40 @@ class Task:
             separator: As for `Example`.
             only_correct: As for `Task`.
             skip_unaligned: As for `Task`.
+            skip_invalid: As for `Task`.
         """
-        filled = fill_rows(prompt, answer, rows, key, separator)
+        filled = fill_rows(prompt, answer, rows, key, separator, skip=skip_invalid)
         return DrawnTask(
             f"from_template({prompt!r}, {answer!r}, key={key!r}, seed={seed})",
             len(filled),
-            lambda encoder: paired(filled, lambda _, other: other.example.prompt, encoder, seed),
+            lambda encoder: paired(filled, encoder, seed),
             only_correct=only_correct,
             skip_unaligned=skip_unaligned,
+            skip_invalid=skip_invalid,
         )
 
     @property
     def examples(self) -> tuple[Example, ...]:
         """The examples. Those of a built-in or template task follow the tokenizer of its latest sweep or `show`."""
-        return self._given or self._draw(None)
+        return _valid(self._rows())
 
-    def _draw(self, encoder: Encoder | None) -> tuple[Example, ...]:
+    def _rows(self) -> tuple[Example | Invalid, ...]:
         return self._given
 
-    def encode(self, encoder: Encoder) -> list[Encoded]:
-        return encoder.encode_all(self._draw(encoder))
+    def _resolve(self, encoder: Encoder) -> Sequence[Encoded | Invalid]:
+        return resolve_all(self._given, encoder)
+
+    def encode(self, encoder: Encoder) -> EncodedTask:
+        """The task as tokens. The work is done once for a tokenizer, and again if that has changed."""
+        remembered = _REMEMBERED.setdefault(self, WeakKeyDictionary())
+        tokenizer, state = encoder.tokenizer, (encoder.state(), self.skip_invalid)
+        if tokenizer not in remembered or remembered[tokenizer].state != state:
+            rows = self._resolve(Encoder(tokenizer))  # the given encoder may know texts from before a change
+            examples = [row for row in rows if isinstance(row, Encoded)]
+            encoded = EncodedTask(examples, screen(rows, skip=self.skip_invalid), sum(e.merged for e in examples))
+            remembered[tokenizer] = _Remembered(state, self._given, encoded)
+        _, self._given, encoded = remembered[tokenizer]
+        return encoded
 
     def show(self, model_or_tokenizer: Tokenizer, n: int = 5) -> Preview:
         """Show how the first `n` examples are tokenized, with spans, counterfactual and answers marked."""
@@ -99,12 +181,15 @@ class Task:
         return iter(self.examples)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.examples[index]
+        row = self._rows()[index]
+        if isinstance(row, Invalid):
+            raise PatchkitError(f"The task has no example {index}. {row.message}")
+        return _valid(row) if isinstance(index, slice) else row
 
     def __repr__(self) -> str:
         return (
-            f"<{self.name}: {len(self)} examples, only_correct={self.only_correct}, "
-            f"skip_unaligned={self.skip_unaligned}>"
+            f"<{self.name}: {len(self)} examples, only_correct={self.only_correct!r}, "
+            f"skip_unaligned={self.skip_unaligned}, skip_invalid={self.skip_invalid}>"
         )
 
 
@@ -115,18 +200,32 @@ class DrawnTask(Task):
         self,
         name: str,
         size: int,
-        draw: Callable[[Encoder | None], Iterable[Example]],
+        draw: Draw,
         *,
-        only_correct: bool,
+        only_correct: OnlyCorrect,
         skip_unaligned: bool = False,
+        skip_invalid: bool = False,
     ) -> None:
         check_count("The number of examples", size)
         self.name, self._size, self._drawer, self._given = name, size, draw, ()
-        self.only_correct, self.skip_unaligned = only_correct, skip_unaligned
+        self._set_filters(only_correct, skip_unaligned, skip_invalid)
 
-    def _draw(self, encoder: Encoder | None) -> tuple[Example, ...]:
-        self._given = tuple(self._drawer(encoder))
+    def _rows(self) -> tuple[Example | Invalid, ...]:
+        if not self._given:
+            self._draw(None)
         return self._given
+
+    def _resolve(self, encoder: Encoder) -> Sequence[Encoded | Invalid]:
+        return resolve_all(self._draw(encoder), encoder)
+
+    def _draw(self, encoder: Encoder | None) -> Sequence[Example | Encoded | Invalid]:
+        rows = self._drawer(encoder)
+        self._given = tuple(row.example if isinstance(row, Encoded) else row for row in rows)
+        return rows
 
     def __len__(self) -> int:
         return self._size
+
+
+def _valid(rows: Iterable[Example | Invalid]) -> tuple[Example, ...]:
+    return tuple(row for row in rows if isinstance(row, Example))

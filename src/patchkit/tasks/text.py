@@ -1,74 +1,109 @@
 """Rules about text: the seam between prompt and answer, words, and where a span lies."""
 
 import unicodedata
+from collections.abc import Iterator
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 import regex
 
-from patchkit.errors import PatchkitError, excerpt
+from patchkit.errors import excerpt
+from patchkit.tasks.invalid import ExampleError
 
 Range = tuple[int, int]
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WORD_CHARACTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
-_WORD = regex.compile(rf"{_WORD_CHARACTER}+(?:(?<=\d)[.,]\d+)*|\S")
-_TRAILING_SPACE = regex.compile(r"(?r)[\p{Zs}\t]*\Z")
-_LEADING_SPACE = regex.compile(r"[\p{Zs}\t]*")
-_UNSEEN = "\ufeff\u200b"  # the byte-order marks and zero-width spaces that files and web pages leave
-_EDGES = regex.compile(rf"\A[\s{_UNSEEN}]+|[\s{_UNSEEN}]+\Z")
-_SPACES = regex.compile(r"\p{Zs}+")
+# ASCII comes first because it is quicker to tell.
+_WORD = regex.compile(rf"(?:[a-zA-Z0-9]++|(?=[^\x00-\x7f]){_WORD_CHARACTER})+(?:(?<=\d)[.,]\d+)*|\S")
+SPACES = " \t\xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+UNSEEN = "\ufeff\u200b"  # the byte-order marks and zero-width spaces that files and web pages leave
+_BLANK = SPACES + UNSEEN + "\n\v\f\r\x85\u2028\u2029"
+_STRAY_END = SPACES + UNSEEN + "\r"  # splitting a CRLF file at "\n" leaves the "\r"
+_SPACE_RUN = regex.compile(r"\p{Zs}+")
 _TAKES_SPACE = regex.compile(rf"(?![{_UNSPACED}])[\p{{L}}\p{{M}}=:,?!]")
 _STARTS_WORD = regex.compile(rf"{_WORD_CHARACTER}|[-−]")
+_ENDS_WORD = regex.compile(r"""(?r)[\p{L}\p{M}\p{N}][)\]}”’"'%]*\Z""")
+_CLOSES = regex.compile(
+    r"""
+      (?: [)\]}”]+ [.,;:!?…]* | [.,;:!?…]+ [”’"']? ) (?!\S)  # but not ".5", ".NET" or ":)"
+    | ['’] (?: s|t|d|m|re|ve|ll ) (?![\w'’])
+    | [。，、；：！？）」』]
+    """,
+    regex.VERBOSE,
+)
+_QUOTED = r"""(?:'[^']*'|"[^"]*")"""
+WRITTEN_LIST = regex.compile(rf"[\[({{]\s*{_QUOTED}(?:[,\s]+{_QUOTED})*,?\s*[\])}}]|\[\s*-?\d+(?:[,\s]+-?\d+)*\s*\]")
 
 
 def stripped(text: str) -> str:
-    return _EDGES.sub("", text)
+    return text.strip(_BLANK)
 
 
 def hidden_lead(prompt: str) -> int:
     """How many invisible characters stand before the prompt."""
-    return len(prompt) - len(prompt.lstrip(_UNSEEN))
+    return len(prompt) - len(prompt.lstrip(UNSEEN))
 
 
 def trimmed(prompt: str, separator: str | None) -> str:
-    """The prompt without an invisible lead, and without the space that belongs to the answer."""
-    prompt = prompt[hidden_lead(prompt) :]
-    return prompt if separator == "" else prompt[: _TRAILING_SPACE.search(prompt).start()]
+    """The prompt without invisible marks at its edges, and without the space that belongs to the answer."""
+    return prompt.lstrip(UNSEEN).rstrip("\r" if separator == "" else _STRAY_END)
 
 
 def continuation(prompt: str, answer: str, separator: str | None) -> str:
     """The text that follows the trimmed prompt."""
     if not (answer if separator == "" else stripped(answer)):
-        raise PatchkitError(
-            f'the answer or foil {answer!r} is empty. Give its text; for white space itself, set separator="".'
+        raise ExampleError(
+            f'the answer or foil {answer!r} is empty. Give its text; for white space itself, set separator="".',
+            "empty answer or foil",
         )
     if separator == "":
-        return answer
-    prompt, answer = prompt[hidden_lead(prompt) :], answer[hidden_lead(answer) :]
-    stem, body = trimmed(prompt, separator), _tidied(answer[_LEADING_SPACE.match(answer).end() :], prompt)
+        return answer.rstrip("\r") or answer
+    prompt, answer = prompt.lstrip(UNSEEN), answer.lstrip(UNSEEN)
+    stem, unspaced = trimmed(prompt, separator), answer.lstrip(SPACES)
+    body = _tidied(unspaced, prompt)
     if separator is not None:
         return separator + body
-    spaces = len(prompt) - len(stem) + _LEADING_SPACE.match(answer).end()
-    new_line = stem.endswith(("\n", "\r"))
-    indented = new_line and (spaces > 2 or "\t" in prompt[len(stem) :])
+    gap = prompt[len(stem) :]
+    spaces = sum(map(SPACES.__contains__, gap)) + len(answer) - len(unspaced)
+    new_line = stem.endswith("\n")
+    indented = new_line and (spaces > 2 or "\t" in gap)
     if not indented and not body[0].isspace():
         if spaces or (_TAKES_SPACE.match(stem[-1]) and _STARTS_WORD.match(body)):
             return " " + body
-        if new_line:
+        if new_line or (_CLOSES.match(body) and _ENDS_WORD.match(stem)):
             return body
-    raise PatchkitError(
+    refuse_written_list(body, prompt)
+    raise ExampleError(
         f"it is unclear what stands between the prompt's end, {excerpt(prompt[-20:])}, and {excerpt(answer)}. "
-        'Set separator="" to join them exactly as typed, or separator=" " for one space.'
+        'Set separator="" to join them exactly as typed, or separator=" " for one space.',
+        "unclear separator",
     )
+
+
+def refuse_written_list(answer: str, prompt: str) -> None:
+    """A CSV file turns alternatives into text with brackets. Only a prompt that shows a list asks for one."""
+    if WRITTEN_LIST.fullmatch(answer) and not WRITTEN_LIST.search(prompt):
+        # Python would read NumPy's ['a' 'b'] as the one word "ab".
+        remedy = (
+            "read the file with pandas.read_csv(..., converters={column: ast.literal_eval})"
+            if "," in answer or len(answer.split()) == 1
+            else "split the text into its items, or save the rows as JSON or parquet"
+        )
+        raise ExampleError(
+            f"{excerpt(answer)} is a list written as text, so its brackets would be scored. For alternatives, "
+            f'{remedy}. To score the text itself, put it in a list of one and set separator=" ".',
+            "list written as text",
+        )
 
 
 def _tidied(answer: str, prompt: str) -> str:
     """An answer as a model would write it: with plain spaces and composed accents, unless it quotes the prompt."""
     body = stripped(answer)
-    line_breaks = answer[: answer.index(body)].strip(_UNSEEN)
-    if body not in prompt:
+    line_breaks = answer[: answer.index(body)].strip(UNSEEN)
+    if body not in prompt and (not body.isascii() or "  " in body):
         body = min(body, unicodedata.normalize("NFC", body), key=len)
-        body = body if "\n" in body else _SPACES.sub(" ", body)
+        body = body if "\n" in body else _SPACE_RUN.sub(" ", body)
     return line_breaks + body
 
 
@@ -86,31 +121,39 @@ def locate(prompt: str, name: str, text: str) -> Range:
     if len(found) == 1:
         return found[0]
     if not found:
-        raise PatchkitError(
+        raise ExampleError(
             f"the span {name!r}, {text!r}, is not in the prompt as whole words. Check its spelling and case, "
-            "or give a character range (start, stop)."
+            "or give a character range (start, stop).",
+            "span not found",
         )
-    raise PatchkitError(
+    raise ExampleError(
         f"the span {name!r}, {text!r}, occurs {len(found)} times. Give the character range of the one you "
-        f"mean, or a list of ranges: {found}."
+        f"mean, or a list of ranges: {found}.",
+        "span occurs more than once",
     )
 
 
 def occurrences(prompt: str, text: str) -> list[Range]:
-    matches = regex.finditer(regex.escape(text), prompt, overlapped=True)
-    return [m.span() for m in matches if not splits_word(prompt, m.start()) and not splits_word(prompt, m.end())]
+    places = ((start, start + len(text)) for start in _starts(prompt, text))
+    return [(start, stop) for start, stop in places if not splits_word(prompt, start) and not splits_word(prompt, stop)]
 
 
-def matched_words(prompt: str, counterfactual: str) -> dict[Range, Range | None]:
+def _starts(prompt: str, text: str) -> Iterator[int]:
+    start = -1
+    while (start := prompt.find(text, start + 1)) >= 0:
+        yield start
+
+
+@lru_cache(maxsize=1)  # the default key and the check for shifted words ask in turn
+def matched_words(prompt: str, counterfactual: str) -> list[tuple[Range, Range | None]]:
     """Each word of the prompt, and where it stands in the counterfactual if it is unchanged."""
     ours, theirs = list(_WORD.finditer(prompt)), list(_WORD.finditer(counterfactual))
     if len(ours) == len(theirs):
-        match = {index: index for index, word in enumerate(ours) if word[0] == theirs[index][0]}
-    else:
-        matcher = SequenceMatcher(None, [word[0] for word in ours], [word[0] for word in theirs], autojunk=False)
-        match = {a + step: b + step for a, b, size in matcher.get_matching_blocks() for step in range(size)}
-    return {word.span(): theirs[match[index]].span() if index in match else None for index, word in enumerate(ours)}
+        return [(a.span(), b.span() if a[0] == b[0] else None) for a, b in zip(ours, theirs, strict=True)]
+    matcher = SequenceMatcher(None, [word[0] for word in ours], [word[0] for word in theirs], autojunk=False)
+    match = {a + step: theirs[b + step].span() for a, b, size in matcher.get_matching_blocks() for step in range(size)}
+    return [(word.span(), match.get(index)) for index, word in enumerate(ours)]
 
 
 def differing_words(prompt: str, counterfactual: str) -> list[Range]:
-    return [word for word, other in matched_words(prompt, counterfactual).items() if other is None]
+    return [word for word, other in matched_words(prompt, counterfactual) if other is None]

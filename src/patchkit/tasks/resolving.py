@@ -1,0 +1,200 @@
+"""Resolving an example's texts, answers and spans to tokens, many examples to a call of the tokenizer."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Generator, Iterable, Sequence
+from itertools import islice
+from operator import itemgetter
+from typing import TypeVar
+
+from patchkit.tasks.encoding import Encoded, Encoder, Ids, example_name
+from patchkit.tasks.example import Example, Text, both_answer_and_foil, same_as_prompt
+from patchkit.tasks.invalid import ExampleError, Invalid
+from patchkit.tasks.text import Range, continuation, locate, matched_words, stripped, trimmed
+from patchkit.tasks.tokens import Tokens
+
+T = TypeVar("T")
+# Work that pauses to name the texts that it is about to tokenize.
+Search = Generator[list[str], None, T]
+
+_BATCH = 128
+
+
+def together(searches: Iterable[Search[T]], encoder: Encoder | None) -> list[T]:
+    """Run searches in step, tokenizing at once all that they ask for, and return what each found."""
+    found: dict[int, T] = {}
+    waiting = enumerate(searches)
+    while running := dict(islice(waiting, _BATCH)):
+        while running:
+            texts = []
+            for number, search in list(running.items()):
+                try:
+                    texts += next(search)
+                except StopIteration as finished:
+                    found[number] = finished.value
+                    del running[number]
+            if encoder is not None:
+                encoder.prepare(texts)
+        if encoder is not None:
+            encoder.make_room()
+    return [found[number] for number in range(len(found))]
+
+
+def resolve_all(rows: Sequence[Example | Encoded | Invalid], encoder: Encoder) -> list[Encoded | Invalid]:
+    searches = (attempt(row, index, encoder) for index, row in enumerate(rows) if isinstance(row, Example))
+    resolved = iter(together(searches, encoder))
+    return [next(resolved) if isinstance(row, Example) else row for row in rows]
+
+
+def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | Invalid]:
+    """The example as tokens, or why it cannot be scored."""
+    text, other = example.text, example.counterfactual_text
+    prompt = example.prompt if isinstance(example.prompt, str) else encoder.decode(example.prompt.ids)
+    try:
+        answers, foils = example.answers, example.foils
+        if isinstance(text, Tokens):
+            text = prompt
+            answers, foils = (_after_tokens(prompt, options, example.separator) for options in (answers, foils))
+        wholes = [text + ending for ending in ("", *answers, *foils) if isinstance(ending, str)]
+        yield [*wholes, other] if isinstance(other, str) else wholes
+        scored, merged = _alternatives(text, answers, foils, encoder)
+        tokens, counterfactual = _ids(example.text, encoder), None if other is None else _ids(other, encoder)
+        spans = _spans(example, text, encoder)
+        shifted = range(0)
+        if isinstance(example.text, str) and isinstance(other, str):
+            shifted = _shifted(text, other, encoder)
+        elif counterfactual is not None and (key := _differing_tokens(tokens, counterfactual)):
+            spans.setdefault("key", key)
+    except ExampleError as error:
+        return Invalid(error.reason, f"{example_name(index, prompt)}: {error}")
+    return Encoded(index, example, prompt, tokens, counterfactual, *scored, spans, shifted, merged)
+
+
+def overlaps(example: Encoded) -> bool:
+    """Whether an answer's tokens begin a foil's, or the reverse."""
+    return any(_extends(ours, theirs) for ours, theirs in _both_ways(example.answers, example.foils))
+
+
+def _shifted(prompt: str, counterfactual: str, encoder: Encoder) -> range:
+    """From the first changed token to the last, if the counts are equal but words between them have moved."""
+    ours, theirs = encoder.tokens(prompt), encoder.tokens(counterfactual)
+    if len(ours) == len(theirs) and len(changed := _changed(ours, theirs)) > 1:
+        here, there = ([start for start, _ in encoder.offsets(text)] for text in (prompt, counterfactual))
+        for word, other in matched_words(prompt, counterfactual):
+            if other and bisect_left(here, word[1]) != bisect_left(there, other[1]):
+                return range(changed[0], changed[-1] + 1)
+    return range(0)
+
+
+def _ids(text: Text, encoder: Encoder) -> Ids:
+    return encoder.tokens(text) if isinstance(text, str) else text.ids
+
+
+def _changed(ours: Ids, theirs: Ids) -> Ids:
+    return tuple([position for position, token in enumerate(ours) if token != theirs[position]])
+
+
+def _differing_tokens(ours: Ids, theirs: Ids) -> Ids:
+    if ours == theirs:
+        raise same_as_prompt()
+    if len(ours) == len(theirs):
+        return _changed(ours, theirs)
+    start = _shared_lead(ours, theirs)
+    return tuple(range(start, len(ours) - _shared_lead(ours[start:][::-1], theirs[start:][::-1])))
+
+
+def _shared_lead(ours: Ids, theirs: Ids) -> int:
+    size = min(len(ours), len(theirs))
+    return next((position for position in range(size) if ours[position] != theirs[position]), size)
+
+
+def _after_tokens(prompt: str, options: list[Text], separator: str | None) -> list[Text]:
+    """Join text to a decoded prompt. A space at its end cannot move to the answer, since its ids are fixed."""
+    if all(isinstance(option, Tokens) for option in options):
+        return options
+    if separator != "" and (not stripped(prompt) or not trimmed(prompt, separator).endswith(prompt[-1])):
+        raise ExampleError(
+            "the prompt's tokens end in white space or in no text, so it is unclear how the answer follows. Give "
+            'the answer as Tokens, or set separator="" to join it exactly as typed.',
+            "unclear separator",
+        )
+    return [continuation(prompt, option, separator) if isinstance(option, str) else option for option in options]
+
+
+def _alternatives(
+    prompt: str, answers: list[Text], foils: list[Text], encoder: Encoder
+) -> tuple[tuple[tuple[Ids, ...], tuple[Ids, ...]], int]:
+    """The answers and foils to score, and how many are left out because they merge with the prompt."""
+    (right, merged_answers), (wrong, merged_foils) = _tails(prompt, answers, encoder), _tails(prompt, foils, encoder)
+    if shared := set(right).intersection(wrong):
+        raise both_answer_and_foil(encoder.decode(min(shared)))
+    if len(right) > 1 or len(wrong) > 1:
+        right, wrong = (_shortest(own, others, encoder) for own, others in _both_ways(right, wrong))
+    return (right, wrong), merged_answers + merged_foils
+
+
+def _tails(prompt: str, options: list[Text], encoder: Encoder) -> tuple[tuple[Ids, ...], int]:
+    tails = [encoder.tail(prompt, option) if isinstance(option, str) else option.ids for option in options]
+    if options and not any(tails):
+        raise ExampleError(
+            f"{options[0]!r} merges with the prompt's last token: the prompt ends in "
+            f"{encoder.pieces(encoder.tokens(prompt)[-3:])}, but with it in "
+            f"{encoder.pieces(encoder.tokens(f'{prompt}{options[0]}')[-3:])}. Move the end of the prompt "
+            "into the answer, so that the two meet between tokens.",
+            "merges with the prompt",
+        )
+    return tuple(dict.fromkeys(filter(None, tails))), tails.count(None)
+
+
+def _shortest(options: tuple[Ids, ...], others: tuple[Ids, ...], encoder: Encoder) -> tuple[Ids, ...]:
+    """An alternative that another one begins adds nothing, since the shorter one's probability includes it."""
+    included = _extends(options, options)
+    if nested := included and _extends(included, _extends(others, options)):
+        raise ExampleError(
+            f"the tokens {encoder.pieces(nested[0])} begin with both an answer and a foil, so it is unclear which "
+            "they count for. End the alternatives with what follows them, such as a full stop.",
+            "nested answers and foils",
+        )
+    return tuple(option for option in options if option not in included)
+
+
+def _extends(options: Sequence[Ids], prefixes: Sequence[Ids]) -> list[Ids]:
+    """The options that go on from one of the prefixes."""
+    known = set(prefixes)
+    return [option for option in options if option[1:] and any(option[:n] in known for n in range(1, len(option)))]
+
+
+def _both_ways(first: T, second: T) -> tuple[tuple[T, T], tuple[T, T]]:
+    return (first, second), (second, first)
+
+
+def _spans(example: Example, text: str, encoder: Encoder) -> dict[str, Ids]:
+    if isinstance(example.prompt, str):
+        offsets = encoder.offsets(text)
+        return {name: _covered(name, ranges, offsets) for name, ranges in example.ranges.items()}
+    ids, spans = example.prompt.ids, {}
+    for name, parts in example.declared.items():
+        found = (_word_tokens(name, p, ids, text, encoder) if isinstance(p, str) else range(*p) for p in parts)
+        spans[name] = tuple(sorted(set().union(*found)))
+    return spans
+
+
+def _word_tokens(name: str, words: str, ids: Ids, decoded: str, encoder: Encoder) -> Ids:
+    """Where words stand in a prompt of ids. Only the tokenizer's own split of its text has offsets."""
+    if encoder.tokens(decoded)[-len(ids) :] != ids:
+        raise ExampleError(
+            f"the span {name!r}, {words!r}, cannot be placed, since the tokenizer splits the prompt's text into "
+            "other tokens. Give a range of tokens (start, stop).",
+            "span not found",
+        )
+    return _covered(name, [locate(decoded, name, words)], encoder.offsets(decoded)[-len(ids) :])
+
+
+def _covered(name: str, ranges: list[Range], offsets: list[Range]) -> Ids:
+    found: set[int] = set()
+    for start, stop in ranges:
+        found.update(range(bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, (stop,))))
+    if not found:
+        raise ExampleError(
+            f"the span {name!r} covers no token. Give a range that holds more than spaces.", "span covers no token"
+        )
+    return tuple(sorted(found))

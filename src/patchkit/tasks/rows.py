@@ -1,0 +1,99 @@
+"""Reading rows of data, as files and spreadsheets leave them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from patchkit.errors import PatchkitError
+from patchkit.tasks.invalid import EMPTY_ROW, ExampleError, Invalid, screen
+from patchkit.tasks.text import refuse_written_list, stripped
+from patchkit.tasks.tokens import plain
+
+T = TypeVar("T")
+
+
+def records(rows: Any) -> list[dict[str, Any]]:
+    """Rows as dicts, from anything that users keep rows in."""
+    if hasattr(rows, "iterrows"):
+        rows = rows.to_dict("records")
+    table = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else []
+    if not table or not all(isinstance(row, Mapping) for row in table):
+        raise PatchkitError(
+            f"rows must be a list of dicts, a DataFrame or one split of a dataset, with at least one row, not "
+            f"this {type(rows).__name__}. Read a file first, as with pandas.read_csv or json.load."
+        )
+    name = cache(column_name)
+    return [{name(column): value for column, value in row.items()} for row in table]
+
+
+def column_name(column: object) -> str:
+    return stripped(str(column))
+
+
+def check_columns(table: list[dict[str, Any]], columns: Iterable[str], remedy: str) -> None:
+    """Refuse a column that no row has. That is a fault of the call or the header, and not one to skip."""
+    for column in columns:
+        if not any(column in row for row in table):
+            close = get_close_matches(column, table[0], n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise PatchkitError(f"There is no column {column!r} among {list(table[0])}.{hint} {remedy}")
+
+
+def convert(table: list[dict[str, Any]], make: Callable[[dict[str, Any]], T], *, skip: bool) -> list[T | Invalid]:
+    """Make something of every row. The rows that fail are refused together, or with `skip` marked."""
+
+    def attempt(index: int, row: dict[str, Any]) -> T | Invalid:
+        try:
+            return make(row)
+        except ExampleError as error:
+            reason = EMPTY_ROW if all(map(_is_empty, row.values())) else error.reason
+            return Invalid(reason, f"Row {index}: {error}")
+
+    made = [attempt(index, row) for index, row in enumerate(table)]
+    screen(made, skip=skip)
+    return made
+
+
+def cell(row: Mapping[str, Any], column: str, tidy: Callable[[str], str] = stripped) -> Any:
+    """A cell's value, by default without stray spaces; a list if it holds alternatives."""
+    if column not in row:
+        raise ExampleError(f"there is no column {column!r}. Add it, or use one of {list(row)}.", "missing column")
+    return _cleaned(row[column], column, tidy)
+
+
+def answer_cell(row: Mapping[str, Any], column: str, prompt: str, tidy: Callable[[str], str] = stripped) -> Any:
+    if isinstance(value := cell(row, column, tidy), str):
+        refuse_written_list(stripped(value), prompt)
+    return value
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _is_empty(value: Any) -> bool:
+    return not stripped(value) if isinstance(value, str) else repr(plain(value)) in _NOTHING
+
+
+_NOTHING = ("None", "nan", "<NA>", "NaT", "[]", "()")
+
+
+def _cleaned(value: Any, column: str, tidy: Callable[[str], str]) -> Any:
+    value = plain(value)
+    if isinstance(value, list | tuple | range) and value:
+        return [_cleaned(item, column, tidy) for item in value]
+    if isinstance(value, str) and (text := tidy(value)):
+        return text
+    if _is_empty(value):
+        raise ExampleError(
+            f"the column {column!r} is empty. Fill the cell or drop the row. If the file says None, NA or null "
+            "there, read it with keep_default_na=False.",
+            "empty cell",
+        )
+    if isinstance(value, float) and len(repr(value)) > 16 and abs(value) < 1e30 and float(np.float32(value)) == value:
+        value = float(str(np.float32(value)))  # a float32 column hands over 0.1 as 0.10000000149011612
+    # One gap in a column, or a spreadsheet, turns its integers into floats.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
