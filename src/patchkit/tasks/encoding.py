@@ -36,12 +36,15 @@ class Encoder:
         """Equal for as long as the tokenizer is unchanged. The vocabulary is sampled, as it is slow to read whole."""
         backend = self.tokenizer.backend_tokenizer
         size = backend.get_vocab_size(with_added_tokens=False)
-        steps = backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder
+        try:
+            steps = repr((backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder))
+        except Exception:  # a step written in Python cannot be read, so it may always have changed
+            return object()
         return (
             backend,
             backend.encode_special_tokens,
             repr(backend.get_added_tokens_decoder()),
-            repr(steps),
+            steps,
             size,
             [backend.id_to_token(token) for token in range(0, size, size // 64 + 1)],
         )

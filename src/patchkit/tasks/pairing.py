@@ -10,7 +10,7 @@ from random import Random
 from patchkit.tasks.encoding import Encoded, Encoder
 from patchkit.tasks.example import Example
 from patchkit.tasks.invalid import ExampleError, Invalid
-from patchkit.tasks.resolving import Search, attempt, overlaps, resolve_all, together
+from patchkit.tasks.resolving import Search, attempt, overlaps, resolve_all, shifted_tokens, together
 from patchkit.tasks.text import trimmed
 
 
@@ -101,7 +101,8 @@ class _Partners:
         likely = self._groups[row.group] if self._rewrite else self._by_length[row.group, len(own.tokens)]
         shifted = None
         for other in self._contrasts(row, likely, start):
-            if self._rewrite and not (yield from self._has_length(row, other, encoder)):
+            # Where many partners may fail, their prompts are checked before a whole example is made.
+            if (self._rewrite or shifted) and not (yield from self._fits(row, other, encoder, exactly=bool(shifted))):
                 continue
             found = yield from self._first(row, [other], encoder)
             if found and not found.shifted:
@@ -117,10 +118,13 @@ class _Partners:
     def _counterfactual(self, row: Row, other: Row) -> str:
         return self._rewrite(row, other) if self._rewrite else other.prompt
 
-    def _has_length(self, row: Row, other: Row, encoder: Encoder) -> Search[bool]:
-        text = trimmed(self._counterfactual(row, other), row.example.separator)
-        yield [text]
-        return len(encoder.tokens(text)) == len(self._encoded[row].tokens)
+    def _fits(self, row: Row, other: Row, encoder: Encoder, *, exactly: bool) -> Search[bool]:
+        """Whether the counterfactual has the prompt's token count and, if `exactly`, no shifted words."""
+        prompts = row.prompt, self._counterfactual(row, other)
+        ours, theirs = (trimmed(prompt, row.example.separator) for prompt in prompts)
+        yield [ours, theirs]
+        as_long = len(encoder.tokens(ours)) == len(encoder.tokens(theirs))
+        return as_long and not (exactly and shifted_tokens(ours, theirs, encoder))
 
     def _pair(self, row: Row, other: Row) -> Example | None:
         try:

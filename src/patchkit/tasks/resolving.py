@@ -61,7 +61,7 @@ def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | 
         spans = _spans(example, text, encoder)
         shifted = range(0)
         if isinstance(example.text, str) and isinstance(other, str):
-            shifted = _shifted(text, other, encoder)
+            shifted = shifted_tokens(text, other, encoder)
         elif counterfactual is not None and (key := _differing_tokens(tokens, counterfactual)):
             spans.setdefault("key", key)
     except ExampleError as error:
@@ -74,7 +74,7 @@ def overlaps(example: Encoded) -> bool:
     return any(_extends(ours, theirs) for ours, theirs in _both_ways(example.answers, example.foils))
 
 
-def _shifted(prompt: str, counterfactual: str, encoder: Encoder) -> range:
+def shifted_tokens(prompt: str, counterfactual: str, encoder: Encoder) -> range:
     """From the first changed token to the last, if the counts are equal but words between them have moved."""
     ours, theirs = encoder.tokens(prompt), encoder.tokens(counterfactual)
     if len(ours) == len(theirs) and len(changed := _changed(ours, theirs)) > 1:

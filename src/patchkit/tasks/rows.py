@@ -37,7 +37,7 @@ def check_columns(table: list[dict[str, Any]], columns: Iterable[str], remedy: s
     """Refuse a column that no row has. That is a fault of the call or the header, and not one to skip."""
     for column in columns:
         if not any(column in row for row in table):
-            close = get_close_matches(column, table[0], n=1)
+            close = [name for name in table[0] if name.lower() == column.lower()] or get_close_matches(column, table[0])
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise PatchkitError(f"There is no column {column!r} among {list(table[0])}.{hint} {remedy}")
 

@@ -11,6 +11,7 @@ from patchkit.tasks.invalid import ExampleError, Invalid
 from patchkit.tasks.pairing import Row
 from patchkit.tasks.rows import answer_cell, cell, check_columns, convert, listed, records
 from patchkit.tasks.text import Range
+from patchkit.tasks.tokens import Tokens
 
 _FORMATTER = Formatter()
 _BRACES = 'Write a column as {name}, and double any other brace, as in \'{{"city": "{name}"}}\'.'
@@ -23,11 +24,14 @@ def fill(template: str, values: Mapping[str, Any]) -> tuple[str, dict[str, list[
     for literal, column, spec, conversion in _FORMATTER.parse(template):
         text += literal
         if column is not None:
+            name = column.strip()
+            if isinstance(values[name], Tokens):
+                raise ExampleError(f"the column {name!r} holds Tokens. Give text, or use Task.from_pairs.", "not text")
             try:
-                piece = format(_FORMATTER.convert_field(values[column.strip()], conversion), spec or "")
+                piece = format(_FORMATTER.convert_field(values[name], conversion), spec or "")
             except (TypeError, ValueError) as error:
                 raise ExampleError(f"the column {column!r} does not fit its format: {error}.", "wrong format") from None
-            spans.setdefault(column.strip(), []).append((len(text), len(text) + len(piece)))
+            spans.setdefault(name, []).append((len(text), len(text) + len(piece)))
             text += piece
     return text, spans
 
