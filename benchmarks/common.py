@@ -84,7 +84,8 @@ def peak_gib():
 
 
 def header(*cells):
-    print(f"\ntorch {torch.__version__}, transformers {transformers.__version__}, {torch.get_num_threads()} threads\n")
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"\n{versions}, {torch.get_num_threads()} threads with {torch.backends.cpu.get_cpu_capability()}\n")
     row(*cells)
     row(*["---"] * len(cells))
 

@@ -8,7 +8,7 @@ import torch
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, sweep
 
 import patchkit as pk
-from patchkit.models.sites import SITES
+from patchkit.planning.taps import SITES
 
 RAW = pk.LogitDifference(None)
 
@@ -144,13 +144,14 @@ def test_verify_patches_the_largest_and_a_sample(model, tmp_path):
 
 
 def test_verify_reports_what_attribution_missed(model):
-    def flat_nearby(clean, corrupted, patched):
+    def misleading(clean, corrupted, patched):
+        """Its slope follows the change, but its value is largest where the change is smallest."""
         change = patched.logit_diff - corrupted.logit_diff
-        return 1e-6 * patched.logprob + change**2
+        return 1e-6 * change + ((change != 0) / (1 + 10 * change.abs())).detach()
 
-    result = sweep(model, TASK, STR, flat_nearby, pk.SingleLayer("neuron", "all"), method="attribution", verify=20)
+    result = sweep(model, TASK, STR, misleading, pk.SingleLayer("neuron", "all"), method="attribution", verify=20)
     assert result.info["verification"]["missed"]
-    assert "Attribution missed" in repr(result)
+    assert "Attribution missed" in " ".join(repr(result).split())
 
 
 def test_attribution_finds_the_ioi_heads(gpt2):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from counting import Tokens
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, full_disk, paths, sweep
 
 import patchkit as pk
@@ -19,23 +20,6 @@ MANY = pk.Task(
     for a in WORDS[:8]
     for b in WORDS[8:13]
 )
-
-
-class Tokens:
-    """Counts the tokens through the last block, and presses Ctrl-C after `limit` of them."""
-
-    def __init__(self, model):
-        self.count, self.limit = 0, np.inf
-        model.model.layers[-1].self_attn.register_forward_hook(self)
-
-    def __call__(self, module, inputs, output):
-        self.count += output[0].shape[:2].numel()
-        if self.count > self.limit:
-            raise KeyboardInterrupt
-
-    def of(self, call, limit=np.inf):
-        self.count, self.limit = 0, limit
-        return call(), self.count
 
 
 def contents(folder):

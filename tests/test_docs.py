@@ -11,7 +11,7 @@ import torch
 import patchkit as pk
 from patchkit.models.families import FAMILIES
 from patchkit.models.inspection import inspect_model
-from patchkit.models.sites import SITES
+from patchkit.planning.taps import SITES
 
 ROOT = Path(__file__).parent.parent
 # A block may follow "<!-- not run: why -->", or "<!-- needs: module -->" for an optional one.
@@ -44,8 +44,8 @@ def test_the_table_of_families_is_true():
     assert documented.keys() == FAMILIES.keys()
     for family in FAMILIES.keys() - {"gemma3"}:  # the wrapper of gemma3_text
         with torch.no_grad():
-            sites, _ = inspect_model(tiny.build(family).eval(), None)
-        assert {tap.site for tap in sites.places} == documented[family], family
+            sites = inspect_model(tiny.build(family).eval(), None, [(2, 3, 4)])
+        assert {tap.site for tap in sites.places} & set(SITES) == documented[family], family
 
 
 def test_the_reference_lists_every_public_name():

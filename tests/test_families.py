@@ -10,7 +10,7 @@ import torch
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, foil, gap, sweep
 
 import patchkit as pk
-from patchkit.models.sites import SITES, UNIT_AXIS
+from patchkit.planning.taps import SITES, UNIT_AXIS
 
 LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"], "mamba": SITES[2:]}
 EAGER_ONLY = ("gptj", "gpt_neo", "bloom", "gpt_oss", "gemma2")
@@ -54,7 +54,7 @@ def test_site_equals_bare_hooks(family, attention, site):
             check_site(model, site)
         return
     result = check_site(model, site, oracle)
-    assert result.info["shortcuts_failed"] == []
+    assert result.info["shortcuts_failed"] == ["tokens"] * tiny.own_attention(model)
     assert model.config._attn_implementation == attention
 
 
@@ -80,7 +80,7 @@ def test_fast_engine_equals_plain(family, width):
     arguments = model, TASK, [STR, GN, tiny.erase_key], [answer, foil, gap], pk.SlidingWindow(width)
     fast, plain = (compare(*arguments, draws=2, engine=engine) for engine in ("auto", "plain"))
     for key in fast:
-        assert "tokens" in fast[key].info["shortcuts"]
+        assert ("tokens" in fast[key].info["shortcuts"]) != tiny.own_attention(model)
         np.testing.assert_allclose(fast[key].per_example, plain[key].per_example, atol=1e-4, rtol=0)
 
 

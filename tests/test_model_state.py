@@ -137,10 +137,10 @@ def test_the_users_own_hook_counts_once(model, hook, site, examples):
     assert hook in POSITIONAL or {"layers", "tokens"} <= set(result.info["shortcuts"])
 
 
-@pytest.mark.parametrize(("site", "message"), [("mlp_out", "differs from run to run"), ("pattern", "eager attention")])
-def test_a_random_hook_is_refused(model, site, message):
+@pytest.mark.parametrize("site", ["mlp_out", "pattern"])
+def test_a_random_hook_is_refused(model, site):
     model.model.layers[0].register_forward_hook(lambda _, __, out: out + torch.randn_like(out))
-    with pytest.raises(pk.PatchkitError, match=message):
+    with pytest.raises(pk.PatchkitError, match=r"differs from run to run.*model\.layers\.0"):
         sweep(model, TASK, STR, LD, pk.SingleLayer(site))
 
 
@@ -182,19 +182,12 @@ def test_half_precision(family, dtype):
         return patched.logprob - corrupted.logprob
 
     patcher = pk.SingleLayer("mlp_out", [0, "last"])
-    half = sweep(tiny.build(family, dtype=dtype), TASK, STR, gain, patcher)
-    assert half.info["shortcuts_failed"] == []
+    half = sweep(model := tiny.build(family, dtype=dtype), TASK, STR, gain, patcher, precision="model")
+    assert half.info["shortcuts_failed"] == ["tokens"] * tiny.own_attention(model)
     assert 0 <= half.info["rounding_error"] < 0.1
     assert (half.per_example[..., 0] == 0).all(), "before the corruption a patch restores the run's own activation"
     full = sweep(tiny.shared(family), TASK, STR, gain, patcher)
     np.testing.assert_allclose(half.effect, full.effect, atol=30 * torch.finfo(dtype).eps)
-
-
-@pytest.mark.parametrize(("dtype", "flagged"), [("float32", False), ("bfloat16", True)])
-def test_coarse_rounding_is_flagged(pretrained, dtype, flagged):
-    model = pretrained("EleutherAI/pythia-160m", dtype=dtype)
-    result = pk.patch_sweep(model, pk.tasks.ioi(2), STR, LD, pk.SingleLayer(layers=[11]), progress=False)
-    assert any("rounding alone" in warning for warning in result.warnings) == flagged
 
 
 def test_overflow_is_refused():
@@ -273,7 +266,7 @@ def test_a_skipped_layers_weights_are_not_fetched(saved, monkeypatch):
         sweep(model, pk.Task(EXAMPLES[:1]), STR, LD, pk.SingleLayer("head", layers=layers), max_tokens=1)
         counts.append([fetched.count(f"model.layers.{n}.mlp.up_proj.weight") for n in (0, 3)])
     assert counts[1][1] >= counts[0][1] + 8
-    assert counts[1][0] <= counts[0][0] + 1  # the self-check tries one more cell
+    assert counts[1][0] <= counts[0][0] + 2  # the audit reruns an early and a late cell, which were the same one
 
 
 @pytest.mark.slow

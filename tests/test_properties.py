@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, foil, gap, sweep
 
 import patchkit as pk
-from patchkit.models.sites import SITES
+from patchkit.planning.taps import SITES
 
 WORDS = tiny.WORDS.split()
 words = st.sampled_from(WORDS)
@@ -47,7 +47,7 @@ def test_engines_agree(data):
     fast = compare(*arguments, max_tokens=data.draw(st.sampled_from([None, 1, 7, 40])), **options)
     plain = compare(*arguments, engine="plain", **options)
     for key in fast:
-        assert fast[key].info["shortcuts_failed"] == []
+        assert fast[key].info["shortcuts_failed"] == ["tokens"] * tiny.own_attention(model)
         np.testing.assert_allclose(fast[key].per_example, plain[key].per_example, atol=1e-4, rtol=0)
 
 

@@ -1,14 +1,17 @@
-"""How much the engine runs, counted in tokens through blocks, and what it does when memory runs out."""
+"""How much the engine runs, counted in tokens, passes and operations, and what it does when memory runs out."""
 
 from collections import Counter
+from functools import partial
+from random import Random
 
+import counting
 import numpy as np
 import pytest
+import tiny
 import torch
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, sweep
 
 import patchkit as pk
-from patchkit.jobs import job
 
 # Ten tokens, corrupted at position 4.
 PROMPT, OTHER = (f"the big red bird {verb} a small fish near the" for verb in ("saw", "ate"))
@@ -16,17 +19,8 @@ ONE = pk.Task([pk.Example(PROMPT, "tree", counterfactual=OTHER, foil="house")])
 
 
 @pytest.fixture
-def counted(model, monkeypatch):
-    """Tokens through each block's attention and MLP, from the end of the self-check on."""
-    counts = Counter()
-    for layer, block in enumerate(model.model.layers):
-        for name, module in ("attention", block.self_attn.o_proj), ("mlp", block.mlp.up_proj):
-            module.register_forward_pre_hook(
-                lambda _, args, key=(name, layer): counts.update({key: args[0][..., 0].numel()})
-            )
-    choose = job.choose_runner
-    monkeypatch.setattr(job, "choose_runner", lambda *arguments: (choose(*arguments), counts.clear())[0])
-    return lambda name="attention": [counts[name, layer] for layer in range(3)]
+def counted(model):
+    return counting.Tokens(model)
 
 
 @pytest.mark.parametrize("position", [4, 7, 9])
@@ -59,13 +53,80 @@ def test_the_plain_engine_runs_everything(model, counted):
     assert counted() == counted("mlp") == [10 * (2 + 3)] * 3
 
 
-def test_max_tokens_caps_a_pass(model):
-    sizes = []
-    model.model.layers[2].input_layernorm.register_forward_pre_hook(
-        lambda _, args: sizes.append(args[0][..., 0].numel())
+def test_prompts_share_what_they_begin_with(model, counted):
+    ends = [("the", "a"), ("a", "the"), ("on", "a")]
+    task = pk.Task(
+        pk.Example(f"{PROMPT} {a} red", "tree", counterfactual=f"{PROMPT} {b} red", foil="cat") for a, b in ends
     )
+    sweep(model, task, STR, LD, pk.SingleLayer(layers=[2]))
+    assert counted() == [10 + 3 * (2 + 2)] * 3
+
+
+def test_max_tokens_caps_a_pass(model, counted):
     sweep(model, TASK, GN, LD, pk.SingleLayer("head", "all"), max_tokens=30)
-    assert 15 < max(sizes) <= 30
+    assert 15 < max(counted.sizes) <= 30
+
+
+def ragged(count):
+    """Prompts of 8 to 80 tokens, corrupted in the middle."""
+    rng, words = Random(0), tiny.WORDS.split()
+    sides = [[" ".join(rng.choices(words, k=size)) for size in [rng.randint(4, 39)] * 2] for _ in range(count)]
+    return pk.Task(pk.Example(f"{a} cat {b}", "red", counterfactual=f"{a} dog {b}", foil="blue") for a, b in sides)
+
+
+def sums(count):
+    return pk.tasks.arithmetic("+", count, only_correct=False)
+
+
+JOBS = {
+    "one prompt": (ONE, pk.SingleLayer()),
+    "64 ragged prompts": (ragged(64), pk.SingleLayer("resid_pre", ["key", "last"])),
+    "1,000 sums": (sums(1000), pk.SingleLayer()),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_sweep_takes_the_operations_of_a_few_forward_passes(job):
+    model, (task, patcher) = tiny.shared("llama", None, num_hidden_layers=12).eval(), JOBS[job]
+    call = partial(sweep, model, task, STR, LD, patcher, max_tokens=60_000)
+    assert call().info["shortcuts_failed"] == []
+    with torch.no_grad():
+        unit = counting.operations(lambda: model(torch.tensor([[2, 3, 4]], device=model.device), use_cache=False))
+    assert counting.operations(call) <= 12 * unit
+    assert (passes := counting.passes(model, call)) <= 8
+    with counting.Traffic() as traffic:
+        call()
+    assert traffic.copies <= 10 * passes and traffic.waits <= 2 * passes
+
+
+VERBS = {
+    "exact": partial(sweep, patcher=pk.SingleLayer("head", "all")),
+    "attribution": partial(sweep, patcher=pk.SingleLayer("q", "all"), method="attribution"),
+    "paths": partial(tiny.paths, receivers=[("q", 2, 1)]),
+}
+
+
+@pytest.mark.parametrize("corruption", [STR, GN], ids=["STR", "GN"])
+@pytest.mark.parametrize("verb", VERBS)
+def test_no_copy_or_wait_is_for_one_example(model, verb, corruption):
+    counts = []
+    for count in (20, 20, 100):
+        with counting.Traffic() as traffic:
+            VERBS[verb](model, sums(count), corruption, LD, max_tokens=60_000)
+        counts.append(traffic.copies + traffic.waits)
+    assert counts[2] <= counts[1] + 10
+
+
+def test_one_more_pass_costs_one_copy_and_no_wait(model, counted):
+    counts = []
+    for max_tokens in (60_000, 60_000, 400):
+        counted.sizes.clear()
+        with counting.Traffic(audit=False) as traffic:
+            sweep(model, ragged(32), STR, LD, pk.SingleLayer("head"), max_tokens=max_tokens)
+        counts.append(np.array([len(counted.sizes), traffic.copies, traffic.waits]))
+    more_passes, more_copies, more_waits = counts[2] - counts[1]
+    assert more_passes >= 5
+    assert (more_copies, more_waits) == (more_passes, 0)
 
 
 def test_a_corruption_is_called_once_per_example_and_draw(model):
@@ -83,18 +144,25 @@ def test_a_corruption_is_called_once_per_example_and_draw(model):
 
 
 @pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
 )
 def test_running_out_of_memory_halves_the_batch_and_loses_nothing(model, counted, error):
     arguments = model, TASK, GN, answer, pk.SingleLayer("neuron", "all")
     expected = sweep(*arguments, max_tokens=200)
     whole = counted()[2]
 
-    def exhaust(_, args):
-        if counted()[2] > 0.7 * whole and args[0][..., 0].numel() > 60:
+    def exhaust(total):
+        if total > 0.7 * whole and counted.sizes[-1] > 60:
             raise error
 
-    model.model.layers[2].input_layernorm.register_forward_pre_hook(exhaust)
+    counted.counts.clear()
+    counted.watch = exhaust
     found = sweep(*arguments, max_tokens=200)
     np.testing.assert_allclose(found.per_example, expected.per_example, atol=1e-4)
     assert counted()[2] < 1.25 * whole

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import torch
+import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -86,6 +87,13 @@ RECURRENT = {
 }
 
 
+def own_attention(model):
+    """Whether a model keeps an attention function of its own, so that it runs whole prompts in rows."""
+    family = model.config.model_type
+    is_old = transformers.__version__.startswith("5.23.")
+    return family in ("gpt_neo", "bloom", *("gptj", "falcon") * is_old) or getattr(model.config, "alibi", False)
+
+
 def build(name, attention=None, dtype=torch.float32, **settings):
     """Large weights and non-zero biases, or a misplaced patch would not show. It is left in train mode."""
     settings = {**{**CONFIGS, **RECURRENT}.get(name, _LLAMA), **settings}
@@ -102,11 +110,11 @@ def build(name, attention=None, dtype=torch.float32, **settings):
 
 shared = cache(build)
 
-# Ragged prompts; answers of one to four tokens; a foil that shares tokens with its answer; alternatives.
+# Ragged prompts; answers of one to five tokens; a foil that forks from its answer, and one that need not; alternatives.
 EXAMPLES = [
     pk.Example("the cat sat on", "the", counterfactual="the dog sat on", foil="a"),
     pk.Example(
-        "a big red bird saw the small fish in", "12", counterfactual="a big red cat saw the big fish in", foil="135"
+        "a big red bird saw the small fish in", "1247", counterfactual="a big red cat saw the big fish in", foil="1358"
     ),
     pk.Example(
         "Ann met a dog near the tree in", "New York", counterfactual="Ann met a cat near the tree in", foil="New Delhi"

@@ -79,6 +79,10 @@ class GaussianNoise:
 
     def __call__(self, prompt: Prompt, rng: torch.Generator) -> Float[Tensor, "position width"]:
         embeddings = prompt.embeddings
-        noise = torch.randn(embeddings.shape, generator=rng, dtype=torch.float32, device="cpu")
-        noise = noise.to(embeddings.device) * self.noise_std(prompt.embedding_std)
+        noise = standard_noise(embeddings.shape, rng).to(embeddings.device) * self.noise_std(prompt.embedding_std)
         return embeddings + noise * prompt.mask(self.span)[:, None]
+
+
+def standard_noise(shape: tuple[int, ...], rng: torch.Generator) -> Float[Tensor, "position width"]:
+    """Drawn on the host and for the whole prompt, so that no device or span changes a draw."""
+    return torch.randn(shape, generator=rng, dtype=torch.float32, device="cpu")

@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer, takes
-from patchkit.models.sites import SITES, UNIT_AXIS, Sites
+from patchkit.models.sites import Sites
+from patchkit.planning.taps import SITES, UNIT_AXIS
 
 Position = str | int
 

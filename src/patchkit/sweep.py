@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from patchkit.corruptions import Corruption
 from patchkit.errors import PatchkitError
-from patchkit.jobs.assembly import run
 from patchkit.jobs.request import Request, labelled
+from patchkit.jobs.running import run
 from patchkit.metrics import Metric
 from patchkit.models.families import Layout
 from patchkit.models.loading import Model, Tokenizer
@@ -34,6 +34,7 @@ def patch_sweep(
     draws: int | None = None,
     seed: int = 0,
     engine: Literal["auto", "plain"] = "auto",
+    precision: Literal["auto", "model", "float32"] = "auto",
     max_tokens: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,
@@ -60,8 +61,10 @@ def patch_sweep(
             many others.
         draws: How often to corrupt each example. By default 10 for fewer than 20 examples, and else once.
         seed: Seeds the corruption.
-        engine: `"auto"` uses the shortcuts that it has checked on this model. `"plain"` runs one full
+        engine: `"auto"` takes shortcuts, and audits them on cells of this sweep. `"plain"` runs one full
             forward pass per cell.
+        precision: For a model in half precision, under autocast or with TF32. `"auto"` computes in float32 if
+            rounding would move an effect by over 3% of the peak, `"float32"` always, and `"model"` never.
         max_tokens: The most tokens in one forward pass. By default it follows the model and free memory.
         checkpoint: A folder that keeps finished work. The same call resumes from it.
         distributed: Share the examples among the processes of `torchrun`. Each gets the whole result.
@@ -88,6 +91,7 @@ def compare(
     draws: int | None = None,
     seed: int = 0,
     engine: Literal["auto", "plain"] = "auto",
+    precision: Literal["auto", "model", "float32"] = "auto",
     max_tokens: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,
@@ -117,6 +121,7 @@ def path_sweep(
     draws: int | None = None,
     seed: int = 0,
     engine: Literal["auto", "plain"] = "auto",
+    precision: Literal["auto", "model", "float32"] = "auto",
     max_tokens: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,

@@ -1,121 +1,144 @@
-"""Running a request, and turning what it found into results."""
+"""Turning what a stage found into results."""
 
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from patchkit.corruptions import GaussianNoise
-from patchkit.engine.ledger import BASELINES, Ledger
 from patchkit.errors import is_integer
 from patchkit.jobs.identity import versions
 from patchkit.jobs.job import Job
-from patchkit.jobs.ranks import joined
-from patchkit.jobs.request import Request
+from patchkit.jobs.ledger import BASELINES
+from patchkit.jobs.selection import Selection
+from patchkit.jobs.stage import Finding
 from patchkit.metrics import traits_info
-from patchkit.models.hooks import borrowed
-from patchkit.models.loading import language_model
 from patchkit.naming import describe
+from patchkit.planning.ragged import Index
 from patchkit.results.result import Result
-from patchkit.results.verification import cells_to_verify, verified
+from patchkit.results.verification import verified
+from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.preview import visible
 
-Results = dict[tuple[str, str], Result]
+Labels = tuple[str, str]  # of a corruption and a metric
+Results = dict[Labels, Result]
 
 
-def run(request: Request) -> Results:
-    """A result for each corruption and metric."""
-    model = language_model(request.model)
-    with joined(request.distributed) as ranks, borrowed(model), ExitStack() as stack:
-        job = Job(request, model, ranks, stack)
-        if request.method == "exact":
-            return _results(job, job.exact())
-        estimates = _results(job, job.estimate())
-        if not request.verify:
-            return estimates
-        chosen = {key: cells_to_verify(result, request.verify, request.seed) for key, result in estimates.items()}
-        cells = np.unique(np.concatenate([part for pair in chosen.values() for part in pair]))
-        exact = job.exact(cells)
-        return {
-            key: verified(estimates[key], exact.values[index][..., cells], cells, *chosen[key])
-            for index, key in _methods(request)
-        }
-
-
-def _methods(request: Request) -> list[tuple[tuple[int, int], tuple[str, str]]]:
-    return [
-        ((c, m), (corruption, metric))
-        for c, corruption in enumerate(request.corruptions)
-        for m, metric in enumerate(request.metrics)
-    ]
-
-
-def _results(job: Job, ledger: Ledger) -> Results:
-    request, plan = job.request, job.plan
-    ticks = _token_ticks(job)
+def assemble(job: Job, selection: Selection, finding: Finding, processes: int) -> Results:
+    request, cells, ledger = job.request, job.cells, finding.ledger
+    examples = [case.example for case in selection.kept(job)]
+    shared = {**_setting(job, selection, examples), **_computation(job, finding), "processes": processes}
+    ticks, prompts = _token_ticks(job, examples), [example.prompt for example in examples]
     results = {}
-    for (c, m), key in _methods(request):
-        numerator, denominator = ledger.values[c, m].reshape(2, -1, *plan.shape)
+    for (c, m), labels in _methods(job):
+        numerator, denominator = ledger.values[c, m].reshape(2, -1, *cells.shape)
         baselines = dict(zip(BASELINES, ledger.baselines[c], strict=True))
-        del baselines["signature"]
-        correct = baselines.pop("correct")
-        results[key] = Result(
+        accuracies = _accuracies(job, selection, baselines.pop("correct"), baselines["clean_logit_diff"])
+        means = {name: float(v.mean()) if np.isfinite(v).all() else None for name, v in baselines.items()}
+        results[labels] = Result(
             numerator=numerator,
             denominator=denominator if ledger.is_ratio[m] else None,
-            coords={dim: list(labels) for dim, labels in plan.coords.items()},
-            info=_info(job, *key, baselines, float(correct.mean())),
-            prompts=[example.prompt for example in job.kept],
+            coords={dim: list(own) for dim, own in cells.coords.items()},
+            info={**_parts(job, *labels), **shared, **accuracies, **means, "versions": dict(versions())},
+            prompts=list(prompts),
             baselines=baselines,
             ticks=ticks,
-            exact=np.full(plan.shape, request.method == "exact"),
+            exact=np.full(cells.shape, request.method == "exact"),
         )
     return results
 
 
-def _info(job: Job, corruption: str, metric: str, baselines: dict[str, np.ndarray], accuracy: float) -> dict[str, Any]:
-    request, model, dropped = job.request, job.model, job.selection.dropped
-    part = request.corruptions[corruption]
-    means = {name: float(v.mean()) if np.isfinite(v).all() else None for name, v in baselines.items()}
+def with_verification(
+    job: Job, estimates: Results, exact: Finding, cells: Index, chosen: dict[Labels, tuple[Index, Index]]
+) -> Results:
+    results = {}
+    for index, labels in _methods(job):
+        results[labels] = verified(estimates[labels], exact.ledger.values[index][..., cells], cells, *chosen[labels])
+        results[labels].info["verification"]["precision"] = exact.engine.arithmetic.name
+    return results
+
+
+def _methods(job: Job) -> Iterator[tuple[tuple[int, int], Labels]]:
+    for c, corruption in enumerate(job.request.corruptions):
+        for m, metric in enumerate(job.request.metrics):
+            yield (c, m), (corruption, metric)
+
+
+def _parts(job: Job, corruption: str, metric: str) -> dict[str, Any]:
+    part = job.request.corruptions[corruption]
+    return {
+        "corruption": describe(part),
+        "metric": describe(job.request.metrics[metric]),
+        **traits_info(job.request.metrics[metric]),
+        "labels": {"corruption": corruption, "metric": metric},
+        "noise_std": part.noise_std(job.corrupter.embedding_std) if isinstance(part, GaussianNoise) else None,
+    }
+
+
+def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dict[str, Any]:
+    request, model, dropped = job.request, job.engine.model, selection.dropped
     info = {
         "model": model.name_or_path or type(model).__name__,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "device": str(job.corrupter.device),
+        "device": str(job.engine.device),
         "task": request.task.name,
-        "corruption": describe(part),
-        "metric": describe(request.metrics[metric]),
-        **traits_info(request.metrics[metric]),
         "patcher": describe(request.patcher),
-        "labels": {"corruption": corruption, "metric": metric},
-        "sites": sorted({tap.site for tap in job.plan.taps}),
-        "layers": len(job.runner.sites.blocks),
-        "window": int(job.plan.spread.max()),
+        "sites": sorted({tap.site for tap in job.cells.taps}),
+        "layers": len(job.engine.sites.blocks),
+        "window": int(job.cells.layer_spread.max()),
         "direction": request.direction,
         "method": request.method,
         "seed": int(request.seed),
-        "draws": request.draw_count,
-        "examples_drawn": len(request.task),
-        "examples_kept": len(job.kept),
-        "kept": [example.index for example in job.kept],
+        "draws": job.corrupter.draws,
+        "examples_drawn": len(examples) + len(dropped),
+        "examples_kept": len(examples),
+        "kept": [example.index for example in examples],
         "dropped": {why: sorted(i for i in dropped if dropped[i] == why) for why in sorted(set(dropped.values()))},
-        "shifted": job.shifted,
-        "accuracy": accuracy if job.selection.accuracy is None else job.selection.accuracy,
-        **means,
-        "noise_std": part.noise_std(job.corrupter.embedding_std) if isinstance(part, GaussianNoise) else None,
-        **job.engine_record,
-        "processes": job.ranks.size,
-        "versions": dict(versions()),
+        "merged_alternatives": job.encoded.merged_alternatives,
+        "shifted": _shifted(job, examples),
     }
     if job.receivers is not None:
         info["receivers"] = [[*tap, head] for tap, heads in job.receivers.items() for head in heads] or "logits"
     return info
 
 
-def _token_ticks(job: Job) -> dict[str, list[str]]:
+def _shifted(job: Job, examples: Sequence[Encoded]) -> list[int]:
+    """The examples in which a patched token index holds another word in the counterfactual."""
+    indices = {at for where in job.cells.wheres for at in where if is_integer(at)}
+    if not (indices and job.reads_counterfactuals):
+        return []
+    return [e.index for e in examples if e.shifted and any(map(e.splits_shift, indices))]
+
+
+def _computation(job: Job, finding: Finding) -> dict[str, Any]:
+    used = finding.engine.shortcuts
+    return {
+        "engine": job.request.engine,
+        "shortcuts": used,
+        "shortcuts_failed": [name for name in job.engine.shortcuts if name not in used],
+        "rounding_error": finding.rounding_error,
+        "precision": finding.engine.arithmetic.name,
+        "model_precision": job.engine.arithmetic.name,
+        "precision_error": finding.decision.error,
+    }
+
+
+def _accuracies(job: Job, selection: Selection, correct: np.ndarray, gaps: np.ndarray) -> dict[str, float | None]:
+    """Of the kept examples, except that a filter's own accuracy is of all that it saw."""
+    found = {
+        "accuracy": float(correct.mean()),
+        "accuracy_over_foil": None if np.isnan(gaps).any() else float((gaps > 0).mean()),
+    }
+    if selection.accuracy is not None:
+        found["accuracy_over_foil" if job.request.task.only_correct == "over_foil" else "accuracy"] = selection.accuracy
+    return found
+
+
+def _token_ticks(job: Job, examples: Sequence[Encoded]) -> dict[str, list[str]]:
     """Name each token index on a position axis by its token, or by its span where the prompts differ."""
-    if "position" not in job.plan.coords:
+    if "position" not in job.cells.coords:
         return {}
-    examples = job.kept
 
     def tick(at: Any) -> str:
         if not is_integer(at) or any(not -len(e.tokens) <= at < len(e.tokens) for e in examples):
@@ -128,4 +151,4 @@ def _token_ticks(job: Job) -> dict[str, list[str]]:
             return f"{at}: {sample}"
         return f"{at}: [{min(shared, key=lambda name: name == 'key')}]" if shared else f"{at}: {sample}, …"
 
-    return {"position": [tick(at) for at in job.plan.coords["position"]]}
+    return {"position": [tick(at) for at in job.cells.coords["position"]]}

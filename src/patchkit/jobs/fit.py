@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from patchkit.engine.plan import Plan
 from patchkit.errors import PatchkitError
 from patchkit.models.loading import Model, Tokenizer, tokenizer_of
+from patchkit.planning.cells import Cells
 from patchkit.tasks.encoding import Encoded, Encoder
 
 MOST_TOKENS = 32_768
@@ -16,7 +16,7 @@ def check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
     for example in examples:
-        length = max(example.length, len(example.tokens) + extra * max(map(len, example.answers)))
+        length = len(example.tokens) + max(map(len, example.answers + example.foils)) - 1 + extra
         if length > min(context, MOST_TOKENS):
             limit = (
                 f"the model's context length of {context}" if context < MOST_TOKENS else f"the limit of {MOST_TOKENS}"
@@ -49,10 +49,10 @@ def check_tokenizer(model: Model, given: Tokenizer, examples: Sequence[Encoded])
             )
 
 
-def shifted_spans(examples: Sequence[Encoded], plan: Plan, encoder: Encoder, *, skip: bool) -> dict[int, str]:
+def shifted_spans(examples: Sequence[Encoded], cells: Cells, encoder: Encoder, *, skip: bool) -> dict[int, str]:
     """The examples in which a span's positions hold other words in the counterfactual."""
-    spans = {at: None for where in plan.wheres for at in where if isinstance(at, str)}
-    found = {e: at for e in examples if e.shifted for at in spans if e.splits_shift(at)}
+    spans = {at: None for where in cells.wheres for at in where if isinstance(at, str) and at not in ("last", "all")}
+    found = {e: at for at in spans for e in examples if e.shifted and e.splits_shift(at)}
     if found and (not skip or len(found) == len(examples)):
         example, at = next(iter(found.items()))
         raise PatchkitError(

@@ -3,9 +3,8 @@
 import hashlib
 import platform
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
-from importlib.metadata import version
 from inspect import unwrap
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -14,54 +13,89 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchkit.engine.plan import Plan
-from patchkit.engine.selfcheck import tolerance
+from patchkit.jobs.job import Job
+from patchkit.jobs.setup import last_logits
 from patchkit.metrics import Metric, Ratio
-from patchkit.models.inspection import Witness
 from patchkit.models.loading import Model
 from patchkit.naming import describe
-from patchkit.tasks.encoding import Encoded
+from patchkit.planning.answers import Forks, answer_tree
+from patchkit.runtime.engine import Engine
+from patchkit.version import __version__
 
 Identity = dict[str, Any]  # a dict value is {"values", "tolerance"}, and is compared within that tolerance
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+# Settings of a config that change no activation.
+_IDLE_SETTINGS = "_", "output_", "use_cache", "return_dict", "pad_token_id", "architectures", "dtype", "transformers_"
 
 
-def identify(
-    model: Model,
-    witness: Witness,
-    examples: Sequence[Encoded],
-    plan: Plan,
-    corruptions: Mapping[str, Any],
-    metrics: Mapping[str, Metric],
-    settings: Mapping[str, Any],
-    engine: str,
-) -> Identity:
-    contents = [(e.tokens, e.counterfactual, e.answers, e.foils, sorted(e.spans.items())) for e in examples]
-    wheres = [[str(at) for at in where] for where in plan.wheres]
-    logits = witness.logits[-1].float().log_softmax(-1).nan_to_num(neginf=0)[:256]
-    logits -= logits.mean()
-    setup = _digest(repr((platform.node(), model.device, torch.get_num_threads(), versions(), engine)))
-    fake = partial(_exercise, witness=witness, positions=max(1, *(example.emitting for example in examples)))
+def identify(job: Job) -> Identity:
+    """Saved checkpoints hold these names and values, so none may change its meaning."""
+    request, cells, model = job.request, job.cells, job.engine.model
+    drawn = job.encoded.examples
+    contents = [(e.tokens, e.counterfactual, e.answers, e.foils, sorted(e.spans.items())) for e in drawn]
+    wheres = [[str(at) for at in where] for where in cells.wheres]
+    positions = max(1, *(answer_tree(e.answers, e.foils, Forks.TREE).emitting for e in drawn))
+    corruptions, metrics = request.corruptions.values(), request.metrics.values()
+    settings = {
+        "seed": int(request.seed),
+        "draws": job.corrupter.draws,
+        "direction": request.direction,
+        "method": request.method,
+        "precision": request.precision,
+        "layout": request.layout,
+        "receivers": job.receivers and sorted((*tap, sorted(heads)) for tap, heads in job.receivers.items()),
+        "task's filters": (request.task.only_correct, request.task.skip_unaligned),
+    }
     return {
         "model": f"{model.config.model_type} in {model.dtype}",
+        "model's arithmetic": job.engine.arithmetic.name,
         "weights": _weights(model),
-        "model's output (its config or hooks)": _near(logits, 10 * tolerance(model.dtype)),
-        # Half precision rounds so differently elsewhere that only a repeat in one setup can be held tightly.
-        f"model's output on this machine (its config or hooks; setup {setup})": _near(logits, 1e-3),
-        "task": f"{len(examples)} examples, {_digest(repr(contents))}",
-        "patcher": _digest(repr((plan.coords, plan.taps, wheres)), plan.counts, plan.tap, plan.unit, plan.where),
-        "corruption": ", ".join(map(describe, corruptions.values())),
-        "metric": ", ".join(map(describe, metrics.values())),
-        f"corruption's code under {_PYTHON}": _digest(*map(_code, corruptions.values())),
-        f"metric's code under {_PYTHON}": _digest(*map(_code, metrics.values())),
-        **{f"values of metric {n}": _near(fake(m), 1e-4) for n, m in enumerate(metrics.values())},
+        **_config(model.config.to_dict(), f"config under transformers {versions()['transformers']}, at "),
+        **_behaviour(job),
+        "task": f"{len(drawn)} examples, {digest(repr(contents))}",
+        "task's invalid rows": repr(sorted(job.encoded.invalid)),
+        "patcher": digest(
+            repr((cells.coords, cells.taps, wheres)), cells.members.counts, cells.tap, cells.unit, cells.where
+        ),
+        "corruption": ", ".join(map(describe, corruptions)),
+        "metric": ", ".join(map(describe, metrics)),
+        f"corruption's code under {_PYTHON}": digest(*map(_code, corruptions)),
+        f"metric's code under {_PYTHON}": digest(*map(_code, metrics)),
+        **{f"values of metric {n}": _near(_exercise(m, job.engine, positions), 1e-4) for n, m in enumerate(metrics)},
         **{name: repr(value) for name, value in settings.items()},
+    }
+
+
+def _config(settings: Mapping[str, Any], prefix: str) -> Identity:
+    found: Identity = {}
+    for name, value in settings.items():
+        if not str(name).startswith(_IDLE_SETTINGS):
+            found |= _config(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": repr(value)}
+    return found
+
+
+def _behaviour(job: Job) -> Identity:
+    """What the model says to the longest and the shortest prompt; under hooks, which may single one out, to each."""
+    engine, prompts = job.engine, sorted({case.example.tokens for case in job.cases}, key=lambda ids: (len(ids), ids))
+    prompts = prompts if engine.foreign else sorted({prompts[0], prompts[-1]})
+    kept = max(512 // len(prompts), 8)
+    logits = torch.cat([last_logits(engine, ids).log_softmax(-1)[:, :kept] for ids in prompts]).nan_to_num(neginf=0)
+    logits = (logits - logits.mean(1, keepdim=True)).flatten()
+    attention = engine.model.config.get_text_config()._attn_implementation
+    setup = digest(repr((platform.node(), engine.device, torch.get_num_threads(), versions(), attention)))
+    return {
+        "modules with hooks": ", ".join(engine.foreign) or "none",
+        "model's output on the task's prompts (its config or hooks)": _near(logits, 30 * engine.arithmetic.tolerance),
+        # Half precision rounds so differently elsewhere that only a repeat in one setup can be held tightly.
+        f"model's output on the task's prompts here (its config or hooks; setup {setup})": _near(logits, 1e-3),
     }
 
 
 @cache
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("patchkit", "torch", "transformers")}
+    import transformers
+
+    return {"patchkit": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__}
 
 
 def mismatches(saved: Identity, current: Identity) -> list[str]:
@@ -84,7 +118,7 @@ def _close(before: list[float], values: list[float], tolerance: float) -> bool:
     return np.allclose(before, values, rtol=tolerance, atol=tolerance * float(np.median(np.abs(values))))
 
 
-def _digest(*parts: str | np.ndarray) -> str:
+def digest(*parts: str | np.ndarray) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part.encode() if isinstance(part, str) else part.tobytes())
@@ -103,7 +137,7 @@ def _weights(model: Model) -> str:
                     kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize]
                     bits = weight.data.contiguous().view(kind)
                     sums.append((bits.sum(-1, dtype=kind) if bits.ndim > 1 else bits).cpu().numpy())
-    return _digest(*sums)
+    return digest(*sums)
 
 
 def _code(part: Callable[..., Any]) -> str:
@@ -122,14 +156,14 @@ def _code(part: Callable[..., Any]) -> str:
     return repr(flatten(function.__code__))
 
 
-def _exercise(metric: Metric, witness: Witness, positions: int) -> Tensor:
+def _exercise(metric: Metric, engine: Engine, positions: int) -> Tensor:
     """A metric's values on fixed, made-up readouts. They change with any helper or variable that it uses."""
     rng, runs = np.random.RandomState(0), max(64 // positions, 2)
-    like = torch.zeros(0, device=witness.logits.device)
+    like = torch.zeros(0, device=engine.device)
 
     def readout() -> Any:
         answer, foil = torch.tensor(-rng.exponential(1, (2, runs)) * np.geomspace(0.05, 10, runs)).to(like)
-        logits = torch.tensor(rng.normal(0, 3, (positions, witness.logits.shape[-1]))).to(like)
+        logits = torch.tensor(rng.normal(0, 3, (positions, engine.sites.vocabulary))).to(like)
         logits = logits * torch.linspace(0.1, 1, runs).to(like)[:, None, None]
         return SimpleNamespace(logprob=answer, foil_logprob=foil, logit_diff=answer - foil, logits=logits)
 

@@ -2,15 +2,16 @@
 
 import atexit
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
 from patchkit.errors import PatchkitError
+from patchkit.runtime.tiers import UnfitError
 
 T = TypeVar("T")
 _FAILED = "failed"
@@ -42,6 +43,21 @@ class Ranks:
         if failures := [other.message for other in values if isinstance(other, _Failure)]:
             raise _PeerFailedError(failures[0])
         return values
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If the audit fails on one rank, it fails on all."""
+        outcome: T | UnfitError
+        try:
+            outcome = work()
+        except UnfitError as error:
+            if self.size == 1:
+                raise
+            outcome = error
+        outcomes = self.gather(outcome)
+        for other in outcomes:
+            if isinstance(other, UnfitError):
+                raise other
+        return cast(list[T], outcomes)
 
     def _exchange(self, value: Any) -> list[Any]:
         values = [value] * self.size

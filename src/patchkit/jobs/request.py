@@ -36,6 +36,7 @@ class Request:
     draws: int | None
     seed: int
     engine: str
+    precision: str
     max_tokens: int | None
     checkpoint: str | os.PathLike[str] | None
     distributed: bool
@@ -55,6 +56,7 @@ class Request:
         check_choice("direction", self.direction, ("denoise", "noise"))
         check_choice("method", self.method, ("exact", "attribution"))
         check_choice("engine", self.engine, ("auto", "plain"))
+        check_choice("precision", self.precision, ("auto", "model", "float32"))
         check_count("seed", self.seed, 0)
         check_count("verify", self.verify, 0)
         for name in ("draws", "max_tokens"):
@@ -64,10 +66,6 @@ class Request:
             raise PatchkitError('verify= checks estimates. Add method="attribution", or leave it out.')
         if not isinstance(self.checkpoint, str | os.PathLike | None) or self.checkpoint == "":
             raise PatchkitError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}.")
-
-    @property
-    def draw_count(self) -> int:
-        return int(self.draws or (10 if len(self.task) < 20 else 1))
 
 
 def labelled(kind: str, parts: Any) -> dict[str, Any]:

@@ -1,17 +1,19 @@
 """Temporary changes to a model: hooks, shadowed forwards, and putting everything back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from patchkit.models.loading import Model
 
 Change = Callable[[Tensor], Tensor]
+
+# Libraries whose hooks and modules treat each token alone, outside attention.
+_TRUSTED = {"torch", "transformers", "accelerate", "peft", "bitsandbytes"}
 
 
 class _Hook(partial[Any]):
@@ -27,14 +29,24 @@ def with_first(output: Any, tensor: Tensor) -> Any:
 
 
 @contextmanager
-def shadowed(module: nn.Module, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Route a module's forward through `replacement(original, ...)`. The user's hooks stay around it."""
-    own = vars(module).get("forward")
+def shadowed(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Route each module's forward through `replacement(original, ...)`. The user's hooks stay around it."""
+    own = [(module, vars(module).get("forward")) for module in replacements]
     try:
-        vars(module)["forward"] = partial(replacement, module.forward)
+        for module, replacement in replacements.items():
+            vars(module)["forward"] = partial(replacement, module.forward)
         yield
     finally:
-        _set_forward(module, own)
+        for module, forward in own:
+            _set_forward(module, forward)
+
+
+def restore(module: nn.Module, forward: Any) -> None:
+    """Put back a module's own `forward`, if it had one, and take off any hook of patchkit's."""
+    _set_forward(module, forward)
+    for hooks in (module._forward_hooks, module._forward_pre_hooks):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
+            del hooks[key]
 
 
 def _set_forward(module: nn.Module, own: Any) -> None:
@@ -52,13 +64,18 @@ def hooked(module: nn.Module, side: str, change: Change) -> AbstractContextManag
         return module.register_forward_hook(_Hook(lambda _, __, out: with_first(out, change(first(out)))))
 
     def attend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _OnPattern(change):
+        with OnPattern(change):
             return original(*args, **kwargs)
 
-    return shadowed(module, attend)
+    return shadowed({module: attend})
 
 
-class _OnPattern(TorchFunctionMode):
+def observed(module: nn.Module, observer: Callable[..., None]) -> AbstractContextManager[Any]:
+    """Show each call of a module to `observer(module, args, kwargs, output)`."""
+    return module.register_forward_hook(_Hook(observer), with_kwargs=True)
+
+
+class OnPattern(TorchFunctionMode):
     """No module outputs the pattern, but eager attention hands it to dropout just before it is used."""
 
     def __init__(self, change: Change) -> None:
@@ -78,36 +95,32 @@ class _OnPattern(TorchFunctionMode):
 
 
 @contextmanager
-def eager_attention(model: Model) -> Iterator[None]:
+def attention_set_to(model: Model, implementation: str) -> Iterator[None]:
     config = model.config.get_text_config()
     before = config._attn_implementation
     try:
-        config._attn_implementation = "eager"
+        config._attn_implementation = implementation
         yield
     finally:
         config._attn_implementation = before
 
 
-@contextmanager
-def borrowed(model: Model) -> Iterator[None]:
-    """Switch off dropout and gradients, and hand the model and the global RNG back as they were."""
-    modules = [(module, module.training, vars(module).get("forward")) for module in model.modules()]
-    trainable = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
-    gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
-    try:
-        with torch.random.fork_rng(gpus, device_type="cuda"), torch.inference_mode(False), torch.no_grad():
-            model.eval()
-            model.requires_grad_(False)
-            yield
-    finally:
-        # By name, because offloading replaces the parameter objects.
-        for name, weight in model.named_parameters(remove_duplicate=False):
-            with torch.inference_mode(weight.is_inference()):
-                weight.requires_grad_(name in trainable)
-        for module, training, forward in modules:
-            module.training = training
-            # Ctrl-C can land between placing a hook and arranging its removal.
-            _set_forward(module, forward)
-            for hooks in (module._forward_hooks, module._forward_pre_hooks):
-                for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
-                    del hooks[key]
+def foreign_code(model: Model) -> list[str]:
+    """Where the model carries a hook, wrapper or module that might do anything, such as count on positions."""
+    registered = nn.modules.module
+    everywhere = [*registered._global_forward_hooks.values(), *registered._global_forward_pre_hooks.values()]
+    found = [] if all(map(_is_trusted, everywhere)) else ["every module"]
+    for name, module in model.named_modules():
+        own = vars(module)
+        code = [type(module).forward, *module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        code += [own[key] for key in ("forward", "_old_forward") if key in own]  # the latter is under accelerate's
+        if not all(map(_is_trusted, code)) or ("_hf_hook" in own and not _is_trusted(own["_hf_hook"])):
+            found.append(name or "the model itself")
+    return found
+
+
+def _is_trusted(code: Any) -> bool:
+    while isinstance(code, partial):
+        code = code.func
+    chained = getattr(code, "hooks", ())  # accelerate's SequentialHook
+    return (getattr(code, "__module__", None) or "").partition(".")[0] in _TRUSTED and all(map(_is_trusted, chained))

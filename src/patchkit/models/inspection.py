@@ -1,21 +1,21 @@
 """Finding a model's sites, and checking them on one short forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from inspect import signature
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError, check_choice
 from patchkit.models.families import FAMILIES, GUESSES, Layout, Path
 from patchkit.models.hooks import first, hooked, shadowed
 from patchkit.models.loading import Model
-from patchkit.models.sites import LAYOUT_HELP, Place, Sites, Tap
+from patchkit.models.sites import LAYOUT_HELP, Place, Sites
+from patchkit.planning.taps import EMBEDDINGS, Tap
 
 _SIDES: dict[str, Literal["input", "output"]] = {
     **dict.fromkeys(("attn_out", "mlp_out", "q", "k", "v"), "output"),
@@ -23,15 +23,8 @@ _SIDES: dict[str, Literal["input", "output"]] = {
 }
 
 
-@dataclass(frozen=True)
-class Witness:
-    """The model's untouched answer to a few tokens, to hold the engine against."""
-
-    tokens: Int[Tensor, "1 position"]
-    logits: Float[Tensor, "position vocabulary"]
-
-
-def inspect_model(model: Model, layout: Layout | None) -> tuple[Sites, Witness]:
+def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequence[int]]) -> Sites:
+    """The model sees one of `prompts`: the first whose length is no number of heads, if there is one."""
     config = model.config.get_text_config()
     family = model.config.model_type
     listed = layout is None and family in FAMILIES
@@ -41,8 +34,9 @@ def inspect_model(model: Model, layout: Layout | None) -> tuple[Sites, Witness]:
     check_choice("fused order", candidates[0].fused, ("stacked", "grouped", None))
     blocks = _find_blocks(model, candidates[0].blocks)
     heads = getattr(config, "num_attention_heads", 0)
-    # A length that divides no head count tells [head, position] from [position, head].
-    trace = _Trace(model, blocks, candidates, length=next(n for n in (3, 5, 7, 11) if heads % n or not heads))
+    # Such a length tells [head, position] from [position, head].
+    ambiguous = heads, getattr(config, "num_key_value_heads", heads)
+    trace = _Trace(model, blocks, candidates, next((p for p in prompts if len(p) not in ambiguous), prompts[0]))
     scale = float(getattr(config, "residual_multiplier", 1.0))
 
     found = [(candidate, trace.places(candidate, heads)) for candidate in candidates]
@@ -58,9 +52,9 @@ def inspect_model(model: Model, layout: Layout | None) -> tuple[Sites, Witness]:
     mlp = _module(blocks[-1], ("mlp", "feed_forward")) if chosen.mlp_out else None
     if mlp is not None and len(signature(mlp.forward).parameters) != 1:
         mlp = None
-    vocabulary = trace.witness.logits.shape[-1]
-    sites = Sites(family, blocks, places, trace.extra_outputs, scale if additive else None, mlp, vocabulary)
-    return sites, trace.witness
+    places[EMBEDDINGS] = Place(model.get_input_embeddings(), "output", 1, trace.embedding_width)
+    added = scale if additive else None
+    return Sites(family, blocks, places, trace.extra_outputs, added, mlp, trace.logits.shape[-1], trace.head_is_last)
 
 
 def _check_described(layout: Layout, places: dict[Tap, Place], *, adds_up: bool) -> None:
@@ -105,8 +99,8 @@ def _module(block: nn.Module, path: Path) -> nn.Module | None:
 class _Trace:
     """What the blocks, and every module that a candidate layout names, saw in one forward pass."""
 
-    def __init__(self, model: Model, blocks: list[nn.Module], layouts: list[Layout], length: int) -> None:
-        self.blocks, self.length = blocks, length
+    def __init__(self, model: Model, blocks: list[nn.Module], layouts: list[Layout], prompt: Sequence[int]) -> None:
+        self.blocks, self.length = blocks, (length := len(prompt))
         self.seen: dict[tuple[nn.Module, str], list[Tensor]] = {}
         self.streams: list[tuple[Tensor, Tensor]] = []
         self.extra_outputs: list[int | None] = []
@@ -117,13 +111,18 @@ class _Trace:
             for block in blocks
             if (module := _module(block, getattr(layout, site))) is not None
         }
-        tokens = torch.arange(1, length + 1, device=input_device(model))[None]
-        with ExitStack() as stack:
-            for key in watched:
+        ends = (model.get_input_embeddings(), "output"), (model.get_output_embeddings(), "output")
+        tokens = torch.tensor([prompt], device=input_device(model))
+        with shadowed(dict.fromkeys(blocks, self._run_block)), ExitStack() as stack:
+            for key in {*watched, *ends}:
                 stack.enter_context(hooked(*key, partial(self._note, key)))
-            for block in blocks:
-                stack.enter_context(shadowed(block, self._run_block))
-            self.witness = Witness(tokens, model(tokens, use_cache=False, return_dict=True).logits[0])
+            self.logits = model(tokens, use_cache=False, return_dict=True).logits
+        if not all(key in self.seen for key in ends):
+            raise PatchkitError(
+                "The model's forward does not call its input and output embeddings, so it cannot be read."
+            )
+        self.embedding_width, head_output = self.seen[ends[0]][0].shape[-1], self.seen[ends[1]][0]
+        self.head_is_last = head_output.to(self.logits).equal(self.logits)
         if len(self.streams) != len(blocks) or any(s.shape[:-1] != (1, length) for s, _ in self.streams):
             raise PatchkitError(
                 "The model's blocks do not each run once on a [batch, position, width] stream, so they "
@@ -178,23 +177,29 @@ class _Trace:
         features = merged[1].shape[-1] // heads
         units = size // features
         if site != "head" and layout.fused:
-            columns = _fused_columns(layout.fused, site, heads, (units - heads) // 2, features)
+            columns = _fused_columns(layout.fused, site, heads, (units - heads) // 2, features).to(tensor.device)
             return Place(module, side, len(columns) // features, features, columns=columns)
         if size % features or (units != heads if site in ("head", "q") else heads % units):
             return None
         return Place(module, side, units, features, heads_first=tensor.ndim == 4 and tensor.shape[1] == units)
 
     def adds_up(self, places: dict[Tap, Place], scale: float) -> bool:
-        for layer, (before, after) in enumerate(self.streams):
-            taps = [tap for tap in (Tap("attn_out", layer), Tap("mlp_out", layer)) if tap in places]
-            parts = [self.seen[places[tap].module, "output"][0] for tap in taps]
-            precision = max(torch.finfo(term.dtype).eps for term in (after, *parts))
-            terms = [before.cpu().double(), -after.cpu().double()]
-            terms += [scale * part.cpu().double().reshape(after.shape) for part in parts]
-            stacked = torch.stack(terms)
-            if not (stacked.sum(0).norm(dim=-1) <= 2 * precision * stacked.norm(dim=-1).sum(0)).all():
-                return False
-        return True
+        """Whether each block's output is its input plus `scale` times its contributions, up to rounding."""
+        before, after = zip(*self.streams, strict=True)
+        nothing = torch.zeros_like(after[0])
+        contributions = [
+            self.seen[places[tap].module, "output"][0] if (tap := Tap(site, layer)) in places else nothing
+            for site in ("attn_out", "mlp_out")
+            for layer in range(len(self.blocks))
+        ]
+        terms = [*before, *after, *contributions]
+        if len({term.numel() for term in terms}) > 1:
+            return False
+        precision = max(torch.finfo(term.dtype).eps for term in terms)
+        stacked = torch.stack([term.reshape(nothing.shape).to(nothing.device) for term in terms]).cpu().double()
+        factors = stacked.new_tensor([1, -1, scale, scale])[:, None, None]
+        signed = factors * stacked.view(4, -1, nothing.shape[-1])
+        return bool((signed.sum(0).norm(dim=-1) <= 2 * precision * signed.norm(dim=-1).sum(0)).all())
 
 
 def _fused_columns(order: str, site: str, heads: int, shared: int, features: int) -> Int[Tensor, " column"]:

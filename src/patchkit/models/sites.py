@@ -1,17 +1,16 @@
-"""The sites of one model: which exist, and how to read each as [row, position, unit, feature]."""
+"""The sites of one model: which exist, and how to read each as [token, unit, feature]."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError, check_choice, is_integer
+from patchkit.planning.taps import SITES, Tap
 
-SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head", "q", "k", "v", "pattern", "neuron")
-UNIT_AXIS = {**dict.fromkeys(("head", "q", "k", "v", "pattern"), "head"), "neuron": "neuron"}
-
-Activation = Float[Tensor, "row position unit feature"]
+Activation = Float[Tensor, "token unit feature"]
 
 LAYOUT_HELP = """Describe the model and pass it to the sweep as layout= (print(model) shows the names):
 
@@ -21,13 +20,6 @@ LAYOUT_HELP = """Describe the model and pass it to the sweep as layout= (print(m
         mlp_out="mlp",            # are added to the residual stream
         head="self_attn.o_proj",  # optional, as are neuron, pattern, q, k and v
     )"""
-
-
-class Tap(NamedTuple):
-    """A site in one layer."""
-
-    site: str
-    layer: int
 
 
 @dataclass(frozen=True)
@@ -41,20 +33,20 @@ class Place:
     heads_first: bool = False
     columns: Int[Tensor, " column"] | None = None  # within a fused projection
 
-    def read(self, raw: Tensor, tokens: int) -> Activation:
+    def read(self, raw: Tensor) -> Activation:
         if self.heads_first:
-            return raw.transpose(1, 2)
+            return rearrange(raw, "row unit position feature -> (row position) unit feature")
         if self.columns is not None:
-            raw = raw.index_select(-1, self.columns.to(raw.device, non_blocking=True))
-        return raw.reshape(-1, tokens, self.units, self.features)
+            raw = raw.index_select(-1, self.columns)
+        return raw.reshape(-1, self.units, self.features)
 
     def write(self, raw: Tensor, activation: Activation) -> Tensor:
         if self.heads_first:
-            return activation.transpose(1, 2).contiguous()
+            rows = rearrange(activation, "(row position) unit feature -> row unit position feature", row=len(raw))
+            return rows.contiguous()
         if self.columns is None:
             return activation.reshape(raw.shape)
-        columns = self.columns.to(raw.device, non_blocking=True)
-        return raw.index_copy(-1, columns, activation.reshape(*raw.shape[:-1], -1))
+        return raw.index_copy(-1, self.columns, activation.reshape(*raw.shape[:-1], -1))
 
 
 @dataclass(frozen=True)
@@ -68,6 +60,7 @@ class Sites:
     residual_scale: float | None  # the factor on attn_out and mlp_out; None if they are not simply added
     mlp: nn.Module | None  # the last block's MLP, if it is a function of the stream alone
     vocabulary: int
+    head_is_last: bool  # whether the output embeddings give the logits, with no cap or scale after them
 
     @property
     def width(self) -> int:

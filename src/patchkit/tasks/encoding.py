@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,10 @@ from jaxtyping import Bool
 
 from patchkit.errors import PatchkitError, excerpt, is_integer
 from patchkit.models.loading import Tokenizer
+from patchkit.planning.ragged import Ids
 from patchkit.tasks.example import Example
 from patchkit.tasks.invalid import ExampleError
 from patchkit.tasks.text import Range
-
-Ids = tuple[int, ...]
 
 _REMEMBERED_CHARACTERS = 1_000_000
 
@@ -129,7 +127,6 @@ class Encoded:
     spans: dict[str, Ids]
     shifted: range  # tokens that do not correspond to the counterfactual's
     merged: int  # alternatives left out because they merge with the prompt
-    apart: bool = False  # whether each alternative needs a sequence of exactly its own length
 
     @property
     def name(self) -> str:
@@ -138,43 +135,6 @@ class Encoded:
     @property
     def aligned(self) -> bool:
         return self.counterfactual is not None and len(self.counterfactual) == len(self.tokens)
-
-    @cached_property
-    def branches(self) -> list[Ids]:
-        """The continuations that scoring runs after the prompt."""
-        own = list(dict.fromkeys(option[:-1] for option in self.answers + self.foils))
-        inner = set() if self.apart else {branch[:size] for branch in own for size in range(len(branch))}
-        return [branch for branch in own if branch not in inner]
-
-    @cached_property
-    def contexts(self) -> list[tuple[int, int]]:
-        """Where tokens are read, as (branch, tokens of it that come before); the first answer's first."""
-        return list(dict.fromkeys(place for places in self._places for place in places))
-
-    @cached_property
-    def steps(self) -> list[list[int]]:
-        """For each answer and then each foil, the context in which each of its tokens is read."""
-        index = {place: number for number, place in enumerate(self.contexts)}
-        return [[index[place] for place in places] for places in self._places]
-
-    @cached_property
-    def _places(self) -> list[list[tuple[int, int]]]:
-        def branch_of(option: Ids, size: int) -> int:
-            if self.apart:
-                return self.branches.index(option[:-1])
-            return next(number for number, branch in enumerate(self.branches) if branch[:size] == option[:size])
-
-        return [[(branch_of(o, size), size) for size in range(len(o))] for o in self.answers + self.foils]
-
-    @cached_property
-    def emitting(self) -> int:
-        """How many positions emit the answer; 0 if its alternatives are read at different ones."""
-        return len(self.answers[0]) if len({answer[:-1] for answer in self.answers}) == 1 else 0
-
-    @cached_property
-    def length(self) -> int:
-        """The longest sequence that scoring runs."""
-        return len(self.tokens) + max(map(len, self.branches))
 
     def mask(self, at: Any) -> Bool[np.ndarray, " position"]:
         mask = np.zeros(len(self.tokens), dtype=bool)

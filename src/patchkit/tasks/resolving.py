@@ -6,7 +6,8 @@ from itertools import islice
 from operator import itemgetter
 from typing import TypeVar
 
-from patchkit.tasks.encoding import Encoded, Encoder, Ids, example_name
+from patchkit.planning.ragged import Ids
+from patchkit.tasks.encoding import Encoded, Encoder, example_name
 from patchkit.tasks.example import Example, Text, both_answer_and_foil, same_as_prompt
 from patchkit.tasks.invalid import ExampleError, Invalid
 from patchkit.tasks.text import Range, continuation, locate, matched_words, stripped, trimmed

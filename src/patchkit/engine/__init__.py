@@ -1,1 +1,0 @@
-"""The engine, which alone knows hooks, batches and caches."""

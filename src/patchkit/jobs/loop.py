@@ -1,0 +1,127 @@
+"""The loop of a sweep: chunks of examples, steps of cells, and the audit between them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from patchkit.errors import PatchkitError
+from patchkit.jobs.job import Job
+from patchkit.jobs.ledger import BASELINES, Ledger, Piece
+from patchkit.jobs.ranks import Ranks
+from patchkit.planning.ragged import Index, runs_of
+from patchkit.runtime.audit import Audit
+from patchkit.runtime.chunk import Case, Chunk, chunks, run_chunk
+from patchkit.runtime.engine import Engine
+from patchkit.runtime.method import Method
+from patchkit.runtime.scoring import Habits, Scorer, Values
+
+_LEAST_PIECES = 10  # under a checkpoint, so that a short run loses little too
+_EARLY_SHARE = 1 / 8  # if the first step is less of the work than this, it is audited at once
+
+
+def schedule(cases: Sequence[Case]) -> Index:
+    """Alike examples side by side, since they share passes. First come those that a metric or memory may refuse."""
+
+    def key(row: int) -> tuple[object, ...]:
+        case = cases[row]
+        return bool(case.foils), len(case.answers) == 1, -len(case.example.tokens), case.example.tokens
+
+    return np.array(sorted(range(len(cases)), key=key))
+
+
+@dataclass
+class Loop:
+    """Fills a ledger, whose rows are `cases`, by one method on one engine."""
+
+    job: Job
+    engine: Engine
+    method: Method
+    cases: Sequence[Case]
+    ledger: Ledger = field(init=False)
+    audit: Audit = field(init=False)
+    _habits: Habits | None = None
+
+    def __post_init__(self) -> None:
+        request = self.job.request
+        self.ledger = Ledger(len(request.corruptions), len(request.metrics), len(self.cases), self.job.cells.size)
+        self.audit = Audit(self.engine, self.method, request.metrics)
+
+    def fill_among(
+        self, ranks: Ranks, rows: Index, cells: Index, finished: Callable[[Piece], object] = id, *, audited: bool = True
+    ) -> None:
+        """Each rank measures its share of the examples, and gets the others'."""
+
+        def own_share() -> Piece | None:
+            share = ranks.share(rows)
+            self._fill(share, cells, finished, audited)
+            if audited:
+                self.engine.budget.retry(self.audit.run)  # of what was measured before, if nothing was left
+            return self.ledger.piece(share, cells) if ranks.size > 1 else None
+
+        for piece in filter(None, ranks.together(own_share)):
+            self.ledger.add(piece)
+
+    def _fill(self, rows: Index, cells: Index, finished: Callable[[Piece], object], audited: bool) -> None:
+        """Measure what is missing of these examples and cells. The last piece is finished only after the audit."""
+        pieces = _LEAST_PIECES if self.job.request.checkpoint else 1
+        most_examples = max(len(rows) // pieces, 1)
+        most_cells = -(-len(cells) // -(-pieces // max(len(rows), 1)))
+        needs = self.method.needs(self.engine, cells)
+        row_of = {case.example.index: row for row, case in enumerate(self.cases)}
+
+        def work() -> None:
+            missing = ~self.ledger.done[np.ix_(rows, cells)]
+            left, is_first = int(missing.sum()), True
+            pending = (self.job.corrupted(self.cases[row]) for row in rows[missing.any(1)])
+            for group in chunks(self.engine, pending, needs, most_examples):
+                chunk_rows = np.array([row_of[case.example.index] for case in group])
+                chunk_cells = cells[~self.ledger.done[np.ix_(chunk_rows, cells)].all(0)]
+                scorer, blank = self._begin(run_chunk(self.engine, group, needs), chunk_rows)
+                for step in self.method.steps(scorer.chunk, chunk_cells, most_cells):
+                    piece = blank._replace(cells=step, values=self._measure(scorer, step))
+                    new = int((~self.ledger.done[np.ix_(chunk_rows, step)]).sum())
+                    if audited and (new == left or (is_first and new < _EARLY_SHARE * left)):
+                        self.audit.run()
+                    finished(piece)
+                    self.ledger.add(piece)
+                    left, is_first = left - new, False
+                del scorer  # so that two chunks are never in memory together
+
+        self.engine.budget.retry(work)
+
+    def _begin(self, chunk: Chunk, rows: Index) -> tuple[Scorer, Piece]:
+        """The chunk's scorer, and a piece with all that its steps have in common."""
+        request = self.job.request
+        scorer = Scorer(chunk, request.metrics, self._habits)
+        self._habits, measured = scorer.habits, scorer.baselines()
+        if (broken := np.isnan(measured["clean_logprob"] + measured["corrupted_logprob"])).any():
+            self.audit.explain_overflow(chunk.cases[chunk.clean_run[broken.argmax()]])
+        self.audit.check_hooks(chunk, self.job.cells.size)
+        baselines = mean_of_draws(chunk, np.array([measured[name] for name in BASELINES])[..., None])[..., 0]
+        signatures = np.zeros((len(request.corruptions), len(rows)))
+        if request.checkpoint:
+            signatures = np.array([self.job.signatures(case) for case in chunk.cases]).T
+        return scorer, Piece(rows, np.arange(0), np.zeros(0), baselines, signatures, scorer.habits.is_ratio)
+
+    def _measure(self, scorer: Scorer, cells: Index) -> Values:
+        chunk, measured = scorer.chunk, self.method.measure(scorer, cells)
+        if self.audit.is_needed:
+            self.audit.exhibits.offer(scorer, self.job.cells, cells, measured)
+        if not np.isfinite(measured.values).all():
+            metric, _, sample, cell = np.argwhere(~np.isfinite(measured.values))[0]
+            raise PatchkitError(
+                f"{chunk.cases[chunk.clean_run[sample]].example.name}: the metric {list(scorer.metrics)[metric]} is "
+                f"NaN or infinite at {self.job.cells.name(cells[cell])}. If it divides by something near "
+                "zero, return Ratio(numerator, denominator); if the model overflows, load it in float32."
+            )
+        return mean_of_draws(chunk, measured.values)
+
+
+def mean_of_draws(chunk: Chunk, values: np.ndarray) -> np.ndarray:
+    """From [..., sample, cell] to [corruption, ..., example, cell]. Samples lie by example, then corruption."""
+    corruption = np.array([sample.corruption for sample in chunk.samples])
+    draws = runs_of(chunk.clean_run * (corruption.max() + 1) + corruption)
+    if len(draws.counts) < len(corruption):
+        values = draws.reduce(np.add, values * np.array([sample.weight for sample in chunk.samples])[:, None], axis=-2)
+    return np.moveaxis(values.reshape(*values.shape[:-2], len(chunk.cases), -1, values.shape[-1]), -2, 0)

@@ -1,0 +1,98 @@
+"""Setting the engine up for a model: its sites, its arithmetic, and which tiers are worth a try."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from patchkit.errors import PatchkitError
+from patchkit.jobs.request import Request
+from patchkit.models.hooks import attention_set_to, foreign_code, shadowed
+from patchkit.models.inspection import inspect_model
+from patchkit.models.loading import Model
+from patchkit.planning.ragged import Ids
+from patchkit.runtime.arithmetic import Arithmetic
+from patchkit.runtime.attention import takes_any_attention
+from patchkit.runtime.audit import logit_error
+from patchkit.runtime.budget import choose_budget
+from patchkit.runtime.chunk import Case
+from patchkit.runtime.engine import Engine
+from patchkit.runtime.forward import logits_of
+from patchkit.runtime.kernels import fused_kernels, product_kernels
+from patchkit.runtime.tiers import PLAIN, STREAM, TIERS, Tier
+from patchkit.runtime.unembedding import wide
+from patchkit.tasks.encoding import Encoded
+
+
+def first_engine(request: Request, model: Model, examples: Sequence[Encoded], stack: ExitStack) -> Engine:
+    foreign, arithmetic, is_plain = foreign_code(model), Arithmetic.of(model), request.engine == "plain"
+    products, fused = ({}, {}) if is_plain else (product_kernels(model), fused_kernels(model))
+    with shadowed(products):
+        sites = inspect_model(model, request.layout, witnesses(examples, whole=bool(foreign)))
+    # Autocast and TF32 are the model's, and are switched on again around its passes alone.
+    stack.enter_context(arithmetic.in_float32().switched_on())
+    budget = choose_budget(model, sites, request.max_tokens)
+    engine = Engine(model, sites, foreign, arithmetic, budget, products, fused, PLAIN if is_plain else STREAM)
+    if foreign:
+        prompt = witnesses(examples, whole=True)[0]
+        if not _agree(engine, last_logits(engine, prompt), last_logits(engine, prompt)):
+            raise PatchkitError(
+                "The model's output differs from run to run, so a patch's effect cannot be told from chance. Remove "
+                f"or seed the random hook; the model has code of yours at {', '.join(foreign[:3])}."
+            )
+    return engine
+
+
+def witnesses(examples: Sequence[Encoded], *, whole: bool) -> list[Ids]:
+    """Short inputs of several lengths, all from the task. A user's hook may count on seeing a whole prompt."""
+    by_length = {len(example.tokens): example for example in examples}
+    shortest = by_length[min(by_length)]
+    prompts = [by_length[length].tokens for length in sorted(by_length)] if whole else [shortest.tokens[:3]]
+    answered = shortest.tokens + shortest.answers[0]
+    return [*prompts, *(answered[: len(prompts[0]) + extra] for extra in (1, 2))]
+
+
+def last_logits(engine: Engine, prompt: Ids) -> Float[Tensor, "1 vocabulary"]:
+    """As the user would get them."""
+    with engine.arithmetic.in_effect():
+        return wide(logits_of(engine.model, input_ids=torch.tensor([prompt], device=engine.device))[:, -1])
+
+
+def _agree(engine: Engine, first: Tensor, second: Tensor, *, margin: int = 1) -> bool:
+    return logit_error(first, second)[1] <= margin * engine.arithmetic.tolerance
+
+
+def use_eager_attention(engine: Engine, examples: Sequence[Encoded], stack: ExitStack) -> None:
+    """Only eager attention has a pattern to patch."""
+    if engine.model.config.get_text_config()._attn_implementation == "eager":
+        return
+    prompt = witnesses(examples, whole=bool(engine.foreign))[0]
+    before = last_logits(engine, prompt)
+    stack.enter_context(attention_set_to(engine.model, "eager"))
+    if not _agree(engine, last_logits(engine, prompt), before, margin=10):
+        raise PatchkitError(
+            "Patterns need eager attention, under which this model gives other logits than it did. Upgrade "
+            'transformers, or load the model with attn_implementation="eager" if that is the one to study.'
+        )
+
+
+def tiers_to_try(engine: Engine, cases: Sequence[Case]) -> list[Tier]:
+    """Without those that are known not to fit, where the audit would be too late or could miss it."""
+    if engine.tier is PLAIN:
+        return [PLAIN]
+    streams = all(map(takes_any_attention, engine.sites.blocks))
+    pads = not _angles_switch(engine.model.config.get_text_config(), cases)
+    return [tier for tier in TIERS if (streams or not tier.tokens) and (pads or not tier.padding)]
+
+
+def _angles_switch(config: Any, cases: Sequence[Case]) -> bool:
+    """LongRoPE takes other angles for a whole pass once any of its sequences is past a length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return False
+    switch = rope.get("original_max_position_embeddings", 0)
+    # The filter runs one or two tokens past the answer.
+    return min(len(case.example.tokens) for case in cases) <= switch < max(case.length for case in cases) + 2

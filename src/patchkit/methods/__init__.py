@@ -1,0 +1,1 @@
+"""What to run for each way of measuring a cell."""

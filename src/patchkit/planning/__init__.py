@@ -1,0 +1,1 @@
+"""What a pass will hold, worked out in NumPy alone: no model, no tensors."""

@@ -1,0 +1,137 @@
+"""Packing strands into passes: as one stream of tokens, or as whole prompts in rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import numpy as np
+
+from patchkit.planning.answers import UNREAD
+from patchkit.planning.ragged import Index, Ragged, runs_of
+from patchkit.planning.taps import FROM_EMBEDDINGS
+from patchkit.planning.tree import PADDING, TokenTree
+
+# An attention row holds about as many tokens as it borrows keys, within these bounds.
+_ROW_TOKENS = 32, 256
+# How many gathered keys and padded queries weigh as much as a token that runs.
+_KEYS_PER_TOKEN, _QUERIES_PER_TOKEN = 8, 3
+_PADDING_SHARE = 8  # a pass of whole prompts pads up to an eighth of the budget
+
+
+@dataclass(frozen=True)
+class Strands:
+    """Strands to run. Each has the tokens of a strand in the tree, and computes those from `start` on."""
+
+    like: Index  # that strand
+    lender: Index  # the strand whose stored keys stand before `start`
+    start: Index
+    entry: Index  # a depth, or FROM_EMBEDDINGS
+    number: Index  # the caller's own, to tell which strands a pass has
+
+    def __getitem__(self, index: Index) -> "Strands":
+        return Strands(*(getattr(self, field.name)[index] for field in fields(self)))
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One call of the model. Tokens are numbered strand after strand, in the order in which they join."""
+
+    tree: TokenTree
+    strands: Strands
+    tokens: Ragged  # of each strand, with its padding
+    attention_row: Index | None  # of each strand in a stream; None where each strand is a row of the batch
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows = len(self.tokens.counts) if self.attention_row is None else 1
+        return rows, self.tokens.total // rows
+
+    @cached_property
+    def rank(self) -> Index:
+        """Each token's place in its strand."""
+        return self.strands.start[self.tokens.owner] + self.tokens.rank
+
+    @cached_property
+    def node(self) -> Index:
+        """Each token's node in the tree."""
+        like = self.strands.like[self.tokens.owner]
+        return np.where(self.rank < self.tree.nodes.counts[like], self.tree.node(like, self.rank), PADDING)
+
+    @cached_property
+    def reads(self) -> Index:
+        """The tokens at which the model is read."""
+        return np.flatnonzero(self.tree.read[self.node] != UNREAD)
+
+    @cached_property
+    def joins(self) -> dict[int, range]:
+        """The tokens that join at each depth; empty if all run through the whole model."""
+        entry, alike = self.strands.entry, runs_of(self.strands.entry)
+        bounds = zip(
+            entry[alike.starts], self.tokens.starts[alike.starts], self.tokens.stops[alike.stops - 1], strict=True
+        )
+        return {int(depth): range(first, stop) for depth, first, stop in bounds if depth != FROM_EMBEDDINGS}
+
+    def token(self, strand: Index, rank: Index) -> Index:
+        return self.tokens.starts[strand] + rank - self.strands.start[strand]
+
+
+def stream_passes(tree: TokenTree, strands: Strands, budget: int) -> Iterator[Pass]:
+    """Strands with one lender stay together, so that they share its keys. The order of lenders is kept."""
+    strands = strands[np.lexsort((strands.entry, strands.lender))]
+    lengths = tree.nodes.counts[strands.like] - strands.start
+    rows = _attention_rows(strands, lengths)
+    offset = np.cumsum(lengths) - lengths
+    width = offset + lengths - offset[rows.starts][rows.owner]  # of its row, up to and with each strand
+
+    def cost(chosen: slice) -> Index:
+        row_count = rows.owner[chosen] - rows.owner[chosen.start] + 1
+        widest, borrowed = np.maximum.accumulate(width[chosen]), np.maximum.accumulate(strands.start[chosen])
+        padded = np.maximum(
+            row_count * (borrowed + widest) // _KEYS_PER_TOKEN, row_count * widest // _QUERIES_PER_TOKEN
+        )
+        return np.maximum(np.cumsum(lengths[chosen]), padded)
+
+    for chosen in _cut(lengths, cost, budget):
+        chosen = chosen[np.argsort(strands.entry[chosen], kind="stable")]
+        yield Pass(tree, strands[chosen], Ragged(lengths[chosen]), rows.owner[chosen])
+
+
+def row_passes(tree: TokenTree, strands: Strands, budget: int, *, padding: bool) -> Iterator[Pass]:
+    """Whole strands, longest first, padded on the right. A budget of 0 gives each a pass of its own."""
+    strands = strands[np.lexsort((strands.entry, -tree.nodes.counts[strands.like]))]
+    lengths = tree.nodes.counts[strands.like]
+
+    def cost(chosen: slice) -> Index:
+        padded = lengths[chosen.start] * np.arange(1, len(lengths[chosen]) + 1)
+        waste = padded - np.cumsum(lengths[chosen])
+        return np.where(waste > padding * budget // _PADDING_SHARE, budget + 1, padded)
+
+    for chosen in _cut(lengths, cost, budget):
+        width = lengths[chosen[0]]
+        chosen = chosen[np.argsort(strands.entry[chosen], kind="stable")]
+        yield Pass(tree, strands[chosen], Ragged(np.full(len(chosen), width)), None)
+
+
+def _attention_rows(strands: Strands, lengths: Index) -> Ragged:
+    """Split each lender's strands into rows of about equal width."""
+    lenders = runs_of(strands.lender)
+    total = lenders.reduce(np.add, lengths)
+    wanted = np.clip(lenders.reduce(np.maximum, strands.start), *_ROW_TOKENS)
+    row_count = -(-total // wanted)
+    offset = np.cumsum(lengths) - lengths
+    offset -= offset[lenders.starts][lenders.owner]
+    row_in_lender = offset * row_count[lenders.owner] // total[lenders.owner]
+    return runs_of(Ragged(row_count).starts[lenders.owner] + row_in_lender)
+
+
+def _cut(lengths: Index, cost: Callable[[slice], Index], budget: int) -> Iterator[Index]:
+    """Neighbouring strands in pieces of about one size. `cost` gives that of the first 1, 2, ... of a slice."""
+    done, left = 0, int(lengths.sum())
+    while done < len(lengths):
+        candidates = slice(done, done + max(budget, 1))
+        fitting = np.searchsorted(cost(candidates), budget, side="right")
+        even_share = left / -(-left // max(budget, 1))
+        enough = np.searchsorted(np.cumsum(lengths[candidates]), even_share) + 1
+        chosen = np.arange(done, done + max(min(int(fitting), int(enough)), 1))
+        yield chosen
+        done, left = done + len(chosen), left - int(lengths[chosen].sum())

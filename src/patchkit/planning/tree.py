@@ -1,0 +1,112 @@
+"""The tokens of a chunk's clean and corrupted runs, as a tree in which shared tokens stand once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from patchkit.planning.answers import UNREAD, Answers
+from patchkit.planning.ragged import Ids, Index, Ragged
+
+PADDING = -1  # the node that fills rows; every table of nodes ends with it
+
+
+@dataclass(frozen=True)
+class TokenTree:
+    """A run is an example under one input: the clean runs come first, then one for each corrupted sample.
+
+    A run has one or more strands, each the prompt and some continuations. A strand's nodes are its tokens in
+    depth-first order. It computes those from `start` on, and borrows the earlier ones from another strand.
+    A computed node has a slot in the store; a borrowed one has its lender's. Slot 0 is for padding.
+    """
+
+    run_example: Index
+    strands: Ragged  # of each run
+    reads: Ragged  # of each run
+    clean: Index  # for each strand, the same strand of its example's clean run
+    prompt_length: Index  # of each strand
+    start: Index  # of each strand
+    nodes: Ragged  # of each strand
+    token: Index  # of each node, as are the rest
+    position: Index
+    descendants: Index
+    read: Index  # which of its run's reads the node is, or UNREAD
+    slot: Index
+
+    @property
+    def slot_count(self) -> int:
+        return int(self.slot.max()) + 1
+
+    @property
+    def width(self) -> int:
+        """One more than the highest position."""
+        return int(self.position.max()) + 1
+
+    def node(self, strand: Index, rank: Index) -> Index:
+        return self.nodes.starts[strand] + rank
+
+    def nodes_at(self, run: Index, position: Index) -> tuple[Index, Index]:
+        """The nodes at these prompt positions, one in each strand of the run, and which position each is for."""
+        which, strand = self.strands.items(run)
+        return self.node(strand, position[which]), which
+
+
+def grow_tree(
+    prompts: Sequence[Ids], sample_example: Index, first_change: Index, answers: Answers, *, share: bool
+) -> TokenTree:
+    """`prompts` has the clean ones, then the samples'. With `share`, a prefix that two runs have is computed once."""
+    examples = len(answers.reads)
+    run_example = np.concatenate([np.arange(examples), sample_example])
+    prompt_tokens, prompt_ids = Ragged.flatten(prompts)
+    strands = Ragged(answers.strands.counts[run_example])
+    strand_run, shape = answers.strands.items(run_example)  # a strand's shape is its part of the answer tree
+    last = prompt_tokens.counts[strand_run] - 1
+    nodes = Ragged(last + answers.nodes.counts[shape])
+
+    strand, rank = nodes.owner, nodes.rank
+    past_last = rank - last[strand]
+    in_answers = answers.nodes.starts[shape][strand] + np.maximum(past_last, 0)
+    in_prompts = prompt_tokens.starts[strand_run][strand] + np.minimum(rank, last[strand])
+    token = np.where(past_last > 0, answers.node_token[in_answers], prompt_ids[in_prompts])
+    position = np.where(past_last > 0, last[strand] + answers.node_depth[in_answers], rank)
+    descendants = answers.node_descendants[in_answers] + np.maximum(-past_last, 0)
+    read = np.where(past_last >= 0, answers.node_read[in_answers], UNREAD)
+
+    clean = strands.starts[run_example[strand_run]] + strands.rank
+    start, lender = np.zeros_like(clean), clean.copy()
+    if share:  # then each run is one strand
+        lender[1:examples] -= 1  # a clean run borrows from the one before it
+        start = np.concatenate([_shared_openings(prompt_tokens, prompt_ids, examples), first_change])
+        start = np.minimum(start, last)  # the last token is read, and so is a run's own
+    return TokenTree(
+        run_example=run_example,
+        strands=strands,
+        reads=Ragged(answers.reads[run_example]),
+        clean=clean,
+        prompt_length=last + 1,
+        start=start,
+        nodes=nodes,
+        token=np.append(token, 0),
+        position=np.append(position, 0),
+        descendants=np.append(descendants, 0),
+        read=np.append(read, UNREAD),
+        slot=np.append(_slots(nodes, start, lender), 0),
+    )
+
+
+def _shared_openings(prompts: Ragged, ids: Index, examples: int) -> Index:
+    """How many tokens each clean prompt begins with that the one before it begins with too."""
+    clean = Ragged(prompts.counts[:examples])
+    example, position = clean.owner, clean.rank
+    previous = np.maximum(example - 1, 0)
+    comparable = (example > 0) & (position < clean.counts[previous])
+    same = comparable & (ids[: clean.total] == ids[np.where(comparable, clean.starts[previous] + position, 0)])
+    return clean.least(np.where(same, clean.counts[example], position))
+
+
+def _slots(nodes: Ragged, start: Index, lender: Index) -> Index:
+    own = nodes.rank >= start[nodes.owner]
+    origin = np.where(own, np.arange(nodes.total), nodes.starts[lender][nodes.owner] + nodes.rank)
+    while not own[origin].all():  # a lender may have borrowed the node itself
+        origin = origin[origin]
+    return np.cumsum(own)[origin]

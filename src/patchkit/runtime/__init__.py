@@ -1,0 +1,1 @@
+"""Running planned passes on a model, and reading what it says."""

@@ -1,0 +1,176 @@
+"""Checking the fast engine on the sweep's own cells, against whole prompts through the whole model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from patchkit.errors import PatchkitError
+from patchkit.metrics import Metric
+from patchkit.models.hooks import hooked
+from patchkit.planning.answers import finest_reads
+from patchkit.planning.ragged import Index, Ragged, evenly
+from patchkit.runtime.chunk import Case, Chunk, Needs, chunks, run_chunk
+from patchkit.runtime.device import download, take
+from patchkit.runtime.engine import Engine, Outputs
+from patchkit.runtime.exhibits import Exhibit, Exhibits
+from patchkit.runtime.method import Estimates, Method
+from patchkit.runtime.tiers import PLAIN, UnfitError
+
+_ROUNDING_MARGIN = 4  # an error may be this many times what one step of rounding does to the reference
+
+
+class _Testimony(NamedTuple):
+    """What an engine says of some exhibits, in an order that all engines share."""
+
+    logits: Float[Tensor, "read vocabulary"]
+    estimates: list[Estimates]
+
+
+@dataclass
+class Audit:
+    """Every check raises `UnfitError` if the engine's tier does not give the reference's numbers."""
+
+    engine: Engine
+    method: Method | None = None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    exhibits: Exhibits = field(default_factory=Exhibits)
+    error: float = 0.0  # the largest that was seen, in logits
+
+    @property
+    def is_needed(self) -> bool:
+        return self.engine.tier is not PLAIN
+
+    def run(self) -> None:
+        """Rerun the exhibits that have been collected."""
+        if exhibits := self.exhibits.distinct():
+            self.check(exhibits)
+        self.exhibits = Exhibits()
+
+    def check(self, exhibits: Sequence[Exhibit]) -> None:
+        if not self.is_needed:
+            return
+        cases: dict[int, list[Exhibit]] = {}
+        for exhibit in exhibits:
+            cases.setdefault(exhibit.case.example.index, []).append(exhibit)
+        reference = self.engine.reference
+        cells = np.array([exhibit.cell for exhibit in exhibits if exhibit.cell is not None])
+        needs = self.method.needs(reference, cells) if self.method and len(cells) else Needs()
+        for group in chunks(reference, map(_merged, cases.values()), needs, len(cases)):
+            chosen = [exhibit for case in group for exhibit in cases[case.example.index]]
+            self._check_group(group, needs, chosen)
+
+    def _check_group(self, cases: list[Case], needs: Needs, exhibits: list[Exhibit]) -> None:
+        found, expected = _testimony(self.engine, exhibits), self._rerun(cases, needs, exhibits)
+        error, share = _disagreement(found, expected)
+        if not share <= self.engine.arithmetic.tolerance:
+            # Some models magnify rounding. Move every embedding by one step, and see what that does.
+            with hooked(self.engine.model.get_input_embeddings(), "output", self._jitter):
+                _, rounding = _disagreement(self._rerun(cases, needs, exhibits), expected)
+            if not share <= _ROUNDING_MARGIN * rounding:
+                raise UnfitError(f"It is off by {share:.2g} of the spread, on {cases[0].example.name} or another.")
+        self.error = max(self.error, error)
+
+    def _jitter(self, embeddings: Tensor) -> Tensor:
+        signs = torch.arange(embeddings.shape[-1], device=embeddings.device).sin().sign().to(embeddings.dtype)
+        return embeddings + embeddings * (signs * self.engine.arithmetic.epsilon)
+
+    def _rerun(self, cases: list[Case], needs: Needs, exhibits: list[Exhibit]) -> _Testimony:
+        chunk = run_chunk(self.engine.reference, cases, needs)
+        run_of = {id(sample): run for sample, run in zip(chunk.samples, chunk.corrupted_run, strict=True)}
+        example_of = {case.example.index: number for number, case in enumerate(cases)}
+        replayed = []
+        for exhibit in exhibits:
+            runs = [example_of[exhibit.case.example.index], *(run_of[id(sample)] for sample in exhibit.case.samples)]
+            replayed.append(exhibit._replace(runs=[chunk.outputs[chunk.tree.reads.span(run)] for run in runs]))
+        if patched := [number for number, exhibit in enumerate(exhibits) if exhibit.cell is not None]:
+            assert self.method is not None
+            sample = np.array([run_of[id(exhibits[number].case.samples[0])] - len(cases) for number in patched])
+            cell = np.array([exhibits[number].cell for number in patched])
+            for number, evidence in zip(patched, self.method.replay(chunk, self.metrics, sample, cell), strict=True):
+                replayed[number] = replayed[number]._replace(evidence=evidence)
+        return _testimony(chunk.engine, replayed)
+
+    def check_hooks(self, chunk: Chunk, cells: int) -> None:
+        """A user's code can single out any example or token, so a few cells do not speak for the rest."""
+        if not (self.engine.foreign and self.is_needed):
+            return
+        self._check_echo(chunk, min(self.engine.budget.tokens, cells * chunk.tree.nodes.total))
+        for number in range(len(chunk.cases)):
+            samples = range(len(chunk.samples))[chunk.samples_of.span(number)]
+            first_draws = {chunk.samples[sample].corruption: sample for sample in reversed(samples)}
+            self.check([Exhibit.of(chunk, number, list(first_draws.values()))])
+
+    def _check_echo(self, chunk: Chunk, tokens: int) -> None:
+        """Fill a pass with unpatched copies of one run, some of which join at each entry. All must agree with it."""
+        tree, entries = chunk.tree, chunk.needs.entries
+        copied = np.arange(tree.strands.counts[0])
+        length = (tree.nodes.counts[copied] - (tree.prompt_length[copied] - 1) * self.engine.tier.tokens).sum()
+        entry = np.array([*entries, *[entries[0]] * max(tokens // length - len(entries), 0)])
+        copy, like = tree.strands.items(np.zeros_like(entry))
+        reads = Ragged(np.full_like(entry, tree.reads.counts[0]))
+        strands = chunk.reruns(like, tree.prompt_length[like] - 1, entry[copy])
+        outputs = chunk.run(strands, reads.starts[copy], lambda work: chunk.order(work, []))
+        expected = self.engine.logits(chunk.outputs[tree.reads.span(0)])
+        tile_rows = self.engine.budget.logits // (4 * self.engine.sites.vocabulary)
+        for rows in evenly(np.arange(reads.total), tile_rows):
+            found = _Testimony(self.engine.logits(take(outputs, rows)), [])
+            _, share = _disagreement(found, _Testimony(take(expected, reads.rank[rows]), []))
+            if not share <= _ROUNDING_MARGIN * self.engine.arithmetic.tolerance:
+                raise UnfitError("A token's output depends on where in a pass it stands.")
+
+    def explain_overflow(self, case: Case) -> None:
+        """For an example that gave NaN: raises the refusal if that is the model's doing."""
+        chunk = run_chunk(replace(self.engine, tier=PLAIN), [case], Needs())
+        (broken,) = download([(chunk.outputs.isnan() | chunk.outputs.isposinf()).any(1).float()])
+        if not broken.any() and self.is_needed:
+            raise UnfitError(f"It gives NaN on {case.example.name}.")
+        run = "corrupted" if chunk.tree.reads.owner[broken.argmax()] else "clean"
+        raise PatchkitError(
+            f"{case.example.name}: the model gives NaN or infinity in the {run} run, in "
+            f"{self.engine.arithmetic.name}. Load it in float32 or bfloat16, or weaken the corruption."
+        )
+
+
+def _merged(exhibits: list[Exhibit]) -> Case:
+    """One example with the samples of all its exhibits, each once."""
+    samples = {id(sample): sample for exhibit in exhibits for sample in exhibit.case.samples}
+    return exhibits[0].case._replace(samples=list(samples.values()))
+
+
+def _testimony(engine: Engine, exhibits: Sequence[Exhibit]) -> _Testimony:
+    def outputs(exhibit: Exhibit) -> Iterator[Outputs]:
+        yield from exhibit.runs
+        if isinstance(exhibit.evidence, Tensor):
+            yield exhibit.evidence
+
+    runs = [(exhibit.case, run) for exhibit in exhibits for run in outputs(exhibit)]
+    first_read = Ragged(np.array([len(run) for _, run in runs])).starts
+    rows: list[Index] = [
+        first + finest_reads(case.answers, case.foils, engine.tier.forks)
+        for first, (case, _) in zip(first_read, runs, strict=True)
+    ]
+    logits = take(engine.logits(torch.cat([run for _, run in runs])), np.concatenate(rows))
+    return _Testimony(logits, [exhibit.evidence for exhibit in exhibits if isinstance(exhibit.evidence, Estimates)])
+
+
+def _disagreement(found: _Testimony, expected: _Testimony) -> tuple[float, float]:
+    """In logits, and as a share that the arithmetic's tolerance applies to."""
+    error, share = logit_error(found.logits, expected.logits)
+    for ours, theirs in zip(found.estimates, expected.estimates, strict=True):
+        relative = np.abs(ours.values - theirs.values).max(1) / np.maximum(theirs.scale, 1e-300)
+        share = np.maximum(share, relative.max() / 5)  # a gradient has been through the model twice
+    return error, share
+
+
+def logit_error(found: Float[Tensor, "read token"], expected: Float[Tensor, "read token"]) -> tuple[float, float]:
+    """The root mean square error of the worst read: in logits, and as a share of their spread."""
+    expected = expected.to(found)
+    # Models mask tokens with minus infinity, and a shift of all logits changes no probability.
+    gap, expected = (values.where(expected.isfinite(), 0) for values in (found - expected, expected))
+    error, spread = download([gap.std(1), expected.std(1)])
+    return float(error.max()), float((error / np.maximum(spread, 1e-6)).max())

@@ -1,0 +1,130 @@
+"""A model, and one tier's way of running strands on it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from patchkit.models.hooks import shadowed
+from patchkit.models.inspection import input_device
+from patchkit.models.loading import Model
+from patchkit.models.sites import Sites
+from patchkit.planning.passes import Pass, Strands, row_passes, stream_passes
+from patchkit.planning.taps import FROM_EMBEDDINGS, Entry, Tap
+from patchkit.planning.tree import TokenTree
+from patchkit.runtime.arithmetic import Arithmetic
+from patchkit.runtime.budget import Budget, out_of_memory
+from patchkit.runtime.forward import Forward, Order
+from patchkit.runtime.kernels import Replacements
+from patchkit.runtime.store import Store
+from patchkit.runtime.tiers import BATCHES, PADDED, PLAIN, Tier, UnfitError
+from patchkit.runtime.unembedding import Unembedding, wide
+
+Outputs = Float[Tensor, "read feature"]  # what the unembedding is given; or the logits, if the tier reads those
+
+
+@dataclass(frozen=True)
+class Engine:
+    model: Model
+    sites: Sites
+    foreign: list[str]  # where the model carries code that is not a known library's
+    arithmetic: Arithmetic
+    budget: Budget
+    product_kernels: Replacements
+    fused_kernels: Replacements
+    tier: Tier
+
+    @property
+    def reference(self) -> "Engine":
+        """The engine that this one is audited against: whole prompts through the whole model."""
+        tier = PLAIN if self.foreign or not self.tier.padding else PADDED
+        return replace(self, tier=tier, fused_kernels={})
+
+    @cached_property
+    def device(self) -> torch.device:
+        return input_device(self.model)
+
+    @property
+    def reads_logits(self) -> bool:
+        return self.tier in (BATCHES, PLAIN)
+
+    @property
+    def _trims_blocks(self) -> bool:
+        """Whether parts of a block may be left out, which needs it to be what it seems."""
+        return self.tier.layers and not self.foreign
+
+    @cached_property
+    def unembedding(self) -> Unembedding:
+        return Unembedding(self.model, self.sites, self.arithmetic.in_float32(), bool(self.foreign))
+
+    @property
+    def unembeds_tokens(self) -> bool:
+        return not self.reads_logits and self.unembedding.takes_tokens
+
+    @property
+    def shortcuts(self) -> list[str]:
+        tier = self.tier
+        used = {
+            "kernels": bool(self.product_kernels or self.fused_kernels),
+            "batch": tier.batch,
+            "padding": tier.padding,
+            "unchanged": tier.layers,
+            "layers": tier.layers,
+            "first_block": self._trims_blocks and self.sites.residual_scale is not None,
+            "tokens": tier.tokens,
+            "last_mlp": self._trims_blocks,
+            "unembedding": self.unembeds_tokens,
+        }
+        return [name for name in used if used[name]]
+
+    def depth_for(self, tap: Tap) -> int:
+        """Where a token joins that is first patched at `tap`."""
+        if not self.tier.layers:
+            return FROM_EMBEDDINGS
+        entry = Entry.latest_for(tap)
+        if tap.site == "mlp_out" and not (self._trims_blocks and self.sites.residual_scale is not None):
+            entry = Entry(tap.layer)
+        return min(entry, Entry(self.first_lending_layer)).depth
+
+    @cached_property
+    def first_lending_layer(self) -> int:
+        """The first whose keys later layers reuse, as in Gemma 4. It must see every token."""
+        blocks = self.sites.blocks
+        lends = (any(vars(module).get("store_full_length_kv") for module in block.children()) for block in blocks)
+        return next((layer for layer, found in enumerate(lends) if found), len(blocks))
+
+    def passes(self, tree: TokenTree, strands: Strands, *, share: int = 1) -> Iterator[Pass]:
+        """Passes that each take up to one `share`-th of the budget."""
+        tokens = max(self.budget.tokens // share, 1)
+        if self.tier.tokens:
+            return stream_passes(tree, strands, tokens)
+        if self.reads_logits:  # at every position, as the model gives them
+            tokens = min(tokens, 8 * self.budget.logits // (4 * self.sites.vocabulary))
+        return row_passes(tree, strands, tokens * self.tier.batch, padding=self.tier.padding)
+
+    def run(self, order: Order, store: Store) -> Outputs | None:
+        forward = Forward(self.model, self.sites, order, store)
+        kernels = {**self.product_kernels, **self.fused_kernels}
+        if self.reads_logits and self.arithmetic.is_reduced:
+            kernels[self.unembedding.head] = self.unembedding.in_float32
+        with self._tried(), self.arithmetic.in_effect(), shadowed(kernels):
+            return forward.run(reads_logits=self.reads_logits, trims_last_mlp=self._trims_blocks)
+
+    def logits(self, outputs: Outputs, tokens: Int[Tensor, " token"] | None = None) -> Float[Tensor, "read token"]:
+        if self.reads_logits:
+            return wide(outputs)
+        with self._tried():
+            return self.unembedding(outputs, tokens)
+
+    @contextmanager
+    def _tried(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a model or a hook may reject a shortcut in any way
+            if self.tier is PLAIN or out_of_memory(error):
+                raise
+            raise UnfitError(f"{type(error).__name__}: {error}") from error

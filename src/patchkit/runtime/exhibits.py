@@ -1,0 +1,86 @@
+"""Choosing, while a sweep runs, the few results that the audit will rerun."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from patchkit.planning.cells import Cells
+from patchkit.planning.ragged import Index
+from patchkit.planning.taps import Entry
+from patchkit.runtime.chunk import Case, Chunk
+from patchkit.runtime.engine import Outputs
+from patchkit.runtime.method import Evidence, Measurement
+from patchkit.runtime.scoring import Scorer
+
+
+class Exhibit(NamedTuple):
+    """What the fast engine found for one example, and perhaps for one cell on its one sample."""
+
+    case: Case  # with the samples that the exhibit is about
+    runs: list[Outputs]  # the clean one, then the samples'
+    cell: int | None = None
+    evidence: Evidence = None
+
+    @staticmethod
+    def of(chunk: Chunk, example: int, samples: Sequence[int] = ()) -> "Exhibit":
+        runs = [example, *chunk.corrupted_run[list(samples)]]
+        case = chunk.cases[example]._replace(samples=[chunk.samples[sample] for sample in samples])
+        return Exhibit(case, [chunk.outputs[chunk.tree.reads.span(run)].clone() for run in runs])
+
+
+class Exhibits:
+    """For each role, such as "an early layer on the longest example", the result that has fitted it best."""
+
+    def __init__(self) -> None:
+        self._best: dict[Hashable, tuple[tuple[float, ...], Exhibit]] = {}
+
+    def offer(self, scorer: Scorer, grid: Cells, cells: Index, measured: Measurement) -> None:
+        chunk = scorer.chunk
+        size = np.nan_to_num(np.abs(measured.values[0, 0] - scorer.unpatched[0, 0, :, None]))
+        for role, criteria in _roles(chunk, grid, cells, size):
+            merits = [measured.ran, *criteria, size]
+            sample, cell = _best_place(merits)
+            merit = tuple(float(np.broadcast_to(values, size.shape)[sample, cell]) for values in merits)
+            if role not in self._best or merit > self._best[role][0]:
+                exhibit, evidence = (
+                    Exhibit.of(chunk, chunk.clean_run[sample], [sample]),
+                    measured.evidence(sample, cell),
+                )
+                unpatched = exhibit.runs[int(chunk.base_run[sample] == chunk.corrupted_run[sample])]
+                self._best[role] = (
+                    merit,
+                    exhibit._replace(cell=cells[cell], evidence=unpatched if evidence is None else evidence),
+                )
+
+    def distinct(self) -> list[Exhibit]:
+        distinct = {(id(exhibit.case.samples[0]), exhibit.cell): exhibit for _, exhibit in self._best.values()}
+        return list(distinct.values())
+
+
+def _roles(chunk: Chunk, grid: Cells, cells: Index, size: np.ndarray) -> Iterator[tuple[Hashable, list[np.ndarray]]]:
+    """Each role with its criteria, the weightiest first, as arrays that broadcast to [sample, cell]."""
+    length = np.array([case.length for case in chunk.cases])[chunk.clean_run, None]
+    forks = chunk.answers.reads[chunk.clean_run, None]
+    corruption = np.array([sample.corruption for sample in chunk.samples])[:, None]
+    depth = grid.entries(lambda tap: Entry.latest_for(tap).depth)[cells]
+    site = np.array([tap.site for tap in grid.taps])[grid.tap[grid.members.starts[cells]]]
+    # Ties go to the sample with the largest effect, so that roles share their clean and corrupted runs.
+    peak = size.max(1, keepdims=True)
+    for extreme, example in ("longest", length), ("shortest", -length):
+        yield (extreme, "early"), [example, -depth, peak]
+        yield (extreme, "late"), [example, depth, peak]
+    yield "most forks", [forks, length, -depth, peak]
+    for number in np.unique(corruption).tolist():
+        yield ("largest under", number), [corruption == number]
+    for name in np.unique(site).tolist():
+        yield ("largest at", name), [site == name]
+
+
+def _best_place(merits: list[np.ndarray]) -> tuple[int, int]:
+    best = np.ones(merits[0].shape, dtype=bool)
+    for values in merits:
+        spread = np.broadcast_to(values, best.shape)
+        best &= spread == spread[best].max()
+    sample, cell = np.unravel_index(best.argmax(), best.shape)
+    return int(sample), int(cell)

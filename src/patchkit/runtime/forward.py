@@ -1,0 +1,211 @@
+"""One pass through the model's own forward, with edits at taps and tokens that join at their layer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from patchkit.errors import PatchkitError
+from patchkit.models.hooks import first, hooked, shadowed, with_first
+from patchkit.models.inspection import input_device
+from patchkit.models.loading import Model
+from patchkit.models.sites import Activation, Sites
+from patchkit.planning.attention_rows import attention_rows
+from patchkit.planning.edits import Edit, Kept, Source
+from patchkit.planning.passes import Pass
+from patchkit.planning.taps import EMBEDDINGS, Entry, Tap
+from patchkit.runtime import attention, store
+from patchkit.runtime.attention import StreamAttention
+from patchkit.runtime.device import Indices
+from patchkit.runtime.store import Editor, Store
+from patchkit.runtime.tiers import UnfitError
+
+Stream = Float[Tensor, "row position width"]
+
+
+@dataclass(frozen=True)
+class Order:
+    """Everything about a pass that is settled before it runs."""
+
+    work: Pass
+    edits: Sequence[Edit]
+    kept: Kept  # where the joining tokens' streams are stored
+    keeps_keys: bool = False  # the pass is of clean and corrupted runs, whose keys later passes borrow
+    held_layers: range = range(0)  # where the edits overwrite every head, so that attention need not run
+    stop_at: Tap | None = None  # end the pass there, and read nothing
+
+
+class _Finished(Exception):
+    """Leaves the model's forward early."""
+
+
+def _finish(_: Tensor) -> Tensor:
+    raise _Finished
+
+
+class Forward:
+    """The shadows and hooks of one pass."""
+
+    def __init__(self, model: Model, sites: Sites, order: Order, stored: Store) -> None:
+        self.model, self.sites, self.order, self.stored = model, sites, order, stored
+        work, tree = order.work, order.work.tree
+        self.work = work
+        self.ids, self.positions = tree.token[work.node], tree.position[work.node]
+        self.stream_rows = order.kept.row[work.node]
+        arrays = [self.ids, self.positions, self.stream_rows, work.reads, *store.arrays_of(order.edits)]
+        rows = None if work.attention_row is None else attention_rows(work, computes_lenders=order.keeps_keys)
+        slots = tree.slot[work.node] if order.keeps_keys else None
+        self.indices = Indices(arrays if rows is None else [*arrays, slots, *attention.arrays_of(rows)])
+        self.editor = Editor(order.edits, stored, self.indices)
+        self.pattern_width = tree.width
+        keys = Source("keys", tree.slot_count)
+        self.attention = rows and StreamAttention(rows, keys, slots, self.indices, self.editor, self.pattern_width)
+        self.joined = 0 if work.joins else work.tokens.total  # how many tokens are running
+        self.hooked_in: dict[int, set[Tap]] = {}  # by layer
+        self.unreached: set[Tap] = set()
+        self.output: Tensor | None = None
+
+    def run(self, *, reads_logits: bool, trims_last_mlp: bool) -> Float[Tensor, "read feature"] | None:
+        """The logits at the reads, or else what the unembedding would be given there."""
+        shadows: dict[nn.Module, Callable[..., Any]] = {
+            block: partial(self._block, layer) for layer, block in enumerate(self.sites.blocks)
+        }
+        if not reads_logits:
+            shadows[self.model.get_output_embeddings()] = self._read
+        inside_last_mlp = Tap("neuron", len(self.sites.blocks) - 1) in self.editor.at
+        if trims_last_mlp and self.sites.mlp is not None and not inside_last_mlp:
+            shadows[self.sites.mlp] = self._last_mlp
+        with shadowed(shadows), ExitStack() as stack, suppress(_Finished):
+            self._hook(stack)
+            device = input_device(self.model)
+            inputs = {"input_ids": self.indices(self.ids, device).view(self.work.shape)}
+            if self.attention:
+                stack.enter_context(self.attention.installed(self.model))
+                inputs["position_ids"] = self.indices(self.positions, device)[None]
+            self.output = self._at_reads(logits_of(self.model, **inputs))
+        if self.unreached:
+            site, layer = min(self.unreached)
+            raise PatchkitError(
+                f"The model's forward never reached the site {site!r} of layer {layer}, so it cannot be "
+                "patched. A fused or replaced module may bypass it. Choose another site, or load the model "
+                "without such kernels."
+            )
+        return self.output
+
+    def _hook(self, stack: ExitStack) -> None:
+        """The hooks come after the user's own, as bare hooks would."""
+        entries = (Entry.at(depth) for depth in self.work.joins)
+        after_blocks = {entry.layer for entry in entries if entry.after}
+        for tap in self.editor.at:
+            place = self.sites.places[tap]
+            if tap.site == "resid_post":
+                after_blocks.add(tap.layer)
+            elif place.side != "block" and not (place.side == "pattern" and self.attention):
+                stack.enter_context(hooked(place.module, place.side, partial(self._edit, tap)))
+                self.hooked_in.setdefault(-1 if tap == EMBEDDINGS else tap.layer, set()).add(tap)
+        if self.order.stop_at is not None:
+            place = self.sites.places[self.order.stop_at]
+            stack.enter_context(hooked(place.module, place.side, _finish))
+        for layer in after_blocks:
+            stack.enter_context(hooked(self.sites.blocks[layer], "output", partial(self._enter, Entry(layer, True))))
+
+    def _block(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stream = self._enter(Entry(layer), args[0] if args else kwargs.pop("hidden_states"))
+        if not self.joined:
+            return skipped(self.sites, layer, stream)
+        if self.joined < self.work.tokens.total:
+            args, kwargs = self._cut(args), {name: self._cut(value, name) for name, value in kwargs.items()}
+        self.unreached |= self.hooked_in.get(layer, set())
+        if not self.attention:
+            return original(stream, *args[1:], **kwargs)
+        self.attention.layer, self.attention.calls, self.attention.is_held = layer, 0, layer in self.order.held_layers
+        output = original(stream, *args[1:], **kwargs)
+        if not self.attention.calls:
+            raise UnfitError(f"Layer {layer} mixes tokens without the attention function.")
+        return output
+
+    def _cut(self, argument: Any, name: str = "") -> Any:
+        """A block's argument, such as rotary angles or a mask, for the tokens that have joined."""
+        if type(argument) is tuple:
+            return tuple(map(self._cut, argument))
+        if not isinstance(argument, Tensor):
+            return argument
+        rows, width = self.work.shape
+        if self.attention:
+            axis = next((axis for axis, size in enumerate(argument.shape[:3]) if size == width), None)
+            return argument if axis is None else argument.narrow(axis, 0, self.joined)
+        # BLOOM and Falcon fold the heads into the rows of ALiBi.
+        by_row = (
+            argument.shape[:2] == (rows, width) or (argument.ndim == 4 and len(argument) == rows) or name == "alibi"
+        )
+        return argument[: len(argument) // rows * (self.joined // width)] if by_row else argument
+
+    def _enter(self, entry: Entry, stream: Stream) -> Stream:
+        """Let the tokens of this entry join the stream, and edit it."""
+        if (tokens := self.work.joins.get(entry.depth)) is not None:
+            joining = self._stored_stream(entry, tokens)
+            joining = joining.view(-1, len(tokens) if self.attention else self.work.shape[1], joining.shape[-1])
+            axis = 1 if self.attention else 0
+            stream = torch.cat([stream.to(joining.device), joining], axis) if self.joined else joining
+            self.joined = tokens.stop
+        return self._edit(entry.stream, stream) if self.joined and entry.stream in self.editor.at else stream
+
+    def _stored_stream(self, entry: Entry, tokens: range) -> Activation:
+        def stored(tap: Tap) -> Activation:
+            table = self.stored[self.order.kept.source, tap]
+            return table.index_select(0, self.indices(self.stream_rows, table.device)[tokens.start : tokens.stop])
+
+        stream, mlp = stored(entry.stream), Tap("mlp_out", entry.layer)
+        if entry.after and mlp in self.editor.at and self.sites.residual_scale is not None:
+            before = stored(mlp)
+            change = self.editor.apply(mlp, before, tokens.start) - before
+            stream.add_(change.to(stream.device), alpha=self.sites.residual_scale)
+        return stream
+
+    def _edit(self, tap: Tap, raw: Tensor) -> Tensor:
+        self.unreached.discard(tap)
+        place = self.sites.places[tap]
+        activation = place.read(raw)
+        features = activation.shape[-1]
+        if tap.site == "pattern":  # stored with a column for every position of the chunk
+            activation = nn.functional.pad(activation, (0, self.pattern_width - features))
+        edited = self.editor.apply(tap, activation)
+        if edited is activation:
+            return raw
+        return place.write(raw, edited[..., :features] if tap.site == "pattern" else edited)
+
+    def _last_mlp(self, original: Callable[[Tensor], Any], stream: Stream) -> Any:
+        """Nothing comes after the last MLP but the reads, so it runs only there."""
+        flat, present = stream.flatten(0, 1), int(np.searchsorted(self.work.reads, self.joined))
+        if present in (0, len(flat)):
+            return original(stream)
+        reads = self.indices(self.work.reads, stream.device)[:present]
+        output = original(flat.index_select(0, reads)[None])
+        values = first(output).view(present, -1)
+        filled = values.new_zeros(len(flat), values.shape[-1]).index_copy_(0, reads, values)
+        return with_first(output, filled.unflatten(0, stream.shape[:2]))
+
+    def _at_reads(self, values: Float[Tensor, "row position feature"]) -> Float[Tensor, "read feature"]:
+        if values.shape[:2] != self.work.shape:
+            raise PatchkitError("The model does not give one set of logits for each token, so it cannot be read.")
+        return values.flatten(0, 1).index_select(0, self.indices(self.work.reads, values.device))
+
+    def _read(self, _: Any, stream: Stream) -> None:
+        self.output = self._at_reads(stream)
+        raise _Finished
+
+
+def logits_of(model: Model, **inputs: Tensor) -> Float[Tensor, "row position vocabulary"]:
+    return model(**inputs, use_cache=False, return_dict=True).logits
+
+
+def skipped(sites: Sites, layer: int, stream: Stream) -> Any:
+    """What a block returns when it does not run."""
+    extra = sites.extra_outputs[layer]
+    return stream if extra is None else (stream, *[None] * extra)

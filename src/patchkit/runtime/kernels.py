@@ -1,0 +1,164 @@
+"""Other kernels for a model's modules. Each is used only where it was timed as faster, and gave the same values."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from patchkit.models.loading import Model
+
+Replacements = dict[nn.Module, Callable[..., Any]]
+
+_SMALLEST_WEIGHT = 2**16  # elements; below that a product costs less than choosing its kernel
+_TRIAL_ROWS, _TRIAL_OUTPUTS = 256, 4096
+_MARGIN = 0.9  # a rival must take less than this share of the default's time
+_winners: dict[Hashable, bool] = {}
+
+
+def product_kernels(model: Model) -> Replacements:
+    """For linear layers. Subclasses and wrapped modules may do more than their base, and are left alone."""
+    from transformers.pytorch_utils import Conv1D
+
+    return {
+        module: partial(_linear, module.weight.T if type(module) is Conv1D else module.weight, module.bias)
+        for module in model.modules()
+        if type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module) and _suits_onednn(module.weight)
+    }
+
+
+def fused_kernels(model: Model) -> Replacements:
+    """For activations and norms that transformers spells out in several operations."""
+    from transformers.activations import FastGELUActivation, NewGELUActivation
+
+    kernels: Replacements = {}
+    for module in model.modules():
+        kind, own = type(module), vars(module)
+        if "forward" in own:
+            continue
+        if kind in (NewGELUActivation, FastGELUActivation):
+            kernels[module] = partial(_fused, kind, partial(nn.functional.gelu, approximate="tanh"))
+        elif (
+            kind.__name__.endswith("RMSNorm")
+            and "variance_epsilon" in own
+            and kind.__module__.startswith("transformers.")
+        ):
+            kernels[module] = partial(_fused, (kind, module.weight.dtype), partial(_rms_norm, module))
+    return kernels
+
+
+def _rms_norm(module: Any, values: Tensor) -> Tensor:
+    return nn.functional.rms_norm(values, module.weight.shape, module.weight.to(values.dtype), module.variance_epsilon)
+
+
+def _fused(
+    kind: object, rival: Callable[[Tensor], Tensor], original: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    if kwargs or len(args) != 1 or torch.is_autocast_enabled(args[0].device.type):
+        return original(*args, **kwargs)
+    (values,) = args
+    key = kind, values.shape[-1], values.dtype, values.device, _size_class(values)
+    if key not in _winners:
+        sample = _trial_rows(values)
+        _winners[key] = _wins(lambda: rival(sample), lambda: original(sample))
+    return rival(values) if _winners[key] else original(values)
+
+
+def _linear(weight: Tensor, bias: Tensor | None, _: Any, inputs: Tensor) -> Tensor:
+    return linear(inputs, weight, bias)
+
+
+def linear(inputs: Float[Tensor, "*rows in"], weight: Float[Tensor, "out in"], bias: Tensor | None) -> Tensor:
+    """`inputs @ weight.T + bias`, in the arithmetic of `inputs` if the weight's is narrower."""
+    if inputs.requires_grad and torch.is_grad_enabled() and not torch.is_autocast_enabled(inputs.device.type):
+        return _Differentiable.apply(inputs, weight, bias)
+    if weight.itemsize >= inputs.itemsize:
+        return _product(inputs, weight, bias)
+    # Widened a slice at a time, so that no copy of a large weight is ever whole.
+    outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
+    step = max((2**21 if weight.is_cpu else 2**26) // weight.shape[1], 1)
+    for first in range(0, len(weight), step):
+        part = slice(first, first + step)
+        part_bias = None if bias is None else bias[part].to(inputs.dtype)
+        outputs[..., part] = _product(inputs, weight[part].to(inputs.dtype), part_bias)
+    return outputs
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not _suits_onednn(weight) or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(inputs, weight, bias)
+    # Which is faster depends on the processor, and on how the weight lies in memory.
+    outputs = min(len(weight), _TRIAL_OUTPUTS)
+    key = (
+        outputs.bit_length(),
+        weight.shape[1],
+        weight.is_contiguous(),
+        weight.data_ptr() % 64 == 0,
+        _size_class(inputs),
+    )
+    if key not in _winners:
+        sample, part = _trial_rows(inputs), weight[:outputs]
+        _winners[key] = _wins(lambda: _onednn(sample, part, None), lambda: nn.functional.linear(sample, part))
+    return (_onednn if _winners[key] else nn.functional.linear)(inputs, weight, bias)
+
+
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dense = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), dense, bias, "none", [], "")
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    plain = type(weight) in (nn.Parameter, Tensor) and weight.is_cpu and weight.dtype == torch.float32
+    usable = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    return plain and usable and weight.numel() >= _SMALLEST_WEIGHT
+
+
+def _size_class(values: Tensor) -> int:
+    """Up to 3, 15 or 63 rows, or more."""
+    rows = values.numel() // values.shape[-1]
+    return min((rows.bit_length() + 1) // 2, 4)
+
+
+def _trial_rows(values: Tensor) -> Tensor:
+    """Made-up rows, since a pass may begin with zeros or hold NaN."""
+    rows, width = min(values.numel() // values.shape[-1], _TRIAL_ROWS), values.shape[-1]
+    return (
+        (3 * torch.arange(rows * width, dtype=torch.float32, device=values.device).sin())
+        .view(rows, width)
+        .to(values.dtype)
+    )
+
+
+def _wins(rival: Callable[[], Tensor], default: Callable[[], Tensor]) -> bool:
+    try:
+        found, expected = rival(), default()
+    except RuntimeError:  # the module wants another shape or dtype
+        return False
+    allowed = max(1e-5, 2 * torch.finfo(expected.dtype).eps) * expected.float().norm()
+    if found.dtype != expected.dtype or not (found - expected).float().norm() <= allowed:
+        return False
+    rounds = [(_seconds(rival), _seconds(default)) for _ in range(3)]
+    rival_seconds, default_seconds = map(min, zip(*rounds, strict=True))
+    return rival_seconds < _MARGIN * default_seconds
+
+
+def _seconds(kernel: Callable[[], Tensor]) -> float:
+    start = perf_counter()
+    kernel()[0, 0].item()  # which waits for an accelerator
+    return perf_counter() - start
+
+
+class _Differentiable(torch.autograd.Function):
+    """Keeps the weight as it is for the backward pass, and not a widened copy."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient, ctx.weight.T, None), None, None

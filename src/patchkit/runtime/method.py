@@ -1,0 +1,46 @@
+"""What the sweep's loop and the audit ask of a method."""
+
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from patchkit.metrics import Metric
+from patchkit.planning.ragged import Index
+from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.engine import Engine, Outputs
+from patchkit.runtime.scoring import Scorer, Values
+
+
+class Estimates(NamedTuple):
+    """One sample's estimates of all cells, and for each metric the size beside which an error counts."""
+
+    values: Float[np.ndarray, "metric cell"]
+    scale: Float[np.ndarray, " metric"]
+
+
+# What two engines must agree on: a patched run's outputs, or None if it did not run; or a sample's estimates.
+Evidence = Outputs | Estimates | None
+
+
+class Measurement(NamedTuple):
+    values: Values  # [metric, part, sample, cell]
+    ran: Bool[np.ndarray, "sample cell"]
+    evidence: Callable[[int, int], Evidence]  # of a sample and a cell, counted as in `values`
+
+
+class Method(Protocol):
+    is_estimate: ClassVar[bool]  # and so gives all cells at the cost of one
+
+    def needs(self, engine: Engine, cells: Index) -> Needs:
+        """What the clean and corrupted runs must store for these cells."""
+
+    def steps(self, chunk: Chunk, cells: Index, most: int) -> list[Index]:
+        """The cells in pieces that are measured together, if possible of at most `most`."""
+
+    def measure(self, scorer: Scorer, cells: Index) -> Measurement:
+        """These cells on every sample of the scorer's chunk."""
+
+    def replay(self, chunk: Chunk, metrics: Mapping[str, Metric], sample: Index, cell: Index) -> list[Evidence]:
+        """The evidence for a few pairs of a sample and a cell."""

@@ -1,0 +1,170 @@
+"""Calling metrics, and checking what they return."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from patchkit.errors import PatchkitError
+from patchkit.metrics import Metric, Ratio
+from patchkit.planning.ragged import Index, Ragged
+from patchkit.runtime.chunk import Chunk
+from patchkit.runtime.device import download, take
+from patchkit.runtime.engine import Outputs
+from patchkit.runtime.readouts import BaseReadout, PatchedReadout, Reader, RunReadout, Scores, Sides
+
+# A part is the numerator or the denominator, which is 1 for a metric that is no Ratio.
+Values = Float[np.ndarray, "metric part *runs"]
+Parts = list[Tensor]  # of one metric: one, or a Ratio's two
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a trial of the metrics showed."""
+
+    is_ratio: Bool[np.ndarray, " metric"]
+    whole_vocabulary: bool  # whether they read more of a patched run than its logit difference
+    base_logits: bool  # whether they read the logits of any run
+
+
+class Scorer:
+    """Scores the runs of one chunk. `habits` is known after the first chunk."""
+
+    def __init__(self, chunk: Chunk, metrics: Mapping[str, Metric], habits: Habits | None = None) -> None:
+        self.chunk, self.metrics, self.reader = chunk, metrics, Reader(chunk)
+        self.logprobs, self._correct = self._read_base_runs()
+        self.habits = habits or self._try_metrics()
+
+    def _read_base_runs(self) -> tuple[Sides, Bool[Tensor, " run"]]:
+        logprobs, correct = [], []
+        tiles = list(self.reader.tiles(self.chunk.tree.run_example, whole_vocabulary=True))
+        for runs in tiles:
+            scores = self.reader.base(runs)
+            logprobs.append(scores.logprobs)
+            is_clean = runs[0] < len(self.chunk.cases)
+            correct.append(scores.correct if is_clean else scores.logprobs.new_zeros(len(runs), dtype=torch.bool))
+        order = np.argsort(np.concatenate(tiles))
+        return take(torch.cat(logprobs), order), take(torch.cat(correct), order)
+
+    def _try_metrics(self) -> Habits:
+        """Give one example's two runs each other's roles and three sizes, so that it makes a mixed batch."""
+        roles = np.array([[0, 1, 0], [0, 1, 1], [1, 0, 1]]) * self.chunk.corrupted_run[0]  # [row, argument]
+        sizes = np.array([1, 0.6, 0.3], dtype=np.float32)
+        is_ratio, read_patched, read_any = [], set[str](), set[str]()
+        for label, metric in self.metrics.items():
+            is_built_in = type(metric).__module__ == Ratio.__module__
+            batches = [slice(3)] if is_built_in else [slice(3), slice(1), slice(1, 2), slice(2, 3)]
+            trials = []
+            for rows in batches:
+                readouts = [BaseReadout(self.reader, self.logprobs, runs, sizes[rows]) for runs in roles[rows].T]
+                trials.append(self._call(label, readouts, len(sizes[rows])))
+                read_patched |= readouts[-1].read
+                read_any = read_any.union(*(readout.read for readout in readouts))
+            is_ratio.append(len(trials[0]) == 2)
+            if not is_built_in:
+                _check_elementwise(label, trials)
+        return Habits(np.array(is_ratio), bool(read_patched - {"logit_diff"}), "logits" in read_any)
+
+    @cached_property
+    def _at_base_runs(self) -> Values:
+        """The metrics where the patched run is the clean one, and where it is the corrupted one."""
+        chunk, calls = self.chunk, []
+        sample = np.tile(np.arange(len(chunk.samples)), 2)
+        run = np.concatenate([chunk.clean_run, chunk.corrupted_run])
+        for tile in self.reader.tiles(chunk.clean_run[sample], whole_vocabulary=self.habits.base_logits):
+            parts = [self.parts(label, sample[tile], self._base(run[tile])) for label in self.metrics]
+            calls.append((tile, parts))
+        return self._collect(calls, len(sample)).reshape(len(self.metrics), 2, 2, -1)
+
+    @property
+    def at_clean(self) -> Values:
+        return self._at_base_runs[:, :, 0]
+
+    @property
+    def at_corrupted(self) -> Values:
+        return self._at_base_runs[:, :, 1]
+
+    @cached_property
+    def unpatched(self) -> Values:
+        """Each sample's values for a cell that changes nothing."""
+        values = self.at_corrupted if self.chunk.needs.direction == "denoise" else self.at_clean
+        return self._as_effects(values.copy(), np.arange(len(self.chunk.samples)))
+
+    def score(self, samples: Index, outputs: Outputs) -> Values:
+        """Of patched runs, one for each of `samples`."""
+        calls = [
+            (tile, [self.parts(label, samples[tile], PatchedReadout(scores)) for label in self.metrics])
+            for tile, scores in self.tiled(samples, outputs)
+        ]
+        return self._as_effects(self._collect(calls, len(samples)), samples)
+
+    def tiled(self, samples: Index, outputs: Outputs) -> Iterator[tuple[Index, Scores]]:
+        example = self.chunk.clean_run[samples]
+        reads = Ragged(self.chunk.answers.reads[example])
+        for tile in self.reader.tiles(
+            example, whole_vocabulary=self.habits.whole_vocabulary or self.habits.base_logits
+        ):
+            yield tile, Scores(self.reader, example[tile], take(outputs, reads.items(tile)[1]))
+
+    def parts(self, label: str, samples: Index, patched: RunReadout) -> Parts:
+        base_runs = self.chunk.clean_run[samples], self.chunk.corrupted_run[samples]
+        return self._call(label, [*map(self._base, base_runs), patched], len(samples))
+
+    def _base(self, runs: Index) -> BaseReadout:
+        return BaseReadout(self.reader, self.logprobs, runs)
+
+    def _call(self, label: str, readouts: Sequence[RunReadout], count: int) -> Parts:
+        value = self.metrics[label](*readouts)
+        return [_checked(label, part, count) for part in (value if isinstance(value, Ratio) else [value])]
+
+    def _collect(self, calls: list[tuple[Index, list[Parts]]], count: int) -> Values:
+        values = np.ones((len(self.metrics), 2, count))
+        found = [
+            ((m, p, tile), part) for tile, call in calls for m, parts in enumerate(call) for p, part in enumerate(parts)
+        ]
+        for (place, _), part in zip(found, download([part for _, part in found]), strict=True):
+            values[place] = part
+        return values
+
+    def _as_effects(self, values: Values, samples: Index) -> Values:
+        if self.chunk.needs.direction == "noise":
+            values[:, 0] = self.at_clean[:, 0, samples] - values[:, 0]
+        return values
+
+    def baselines(self) -> dict[str, Float[np.ndarray, " sample"]]:
+        chunk = self.chunk
+        logprobs, correct = download([self.logprobs, self._correct.to(self.logprobs.dtype)])
+        with np.errstate(invalid="ignore"):
+            gap = np.where(self.reader.has_foil[chunk.tree.run_example], logprobs[:, 0] - logprobs[:, 1], np.nan)
+        measures = {"probability": np.exp(logprobs[:, 0]), "logprob": logprobs[:, 0], "logit_diff": gap}
+        sides = {"clean": chunk.clean_run, "corrupted": chunk.corrupted_run}
+        baselines = {f"{side}_{name}": v[run] for side, run in sides.items() for name, v in measures.items()}
+        return {**baselines, "correct": correct[chunk.clean_run]}
+
+
+def _check_elementwise(label: str, trials: list[Parts]) -> None:
+    """The first trial is of a batch, and the others of its runs one by one."""
+    for parts in zip(*trials, strict=True):
+        together, *alone = download(parts)
+        scale = np.abs(together[np.isfinite(together)]).max(initial=0)
+        if not np.allclose(together, np.concatenate(alone), rtol=1e-3, atol=max(1e-3 * scale, 1e-5), equal_nan=True):
+            raise PatchkitError(
+                f"The metric {label} gives a run another value in a batch than alone, so its result would "
+                "depend on batching. Work elementwise over the leading axes; to divide by a mean, return "
+                "Ratio(numerator, denominator)."
+            )
+
+
+def _checked(label: str, value: object, count: int) -> Tensor:
+    value = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    if not isinstance(value, Tensor) or value.shape != (count,):
+        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise PatchkitError(
+            f"The metric {label} returned {got} for {count} runs. Return a tensor with one value per run, "
+            "shaped like patched.logprob, or a Ratio of two. patchkit does the averaging."
+        )
+    return value
