@@ -1,11 +1,8 @@
 """The same sweeps in TransformerLens and in hand-tuned nnsight. Needs the `benchmarks` extra."""
 
-import os
 from dataclasses import dataclass
 from functools import partial, wraps
 from inspect import signature
-
-os.environ["TQDM_DISABLE"] = "1"
 
 import nnsight
 import numpy as np
@@ -15,6 +12,8 @@ from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
 from patchkit.runtime.kernels import linear
+
+patching.tqdm = lambda steps: steps  # its progress bars
 
 
 def share_matrix_kernel():

@@ -29,7 +29,7 @@ class Tokens:
         self.layers = len(model.model.layers)
         self.counts, self.sizes, self.watch = Counter(), [], lambda total: None
         for layer, block in enumerate(model.model.layers):
-            for name, module in ("attention", block.self_attn.o_proj), ("mlp", block.mlp.up_proj):
+            for name, module in ("attention", block.self_attn.q_proj), ("mlp", block.mlp.up_proj):
                 module.register_forward_pre_hook(lambda _, args, key=(name, layer): self._add(key, args[0]))
 
     def _add(self, key, values):

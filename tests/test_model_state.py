@@ -128,7 +128,7 @@ POSITIONAL = {
 def test_the_users_own_hook_counts_once(model, hook, site, examples):
     (TOKENWISE | POSITIONAL)[hook](model)
     before = state(model)
-    result = sweep(model, pk.Task(examples), STR, gap, pk.SingleLayer(site))
+    result = sweep(model, pk.Task(examples), STR, gap, pk.SingleLayer(site), may_fall_back=hook in POSITIONAL)
     assert state(model) == before
     expected = [
         [np.subtract(*reference.patch(model, e, [(site, n, "last", None)])) for n in range(3)] for e in examples

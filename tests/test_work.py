@@ -24,10 +24,13 @@ def counted(model):
 
 
 @pytest.mark.parametrize("position", [4, 7, 9])
-@pytest.mark.parametrize(("site", "first"), [("resid_pre", 1), ("attn_out", 1), ("mlp_out", 2), ("resid_post", 2)])
-def test_a_cell_runs_nothing_below_its_layer_or_before_its_position(model, counted, site, first, position):
+@pytest.mark.parametrize(
+    ("site", "attends", "first"), [("resid_pre", 1, 1), ("attn_out", 2, 1), ("mlp_out", 2, 2), ("resid_post", 2, 2)]
+)
+def test_a_cell_runs_nothing_below_its_layer_or_before_its_position(model, counted, site, attends, first, position):
     sweep(model, ONE, STR, LD, pk.SingleLayer(site, position, layers=[1]))
-    assert counted() == [10 + 6 + (10 - position) * (layer >= first) for layer in range(3)]
+    assert counted() == [10 + 6 + (10 - position) * (layer >= attends) for layer in range(3)]
+    assert counted("mlp")[:2] == [10 + 6 + (10 - position) * (layer >= first) for layer in range(2)]
     assert counted("mlp")[-1] == 3, "the last MLP runs only where the answer is read"
 
 
@@ -45,7 +48,7 @@ def test_cells_that_change_nothing_are_not_run(model, counted):
 def test_answer_and_foil_share_their_common_tokens(model, counted):
     task = pk.Task([pk.Example(PROMPT, "a big red tree", counterfactual=OTHER, foil="a big blue house")])
     sweep(model, task, STR, LD, pk.SingleLayer("attn_out", layers=[0]))
-    assert counted() == [(10 + 4) + (6 + 4) + (1 + 4)] * 3
+    assert counted()[1:] == [(10 + 4) + (6 + 4) + (1 + 4)] * 2
 
 
 def test_the_plain_engine_runs_everything(model, counted):

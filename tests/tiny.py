@@ -156,8 +156,13 @@ def full_disk(size):
 
 
 def _quietly(verb):
-    def call(*arguments, **options):
-        return verb(*arguments, **{"tokenizer": tokenizer(), "progress": False, **options})
+    """The audit would hide a fault in the fast engine behind a slower one, so a test must ask for that."""
+
+    def call(*arguments, may_fall_back=False, **options):
+        found = verb(*arguments, **{"tokenizer": tokenizer(), "progress": False, **options})
+        result = found if isinstance(found, pk.Result) else found[found.labels[0]]
+        assert may_fall_back or not result.info["audits_failed"], result.info["audits_failed"]
+        return found
 
     return call
 

@@ -25,10 +25,10 @@ Labels = tuple[str, str]  # of a corruption and a metric
 Results = dict[Labels, Result]
 
 
-def assemble(job: Job, selection: Selection, finding: Finding, processes: int) -> Results:
+def assemble(job: Job, selection: Selection, finding: Finding, **record: Any) -> Results:
     request, cells, ledger = job.request, job.cells, finding.ledger
     examples = [case.example for case in selection.kept(job)]
-    shared = {**_setting(job, selection, examples), **_computation(job, finding), "processes": processes}
+    shared = {**_setting(job, selection, examples), **_computation(job, finding), **record}
     ticks, prompts = _token_ticks(job, examples), [example.prompt for example in examples]
     results = {}
     for (c, m), labels in _methods(job):

@@ -118,12 +118,13 @@ class Checkpoint:
                 raise self.refusal(["the precision"])
             self._write(f"precision-{stage}", "note", {"decision": asdict(decision)}, {})
 
-    def failed_tiers(self) -> set[str]:
-        return {self._read(file, "note")[0]["tier"] for file in self.folder.glob("failed-*.safetensors")}
+    def failed_tiers(self) -> dict[str, str]:
+        notes = (self._read(file, "note")[0] for file in self.folder.glob("failed-*.safetensors"))
+        return {note["tier"]: note["reason"] for note in notes}
 
-    def keep_failure(self, tier: str) -> None:
+    def keep_failure(self, tier: str, reason: str) -> None:
         if self.is_begun:
-            self._write(f"failed-{tier}", "note", {"tier": tier}, {})
+            self._write(f"failed-{tier}", "note", {"tier": tier, "reason": reason}, {})
 
     def _write(self, name: str, kind: str, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         write_file(self.folder / f"{name}.safetensors", kind, {"sweep": self._sweep, **header}, arrays)

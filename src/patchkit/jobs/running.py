@@ -44,21 +44,22 @@ class _Run:
         job, ranks, checkpoint = self.job, self.ranks, self.checkpoint
         if ranks.size > 1 and (found := mismatches(ranks.gather(self._identity)[0], self._identity)):
             raise PatchkitError(f"This rank and rank 0 differ in {'; '.join(found)}. Make the same call on all.")
-        failed = set().union(*ranks.gather(checkpoint.failed_tiers() if self._saved_selection() and checkpoint else ()))
-        *fast, last = (tier for tier in job.tiers if tier.name not in failed)
-        for tier in fast:
+        saved = checkpoint.failed_tiers() if self._saved_selection() and checkpoint else {}
+        failed = {tier: reason for own in ranks.gather(saved) for tier, reason in own.items()}
+        while True:  # the last tier is the plain one, which cannot be unfit
+            tier = next(tier for tier in job.tiers if tier.name not in failed)
             try:
-                return self._attempt(job.engine_on(tier))
-            except UnfitError:
+                return self._attempt(job.engine_on(tier), failed)
+            except UnfitError as error:
+                failed[tier.name] = str(error)
                 if checkpoint:
-                    checkpoint.keep_failure(tier.name)
-        return self._attempt(job.engine_on(last))
+                    checkpoint.keep_failure(tier.name, str(error))
 
     def _saved_selection(self) -> Selection | None:
         saved = self.ranks.gather(self.checkpoint.resume(self._identity) if self.checkpoint else None)
         return next((Selection.loaded(selection) for selection in saved if selection), None)
 
-    def _attempt(self, engine: Engine) -> Results:
+    def _attempt(self, engine: Engine, failed: dict[str, str]) -> Results:
         job, request, ranks = self.job, self.job.request, self.ranks
         saved = self._saved_selection()
         selection = saved or select(job, engine, ranks)
@@ -71,7 +72,7 @@ class _Run:
             loop, _ = stage.begin(engine, selection.kept(job), decision)
         if self.checkpoint:
             self.checkpoint.begin(self._identity, selection.saved())
-        results = assemble(job, selection, stage.finish(loop, decision), ranks.size)
+        results = assemble(job, selection, stage.finish(loop, decision), processes=ranks.size, audits_failed=failed)
         if not request.verify:
             return results
         chosen = {key: cells_to_verify(result, request.verify, request.seed) for key, result in results.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from patchkit.errors import PatchkitError
 from patchkit.jobs.request import Request
+from patchkit.models.families import Layout
 from patchkit.models.hooks import attention_set_to, foreign_code, shadowed
 from patchkit.models.inspection import inspect_model
 from patchkit.models.loading import Model
+from patchkit.models.sites import Sites
 from patchkit.planning.ragged import Ids
 from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.attention import takes_any_attention
@@ -26,12 +29,14 @@ from patchkit.runtime.tiers import PLAIN, STREAM, TIERS, Tier
 from patchkit.runtime.unembedding import wide
 from patchkit.tasks.encoding import Encoded
 
+_inspected: WeakKeyDictionary[Model, tuple[object, Sites]] = WeakKeyDictionary()
+
 
 def first_engine(request: Request, model: Model, examples: Sequence[Encoded], stack: ExitStack) -> Engine:
     foreign, arithmetic, is_plain = foreign_code(model), Arithmetic.of(model), request.engine == "plain"
     products, fused = ({}, {}) if is_plain else (product_kernels(model), fused_kernels(model))
     with shadowed(products):
-        sites = inspect_model(model, request.layout, witnesses(examples, whole=bool(foreign)))
+        sites = _sites(model, request.layout, examples, foreign)
     # Autocast and TF32 are the model's, and are switched on again around its passes alone.
     stack.enter_context(arithmetic.in_float32().switched_on())
     budget = choose_budget(model, sites, request.max_tokens)
@@ -44,6 +49,16 @@ def first_engine(request: Request, model: Model, examples: Sequence[Encoded], st
                 f"or seed the random hook; the model has code of yours at {', '.join(foreign[:3])}."
             )
     return engine
+
+
+def _sites(model: Model, layout: Layout | None, examples: Sequence[Encoded], foreign: list[str]) -> Sites:
+    """Inspecting costs a pass, so it is done again only if the model has changed, or may have."""
+    settings = repr((vars(model.config), vars(model.config.get_text_config()), layout))
+    modules, places = list(model.modules())[1:], [(weight.device, weight.shape) for weight in model.parameters()]
+    state = object() if foreign else (settings, modules, places)
+    if model not in _inspected or _inspected[model][0] != state:
+        _inspected[model] = state, inspect_model(model, layout, witnesses(examples, whole=bool(foreign)))
+    return _inspected[model][1]
 
 
 def witnesses(examples: Sequence[Encoded], *, whole: bool) -> list[Ids]:

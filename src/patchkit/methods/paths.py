@@ -74,8 +74,11 @@ class Paths(Exact):
     def _order(self, chunk: Chunk, patched: Patched, work: Pass) -> Order:
         """Every head is held at its own activation, but for the sender."""
         layers, senders = self._held_layers(chunk.engine), self._restorations(chunk, patched, work)
-        holds = chunk.kept.edits(work, [Tap("head", layer) for layer in layers], Operation.REPLACE)
-        return replace(chunk.order(work, holds + senders), held_layers=layers)
+        skipped = set(filter(chunk.engine.can_skip_attention, layers)) - {tap.layer for tap in self.receivers}
+        heads = [Tap("head", layer) for layer in layers if layer not in skipped]
+        return replace(
+            chunk.order(work, chunk.kept.edits(work, heads, Operation.REPLACE) + senders), held_layers=skipped
+        )
 
     def _run(self, chunk: Chunk, patched: Patched) -> Outputs:
         """With receivers, one run records what reaches them, and a second delivers that alone."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError, check_choice
 from patchkit.models.families import FAMILIES, GUESSES, Layout, Path
-from patchkit.models.hooks import first, hooked, shadowed
+from patchkit.models.hooks import first, hooked, observed, shadowed
 from patchkit.models.loading import Model
 from patchkit.models.sites import LAYOUT_HELP, Place, Sites
 from patchkit.planning.taps import EMBEDDINGS, Tap
@@ -112,17 +112,21 @@ class _Trace:
             if (module := _module(block, getattr(layout, site))) is not None
         }
         ends = (model.get_input_embeddings(), "output"), (model.get_output_embeddings(), "output")
+        outputs: list[Tensor] = []
         tokens = torch.tensor([prompt], device=input_device(model))
         with shadowed(dict.fromkeys(blocks, self._run_block)), ExitStack() as stack:
             for key in {*watched, *ends}:
                 stack.enter_context(hooked(*key, partial(self._note, key)))
+            stack.enter_context(observed(ends[1][0], lambda *call: outputs.append(call[-1])))
             self.logits = model(tokens, use_cache=False, return_dict=True).logits
         if not all(key in self.seen for key in ends):
             raise PatchkitError(
                 "The model's forward does not call its input and output embeddings, so it cannot be read."
             )
-        self.embedding_width, head_output = self.seen[ends[0]][0].shape[-1], self.seen[ends[1]][0]
-        self.head_is_last = head_output.to(self.logits).equal(self.logits)
+        self.embedding_width, head_output = self.seen[ends[0]][0].shape[-1], outputs[0]
+        self.head_is_last = head_output.data_ptr() == self.logits.data_ptr() and self.seen[ends[1]][0].equal(
+            self.logits
+        )
         if len(self.streams) != len(blocks) or any(s.shape[:-1] != (1, length) for s, _ in self.streams):
             raise PatchkitError(
                 "The model's blocks do not each run once on a [batch, position, width] stream, so they "

@@ -13,8 +13,8 @@ from patchkit.planning.tree import PADDING, TokenTree
 
 # An attention row holds about as many tokens as it borrows keys, within these bounds.
 _ROW_TOKENS = 32, 256
-# How many gathered keys and padded queries weigh as much as a token that runs.
-_KEYS_PER_TOKEN, _QUERIES_PER_TOKEN = 8, 3
+# How many of the rows' queries, keys and scores, padding included, weigh as much as a token that runs.
+_QUERIES_PER_TOKEN, _KEYS_PER_TOKEN, _SCORES_PER_TOKEN = 3, 8, 1024
 _PADDING_SHARE = 8  # a pass of whole prompts pads up to an eighth of the budget
 
 
@@ -86,10 +86,9 @@ def stream_passes(tree: TokenTree, strands: Strands, budget: int) -> Iterator[Pa
     def cost(chosen: slice) -> Index:
         row_count = rows.owner[chosen] - rows.owner[chosen.start] + 1
         widest, borrowed = np.maximum.accumulate(width[chosen]), np.maximum.accumulate(strands.start[chosen])
-        padded = np.maximum(
-            row_count * (borrowed + widest) // _KEYS_PER_TOKEN, row_count * widest // _QUERIES_PER_TOKEN
-        )
-        return np.maximum(np.cumsum(lengths[chosen]), padded)
+        queries, keys = row_count * widest, row_count * (borrowed + widest)
+        padded = queries // _QUERIES_PER_TOKEN, keys // _KEYS_PER_TOKEN, keys * widest // _SCORES_PER_TOKEN
+        return np.maximum.reduce([np.cumsum(lengths[chosen]), *padded])
 
     for chosen in _cut(lengths, cost, budget):
         chosen = chosen[np.argsort(strands.entry[chosen], kind="stable")]

@@ -1,5 +1,6 @@
 """Names for places in a model: where an activation lies, and where a token enters the blocks."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head", "q", "k", "v", "pattern", "neuron")
@@ -16,29 +17,46 @@ class Tap(NamedTuple):
 EMBEDDINGS = Tap("embeddings", 0)  # the embedding module's output, where corruptions go in
 
 
+class Stage(IntEnum):
+    """How far into a block a token joins a pass."""
+
+    BEFORE = 0  # with its stored input
+    ATTENDED = 1  # with its stored input and heads, so that it does not attend
+    AFTER = 2  # with its stored output, to which a patch of the MLP's output is added
+
+
 class Entry(NamedTuple):
-    """Where a token joins a pass with a stored stream: before a block, or after it."""
+    """Where a token joins a pass."""
 
     layer: int
-    after: bool = False
+    stage: Stage = Stage.BEFORE
 
     @staticmethod
     def latest_for(tap: Tap) -> "Entry":
-        """The last entry from which a patch of `tap` can be made. An MLP's output is patched in the sum."""
-        return Entry(tap.layer, after=tap.site in ("mlp_out", "resid_post"))
+        """The last entry from which a patch of `tap` can be made."""
+        return Entry(tap.layer, _LATEST_STAGE.get(tap.site, Stage.BEFORE))
 
     @staticmethod
     def at(depth: int) -> "Entry":
-        return Entry(depth // 2, after=bool(depth % 2))
+        return Entry(depth // len(Stage), Stage(depth % len(Stage)))
 
     @property
     def depth(self) -> int:
         """The entry as one number that grows along the model, which is how arrays hold it."""
-        return 2 * self.layer + self.after
+        return len(Stage) * self.layer + self.stage
 
     @property
     def stream(self) -> Tap:
-        return Tap("resid_post" if self.after else "resid_pre", self.layer)
+        return Tap("resid_post" if self.stage is Stage.AFTER else "resid_pre", self.layer)
+
+    @property
+    def stored(self) -> list[Tap]:
+        """What a token brings with it."""
+        return [self.stream, *[Tap("head", self.layer)] * (self.stage is Stage.ATTENDED)]
 
 
+_LATEST_STAGE = {
+    **dict.fromkeys(("head", "attn_out", "neuron"), Stage.ATTENDED),
+    **dict.fromkeys(("mlp_out", "resid_post"), Stage.AFTER),
+}
 FROM_EMBEDDINGS = -1  # in place of a depth: the token runs through the whole model

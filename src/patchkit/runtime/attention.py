@@ -66,7 +66,6 @@ class StreamAttention:
         self.slots = slots  # where the pass's own keys are stored, if they are
         self.width = width  # of a pattern
         self.layer, self.calls = 0, 0  # the block that is running, and how often it has attended
-        self.is_held = False  # whether an edit overwrites all that this block's heads give
         self._implementation = ""
         self._layouts: dict[tuple[int, torch.device], _Layout] = {}
         self._masks: dict[tuple[torch.device, torch.dtype, int | None], Tensor] = {}
@@ -88,8 +87,6 @@ class StreamAttention:
         self, module: nn.Module, query: Heads, key: Heads, value: Heads, attention_mask: Any = None, **options: Any
     ) -> tuple[Tensor, None]:
         self.calls += 1
-        if self.is_held:
-            return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
         layout = self._layout(query.shape[2], query.device)
         queries = _by_token(query).index_select(0, layout.query_token)
         keys, values = self._behind_stored("keys", key, layout), self._behind_stored("values", value, layout)
@@ -139,8 +136,8 @@ class StreamAttention:
     def _mask(self, device: torch.device, dtype: torch.dtype, window: int | None) -> Float[Tensor, "row 1 query key"]:
         if (device, dtype, window) not in self._masks:
             visible = self._visible(device, window)
-            # Additive, since eager attention would add a boolean mask as it is.
-            mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
+            # Additive, since eager attention would add a boolean mask as it is. Every query sees itself.
+            mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=device)
             self._masks[device, dtype, window] = mask.masked_fill_(visible, 0)[:, None]
         return self._masks[device, dtype, window]
 

@@ -52,8 +52,8 @@ class Needs:
 
     @cached_property
     def stored(self) -> list[Tap]:
-        streams = (Entry.at(depth).stream for depth in self.entries if depth != FROM_EMBEDDINGS)
-        return sorted({*self.taps, *streams})
+        brought = (tap for depth in self.entries if depth != FROM_EMBEDDINGS for tap in Entry.at(depth).stored)
+        return sorted({*self.taps, *brought})
 
 
 class Override(NamedTuple):

@@ -14,7 +14,7 @@ from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Sites
 from patchkit.planning.passes import Pass, Strands, row_passes, stream_passes
-from patchkit.planning.taps import FROM_EMBEDDINGS, Entry, Tap
+from patchkit.planning.taps import FROM_EMBEDDINGS, Entry, Stage, Tap
 from patchkit.planning.tree import TokenTree
 from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.budget import Budget, out_of_memory
@@ -86,9 +86,16 @@ class Engine:
         if not self.tier.layers:
             return FROM_EMBEDDINGS
         entry = Entry.latest_for(tap)
-        if tap.site == "mlp_out" and not (self._trims_blocks and self.sites.residual_scale is not None):
+        adds_up = self._trims_blocks and self.sites.residual_scale is not None
+        if (tap.site == "mlp_out" and not adds_up) or (
+            entry.stage is Stage.ATTENDED and not self.can_skip_attention(tap.layer)
+        ):
             entry = Entry(tap.layer)
         return min(entry, Entry(self.first_lending_layer)).depth
+
+    def can_skip_attention(self, layer: int) -> bool:
+        is_known = Tap("pattern", layer) in self.sites.places and layer < self.first_lending_layer
+        return self.tier.tokens and self._trims_blocks and is_known
 
     @cached_property
     def first_lending_layer(self) -> int:

@@ -1,6 +1,6 @@
 """One pass through the model's own forward, with edits at taps and tokens that join at their layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from patchkit.models.sites import Activation, Sites
 from patchkit.planning.attention_rows import attention_rows
 from patchkit.planning.edits import Edit, Kept, Source
 from patchkit.planning.passes import Pass
-from patchkit.planning.taps import EMBEDDINGS, Entry, Tap
+from patchkit.planning.taps import EMBEDDINGS, Entry, Stage, Tap
 from patchkit.runtime import attention, store
 from patchkit.runtime.attention import StreamAttention
 from patchkit.runtime.device import Indices
@@ -37,7 +37,7 @@ class Order:
     edits: Sequence[Edit]
     kept: Kept  # where the joining tokens' streams are stored
     keeps_keys: bool = False  # the pass is of clean and corrupted runs, whose keys later passes borrow
-    held_layers: range = range(0)  # where the edits overwrite every head, so that attention need not run
+    held_layers: Collection[int] = ()  # where no token attends, and all have their stored heads
     stop_at: Tap | None = None  # end the pass there, and read nothing
 
 
@@ -101,7 +101,7 @@ class Forward:
     def _hook(self, stack: ExitStack) -> None:
         """The hooks come after the user's own, as bare hooks would."""
         entries = (Entry.at(depth) for depth in self.work.joins)
-        after_blocks = {entry.layer for entry in entries if entry.after}
+        after_blocks = {entry.layer for entry in entries if entry.stage is Stage.AFTER}
         for tap in self.editor.at:
             place = self.sites.places[tap]
             if tap.site == "resid_post":
@@ -113,60 +113,85 @@ class Forward:
             place = self.sites.places[self.order.stop_at]
             stack.enter_context(hooked(place.module, place.side, _finish))
         for layer in after_blocks:
-            stack.enter_context(hooked(self.sites.blocks[layer], "output", partial(self._enter, Entry(layer, True))))
+            stack.enter_context(
+                hooked(self.sites.blocks[layer], "output", partial(self._enter, Entry(layer, Stage.AFTER)))
+            )
 
     def _block(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stream = self._enter(Entry(layer), args[0] if args else kwargs.pop("hidden_states"))
+        attending = 0 if layer in self.order.held_layers else self.joined
+        stream = self._join(Entry(layer, Stage.ATTENDED), stream)
         if not self.joined:
             return skipped(self.sites, layer, stream)
-        if self.joined < self.work.tokens.total:
-            args, kwargs = self._cut(args), {name: self._cut(value, name) for name, value in kwargs.items()}
+        args, kwargs = self._cut(args[1:], kwargs, self.work.tokens.total, self.joined)
         self.unreached |= self.hooked_in.get(layer, set())
         if not self.attention:
-            return original(stream, *args[1:], **kwargs)
-        self.attention.layer, self.attention.calls, self.attention.is_held = layer, 0, layer in self.order.held_layers
-        output = original(stream, *args[1:], **kwargs)
-        if not self.attention.calls:
+            return original(stream, *args, **kwargs)
+        self.attention.layer, self.attention.calls = layer, 0
+        partly = (
+            {self.sites.places[Tap("pattern", layer)].module: partial(self._attend_partly, layer, attending)}
+            if attending < self.joined
+            else {}
+        )
+        with shadowed(partly):
+            output = original(stream, *args, **kwargs)
+        if attending and not self.attention.calls:
             raise UnfitError(f"Layer {layer} mixes tokens without the attention function.")
         return output
 
-    def _cut(self, argument: Any, name: str = "") -> Any:
-        """A block's argument, such as rotary angles or a mask, for the tokens that have joined."""
-        if type(argument) is tuple:
-            return tuple(map(self._cut, argument))
-        if not isinstance(argument, Tensor):
-            return argument
+    def _attend_partly(
+        self, layer: int, attending: int, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """The first tokens attend. The others' heads are stored, and only go through the output projection."""
+        tap, resting = Tap("head", layer), range(attending, self.joined)
+        heads = self.editor.apply(tap, self._stored(tap, resting), resting.start)
+        projected = self.sites.places[tap].module.forward(heads.view(1, len(resting), -1))
+        if not attending:
+            self.unreached -= {Tap(site, layer) for site in ("q", "k", "v", "head")}
+            return projected, None
+        args, kwargs = self._cut(args, kwargs, self.joined, attending)
+        output = original(*args, **kwargs)
+        return with_first(output, torch.cat([first(output), projected], 1))
+
+    def _cut(self, args: Any, kwargs: dict[str, Any], tokens: int, wanted: int) -> tuple[Any, dict[str, Any]]:
+        """Arguments for `tokens`, such as rotary angles or a mask, as they would be for the first `wanted`."""
         rows, width = self.work.shape
-        if self.attention:
-            axis = next((axis for axis, size in enumerate(argument.shape[:3]) if size == width), None)
-            return argument if axis is None else argument.narrow(axis, 0, self.joined)
-        # BLOOM and Falcon fold the heads into the rows of ALiBi.
-        by_row = (
-            argument.shape[:2] == (rows, width) or (argument.ndim == 4 and len(argument) == rows) or name == "alibi"
-        )
-        return argument[: len(argument) // rows * (self.joined // width)] if by_row else argument
+
+        def cut(argument: Any, name: str = "") -> Any:
+            if type(argument) is tuple:
+                return tuple(map(cut, argument))
+            if not isinstance(argument, Tensor):
+                return argument
+            if self.attention:
+                axis = next((axis for axis, size in enumerate(argument.shape[:3]) if size == tokens), None)
+                return argument if axis is None else argument.narrow(axis, 0, wanted)
+            is_by_row = argument.shape[:2] == (rows, width) or (argument.ndim == 4 and len(argument) == rows)
+            # BLOOM and Falcon fold the heads into the rows of ALiBi.
+            return argument[: len(argument) * wanted // tokens] if is_by_row or name == "alibi" else argument
+
+        if wanted == tokens:
+            return args, kwargs
+        return cut(args), {name: cut(value, name) for name, value in kwargs.items()}
 
     def _enter(self, entry: Entry, stream: Stream) -> Stream:
-        """Let the tokens of this entry join the stream, and edit it."""
-        if (tokens := self.work.joins.get(entry.depth)) is not None:
-            joining = self._stored_stream(entry, tokens)
-            joining = joining.view(-1, len(tokens) if self.attention else self.work.shape[1], joining.shape[-1])
-            axis = 1 if self.attention else 0
-            stream = torch.cat([stream.to(joining.device), joining], axis) if self.joined else joining
-            self.joined = tokens.stop
+        stream = self._join(entry, stream)
         return self._edit(entry.stream, stream) if self.joined and entry.stream in self.editor.at else stream
 
-    def _stored_stream(self, entry: Entry, tokens: range) -> Activation:
-        def stored(tap: Tap) -> Activation:
-            table = self.stored[self.order.kept.source, tap]
-            return table.index_select(0, self.indices(self.stream_rows, table.device)[tokens.start : tokens.stop])
-
-        stream, mlp = stored(entry.stream), Tap("mlp_out", entry.layer)
-        if entry.after and mlp in self.editor.at and self.sites.residual_scale is not None:
-            before = stored(mlp)
+    def _join(self, entry: Entry, stream: Stream) -> Stream:
+        if (tokens := self.work.joins.get(entry.depth)) is None:
+            return stream
+        joining, mlp = self._stored(entry.stream, tokens), Tap("mlp_out", entry.layer)
+        if entry.stage is Stage.AFTER and mlp in self.editor.at and self.sites.residual_scale is not None:
+            before = self._stored(mlp, tokens)
             change = self.editor.apply(mlp, before, tokens.start) - before
-            stream.add_(change.to(stream.device), alpha=self.sites.residual_scale)
-        return stream
+            joining.add_(change.to(joining.device), alpha=self.sites.residual_scale)
+        joining = joining.view(-1, len(tokens) if self.attention else self.work.shape[1], joining.shape[-1])
+        is_first, self.joined = not self.joined, tokens.stop
+        return joining if is_first else torch.cat([stream.to(joining.device), joining], 1 if self.attention else 0)
+
+    def _stored(self, tap: Tap, tokens: range) -> Activation:
+        table = self.stored[self.order.kept.source, tap]
+        return table.index_select(0, self.indices(self.stream_rows, table.device)[tokens.start : tokens.stop])
 
     def _edit(self, tap: Tap, raw: Tensor) -> Tensor:
         self.unreached.discard(tap)
@@ -181,7 +206,7 @@ class Forward:
         return place.write(raw, edited[..., :features] if tap.site == "pattern" else edited)
 
     def _last_mlp(self, original: Callable[[Tensor], Any], stream: Stream) -> Any:
-        """Nothing comes after the last MLP but the reads, so it runs only there."""
+        """No token sees what another does after the last attention, so only the reads go on."""
         flat, present = stream.flatten(0, 1), int(np.searchsorted(self.work.reads, self.joined))
         if present in (0, len(flat)):
             return original(stream)

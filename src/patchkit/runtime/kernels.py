@@ -1,6 +1,8 @@
 """Other kernels for a model's modules. Each is used only where it was timed as faster, and gave the same values."""
 
+import math
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -11,12 +13,13 @@ from torch import Tensor, nn
 
 from patchkit.models.loading import Model
 
+Kernel = Callable[..., Tensor]
 Replacements = dict[nn.Module, Callable[..., Any]]
 
 _SMALLEST_WEIGHT = 2**16  # elements; below that a product costs less than choosing its kernel
 _TRIAL_ROWS, _TRIAL_OUTPUTS = 256, 4096
 _MARGIN = 0.9  # a rival must take less than this share of the default's time
-_winners: dict[Hashable, bool] = {}
+_winners: dict[Hashable, int] = {}
 
 
 def product_kernels(model: Model) -> Replacements:
@@ -40,31 +43,34 @@ def fused_kernels(model: Model) -> Replacements:
         if "forward" in own:
             continue
         if kind in (NewGELUActivation, FastGELUActivation):
-            kernels[module] = partial(_fused, kind, partial(nn.functional.gelu, approximate="tanh"))
+            kernels[module] = partial(_fused, kind, [partial(nn.functional.gelu, approximate="tanh"), _sigmoid_gelu])
         elif (
             kind.__name__.endswith("RMSNorm")
             and "variance_epsilon" in own
             and kind.__module__.startswith("transformers.")
         ):
-            kernels[module] = partial(_fused, (kind, module.weight.dtype), partial(_rms_norm, module))
+            kernels[module] = partial(_fused, (kind, module.weight.dtype), [partial(_rms_norm, module)])
     return kernels
+
+
+def _sigmoid_gelu(values: Tensor) -> Tensor:
+    """The same function, as (1 + tanh(u)) / 2 is sigmoid(2u). On a CPU, tanh is the slow part."""
+    twice = 2 * math.sqrt(2 / math.pi)
+    return (values * values).mul_(0.044715 * twice).add_(twice).mul_(values).sigmoid_() * values
 
 
 def _rms_norm(module: Any, values: Tensor) -> Tensor:
     return nn.functional.rms_norm(values, module.weight.shape, module.weight.to(values.dtype), module.variance_epsilon)
 
 
-def _fused(
-    kind: object, rival: Callable[[Tensor], Tensor], original: Callable[..., Tensor], *args: Any, **kwargs: Any
-) -> Tensor:
+def _fused(kind: object, rivals: list[Kernel], original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     if kwargs or len(args) != 1 or torch.is_autocast_enabled(args[0].device.type):
         return original(*args, **kwargs)
     (values,) = args
     key = kind, values.shape[-1], values.dtype, values.device, _size_class(values)
     if key not in _winners:
-        sample = _trial_rows(values)
-        _winners[key] = _wins(lambda: rival(sample), lambda: original(sample))
-    return rival(values) if _winners[key] else original(values)
+        _winners[key] = _fastest([original, *rivals], _trial_rows(values))
+    return [original, *rivals][_winners[key]](values)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, _: Any, inputs: Tensor) -> Tensor:
@@ -99,10 +105,10 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         weight.data_ptr() % 64 == 0,
         _size_class(inputs),
     )
+    kernels: list[Kernel] = [nn.functional.linear, _onednn]
     if key not in _winners:
-        sample, part = _trial_rows(inputs), weight[:outputs]
-        _winners[key] = _wins(lambda: _onednn(sample, part, None), lambda: nn.functional.linear(sample, part))
-    return (_onednn if _winners[key] else nn.functional.linear)(inputs, weight, bias)
+        _winners[key] = _fastest(kernels, _trial_rows(inputs), weight[:outputs], None)
+    return kernels[_winners[key]](inputs, weight, bias)
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -132,20 +138,21 @@ def _trial_rows(values: Tensor) -> Tensor:
     )
 
 
-def _wins(rival: Callable[[], Tensor], default: Callable[[], Tensor]) -> bool:
-    try:
-        found, expected = rival(), default()
-    except RuntimeError:  # the module wants another shape or dtype
-        return False
-    allowed = max(1e-5, 2 * torch.finfo(expected.dtype).eps) * expected.float().norm()
-    if found.dtype != expected.dtype or not (found - expected).float().norm() <= allowed:
-        return False
-    rounds = [(_seconds(rival), _seconds(default)) for _ in range(3)]
-    rival_seconds, default_seconds = map(min, zip(*rounds, strict=True))
-    return rival_seconds < _MARGIN * default_seconds
+def _fastest(kernels: list[Kernel], *arguments: Tensor | None) -> int:
+    """Which of the kernels to use. The first is the default, whose values the others must give."""
+    seconds = {}
+    with torch.no_grad(), suppress(RuntimeError):  # the module wants another shape or dtype
+        expected = kernels[0](*arguments)
+        allowed = max(1e-5, 2 * torch.finfo(expected.dtype).eps) * expected.float().norm()
+        for number, kernel in enumerate(kernels):
+            found = kernel(*arguments) if number else expected
+            if found.dtype == expected.dtype and (found - expected).float().norm() <= allowed:
+                best = min(_seconds(partial(kernel, *arguments)) for _ in range(3))
+                seconds[number] = best if number else _MARGIN * best
+    return min(seconds, key=seconds.__getitem__, default=0)
 
 
-def _seconds(kernel: Callable[[], Tensor]) -> float:
+def _seconds(kernel: Kernel) -> float:
     start = perf_counter()
     kernel()[0, 0].item()  # which waits for an accelerator
     return perf_counter() - start
