@@ -125,7 +125,7 @@ def test_skipped_rows_keep_their_numbers(model):
     reasons = {"answer equals foil": [1], "empty cell": [2], "empty row": [3], "counterfactual equals prompt": [4]}
     assert (result.info["dropped"], result.info["kept"]) == (reasons, [0, 5])
     np.testing.assert_array_equal(result.per_example, sweep(model, pairs([ROW, other]), STR, LD).per_example)
-    assert (len(task), len(task.examples), task[5].answer, task[1:]) == (6, 2, "big", (task[5],))
+    assert (len(task), len(task.examples), task[5].answer, task[1:].examples) == (6, 2, "big", (task[5],))
     assert "Left out: answer equals foil (1), empty cell (1)" in repr(task.show(tiny.tokenizer()))
     with refused("no example 1. Row 1"):
         task[1]

@@ -26,7 +26,7 @@ def arithmetic(
     """Solved equations, a line each, and a last one that ends in `=`.
 
     The counterfactual redraws the last two operands. Spans: `left`, `operator`, `right`, and `key` for
-    both operands.
+    both operands. Meta: `operator`, `left`, `right` and `result`.
 
     Args:
         op: `"+"`, `"-"` or `"*"`; `"−"` and `"×"` mean the same.
@@ -71,6 +71,7 @@ def arithmetic(
             counterfactual=template.format(left=other[0], operator=sign, right=other[1]),
             foil=str(compute(*other)),
             spans={**spans, "key": spans["left"] + spans["right"]},
+            meta={"operator": sign, "left": pair[0], "right": pair[1], "result": result},
         )
 
     name = f"arithmetic({sign!r}, n={n}, shots={shots}, seed={seed}, largest={top})"

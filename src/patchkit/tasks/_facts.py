@@ -5,7 +5,7 @@ from typing import Any
 from patchkit.tasks.example import Example
 from patchkit.tasks.invalid import ExampleError
 from patchkit.tasks.pairing import Row, paired
-from patchkit.tasks.rows import answer_cell, cell, convert, records
+from patchkit.tasks.rows import answer_cell, cell, convert, meta_of, records
 from patchkit.tasks.task import DrawnTask, OnlyCorrect, Task
 from patchkit.tasks.text import locate, occurrences
 
@@ -32,13 +32,14 @@ def facts(
     seed: int = 0,
     *,
     only_correct: OnlyCorrect = True,
-    skip_unaligned: bool = True,
+    skip_unaligned: bool | None = None,
     skip_invalid: bool = False,
+    align: bool = False,
 ) -> Task:
     """Prompts that state a fact about a subject. Spans: `subject` (also `key`), at its first mention.
 
     The counterfactual writes in the subject of another row with the same relation, another attribute and,
-    where there is one, the same token count.
+    where there is one, the same token count. `meta` holds the row's columns.
 
     Args:
         rows: Dicts, a DataFrame or a dataset with `prompt`, `subject`, `attribute` and `relation_id`.
@@ -46,7 +47,9 @@ def facts(
         seed: Chooses among the possible counterfactuals.
         only_correct: Drop the facts that the model does not recall.
         skip_unaligned: Under token replacement, drop and count the facts with no partner of equal length.
+            By default it is on, unless `align` is.
         skip_invalid: As for `Task`.
+        align: As for `Task`.
     """
     table = _built_in_rows() if rows is None else records(rows)
     filled = convert(table, _fact, skip=skip_invalid)
@@ -55,8 +58,9 @@ def facts(
         len(filled),
         lambda encoder: paired(filled, encoder, seed, _with_subject),
         only_correct=only_correct,
-        skip_unaligned=skip_unaligned,
+        skip_unaligned=not align if skip_unaligned is None else skip_unaligned,
         skip_invalid=skip_invalid,
+        align=align,
     )
 
 
@@ -74,7 +78,7 @@ def _fact(row: dict[str, Any]) -> Row:
         raise ExampleError("the prompt still holds '{}'. Write the subject into it.", "unfilled prompt")
     mentions = occurrences(prompt, subject) or [locate(prompt, "subject", subject)]
     spans = dict.fromkeys(("subject", "key"), mentions[0])
-    example = Example(prompt, answer_cell(row, "attribute", prompt), spans=spans, separator=" ")
+    example = Example(prompt, answer_cell(row, "attribute", prompt), spans=spans, separator=" ", meta=meta_of(row))
     return Row(prompt, example, key=prompt[slice(*mentions[0])], group=relation)
 
 

@@ -21,7 +21,7 @@ def greater_than(n: int = 300, seed: int = 0, *, only_correct: OnlyCorrect = Fal
 
     The answer is every later year and the foil every other one, less those that the tokenizer would merge
     with the century. The counterfactual starts in the year 01. Spans: `event`, `century`, `year` (also
-    `key`) and `end`.
+    `key`) and `end`. Meta: `event`, `century` and `year`.
 
     Args:
         n: How many prompts to draw.
@@ -45,6 +45,7 @@ def greater_than(n: int = 300, seed: int = 0, *, only_correct: OnlyCorrect = Fal
             foil=[ending for ending in endings if ending <= year],
             spans={**spans, "key": spans["year"]},
             separator="",
+            meta={"event": words["event"], "century": century, "year": int(year)},
         )
 
     return random_task(f"greater_than(n={n}, seed={seed})", n, seed, propose, only_correct=only_correct)

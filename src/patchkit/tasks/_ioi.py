@@ -27,7 +27,8 @@ def ioi(n: int = 500, seed: int = 0, *, only_correct: OnlyCorrect = False) -> Ta
     """Prompts such as "When Mary and John went to the store, John gave a drink to", in both name orders.
 
     The counterfactual writes the other name at the repeated one. Spans: `IO`, `S1`, `S2` (also `key`),
-    `place` and `thing`.
+    `place` and `thing`. Meta: `template` (the sentence with its name order), `order`, `IO`, `S`, `place`
+    and `thing`.
 
     Args:
         n: How many prompts to draw.
@@ -41,6 +42,9 @@ def ioi(n: int = 500, seed: int = 0, *, only_correct: OnlyCorrect = False) -> Ta
         words = {"IO": receiver, "S1": giver, "place": rng.choice(_PLACES), "thing": rng.choice(_THINGS)}
         prompt, spans = fill(template, {**words, "S2": giver})
         counterfactual = template.format(**words, S2=receiver)
-        return Example(prompt, receiver, counterfactual=counterfactual, foil=giver, spans={**spans, "key": spans["S2"]})
+        spans["key"] = spans["S2"]
+        meta = {"template": template, "order": "BABA" if index % 2 else "ABBA", **words}
+        meta["S"] = meta.pop("S1")
+        return Example(prompt, receiver, counterfactual=counterfactual, foil=giver, spans=spans, meta=meta)
 
     return random_task(f"ioi(n={n}, seed={seed})", n, seed, propose, only_correct=only_correct)

@@ -8,7 +8,7 @@ from typing import Any
 from patchkit.errors import PatchkitError, is_integer
 from patchkit.tasks.example import Example, check_separator, is_range, span_parts
 from patchkit.tasks.invalid import ExampleError, Invalid
-from patchkit.tasks.rows import answer_cell, cell, check_columns, column_name, convert, listed, records
+from patchkit.tasks.rows import answer_cell, cell, check_columns, column_name, convert, listed, meta_of, records
 from patchkit.tasks.text import SPACES, UNSEEN, WRITTEN_LIST, stripped
 from patchkit.tasks.tokens import Tokens
 
@@ -54,6 +54,7 @@ class Columns:
             foil=self._answer(row, self.foils, str(prompt)) if self.foils else None,
             spans={name: self._span(row, column, prompt) for name, column in self.spans.items()} or None,
             separator=self.separator,
+            meta=meta_of(row),
         )
 
     def _prompt(self, row: _Cells, column: str) -> Any:

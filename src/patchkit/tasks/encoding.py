@@ -1,7 +1,8 @@
 """Examples as tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from jaxtyping import Bool
 from patchkit.errors import PatchkitError, excerpt, is_integer
 from patchkit.models.loading import Tokenizer
 from patchkit.planning.ragged import Ids
+from patchkit.tasks.counterparts import Counterparts, Pair
 from patchkit.tasks.example import Example
 from patchkit.tasks.invalid import ExampleError
 from patchkit.tasks.text import Range
+from patchkit.tasks.words import Speller
 
 _REMEMBERED_CHARACTERS = 1_000_000
 
@@ -27,6 +30,7 @@ class Encoder:
                 f"{type(tokenizer).__name__}. Load one with AutoTokenizer.from_pretrained(name)."
             )
         self.tokenizer = tokenizer
+        self.speller = Speller(tokenizer.backend_tokenizer)
         self._known: dict[str, tuple[Ids, Any, int]] = {}  # the ids, their encoding, and where in it they start
         self._characters = 0
 
@@ -92,13 +96,10 @@ class Encoder:
         return whole[len(own) :] if whole[: len(own)] == own and len(whole) > len(own) else None
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
-        # Decoded after another token, because some tokenizers drop a leading space.
-        lead = self.tokens("a")[-1]
-        skip = len(self.decode([lead]))
-        return [self.decode([lead, token])[skip:] for token in tokens]
+        return self.speller.pieces(tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=False)
+        return self.speller.decode(tokens)
 
 
 def _own_tokens(ids: list[int], sequence: list[int | None]) -> Range:
@@ -127,6 +128,8 @@ class Encoded:
     spans: dict[str, Ids]
     shifted: range  # tokens that do not correspond to the counterfactual's
     merged: int  # alternatives left out because they merge with the prompt
+    speller: Speller = field(repr=False)
+    align: bool = False
 
     @property
     def name(self) -> str:
@@ -135,6 +138,15 @@ class Encoded:
     @property
     def aligned(self) -> bool:
         return self.counterfactual is not None and len(self.counterfactual) == len(self.tokens)
+
+    @property
+    def lines_up(self) -> bool:
+        """Whether each position pairs with the same one of the counterfactual."""
+        return self.aligned and not self.shifted
+
+    @cached_property
+    def counterparts(self) -> Counterparts:
+        return Counterparts(self.tokens, self._other, self.speller)
 
     def mask(self, at: Any) -> Bool[np.ndarray, " position"]:
         mask = np.zeros(len(self.tokens), dtype=bool)
@@ -147,6 +159,7 @@ class Encoded:
         return at != "last" and bool(inside.any() and not inside.all())
 
     def positions(self, at: Any) -> Sequence[int]:
+        """`at` in the prompt, counted from 0 and ascending."""
         count = len(self.tokens)
         if is_integer(at):
             if not -count <= at < count:
@@ -154,7 +167,7 @@ class Encoded:
                     f"{self.name} has no position {at}. Its {count} tokens are 0 to {count - 1}, or -1 "
                     f"to -{count} from the end."
                 )
-            return [at]
+            return [int(at) % count]
         if at in ("last", "all"):
             if at in self.spans:
                 raise PatchkitError(f"{self.name} has a span named {at!r}, which is ambiguous. Rename it.")
@@ -169,6 +182,60 @@ class Encoded:
             f"{self.name} has no span or position {at!r}. Choose from 'last', 'all', a token index, or one of "
             f"its spans {list(self.spans)}, also with '.first' or '.last'. Declare a span with "
             "Example(..., spans={name: text}); 'key' must be declared where no counterfactual gives it."
+        )
+
+    def counterfactual_positions(self, at: Any) -> Sequence[int]:
+        """`at` in the counterfactual by itself. A span may have another token count there, or none under `align`."""
+        ours, size = self.positions(at), len(self._other)
+        if at == "all":
+            return range(size)
+        if self.lines_up:
+            return ours
+        if at == "last" or is_integer(at):
+            return [there for _, there in self.pairs(at)]
+        span, _, end = (at, "", "") if at in self.spans else at.rpartition(".")
+        theirs, clear_first, clear_last = self.counterparts.carry(self.spans[span])
+        if not self.align and not ((clear_first or end == "last") and (clear_last or end == "first")):
+            raise self._unclear(at, "the span begins or ends in the midst of changed words")
+        if not self.align and not theirs:
+            raise self._unclear(at, "the counterfactual has no words in the span's place")
+        return {"first": theirs[:1], "last": theirs[-1:], "": theirs}[end]
+
+    def pairs(self, at: Any) -> Sequence[Pair]:
+        """The positions of `at` that have a partner in the counterfactual, each with it, ascending."""
+        ours, surplus = self.positions(at), len(self._other) - len(self.tokens)
+        by_number = at == "all" or is_integer(at)
+        if self.lines_up or (self.aligned and by_number and not self.align):
+            return list(zip(ours, ours, strict=True))
+        if at == "last" or (is_integer(at) and at < 0):
+            if (there := ours[0] + surplus) < 0 and not self.align:
+                raise self._unclear(at, "the counterfactual is too short for it")
+            return [(ours[0], there)] if there >= 0 else []
+        cause = "prompt and counterfactual have unequal token counts"
+        if not by_number:
+            theirs = self.counterfactual_positions(at)
+            if len(theirs) == len(ours):
+                return list(zip(ours, theirs, strict=True))
+            if not theirs:
+                return []
+            cause = f"the span has unequal token counts, {len(ours)} and {len(theirs)}"
+        if not self.align:
+            raise self._unclear(at, cause)
+        return self.counterparts.pairs(ours)
+
+    @property
+    def _other(self) -> Ids:
+        if self.counterfactual is None:
+            raise PatchkitError(f"{self.name} has no counterfactual to pair its positions with. Add counterfactual=.")
+        return self.counterfactual
+
+    def _unclear(self, at: Any, cause: str) -> PatchkitError:
+        return PatchkitError(
+            f"{self.name}: it is unclear what {at!r} pairs with, since {cause}.\n"
+            f"  prompt ({len(self.tokens)}): {self.speller.pieces(self.tokens)}\n"
+            f"  counterfactual ({len(self._other)}): {self.speller.pieces(self._other)}\n"
+            "Patch where both prompts have a position, such as 'last'; set align=True on the task to pair the tokens "
+            "as task.show draws them; or drop such examples with skip_unaligned=True."
         )
 
 

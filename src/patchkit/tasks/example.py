@@ -10,6 +10,7 @@ from torch import Tensor
 from patchkit.errors import check_choice, excerpt, is_integer
 from patchkit.tasks import text
 from patchkit.tasks.invalid import ExampleError
+from patchkit.tasks.meta import plain_meta
 from patchkit.tasks.text import Range
 from patchkit.tasks.tokens import Tokens, plain
 
@@ -31,6 +32,8 @@ class Example:
             either. `"key"` is what decides the answer; by default, the words in which prompt and
             counterfactual differ. In a prompt of `Tokens`, a range counts tokens.
         separator: `""` or `" "`, to say what joins prompt and answer where that is ambiguous.
+        meta: Columns to group by, such as `{"number": "plural"}`. Each value is kept as text, a number, a truth
+            value or `None`. Examples that differ only in these are equal.
     """
 
     prompt: Text
@@ -40,6 +43,7 @@ class Example:
     foil: Answer | None = None
     spans: Mapping[str, Span] | None = field(default=None, hash=False)
     separator: str | None = None
+    meta: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         _check_text("An example's prompt", self.prompt)
@@ -50,6 +54,7 @@ class Example:
             raise ExampleError(f"Example {quoted(self.prompt)}: {error}", error.reason) from None
 
     def _check(self) -> None:
+        object.__setattr__(self, "meta", plain_meta(self.meta))
         for role, given in ("answer", self.answer), ("foil", self.foil):
             if isinstance(given, Tensor):
                 raise ExampleError(f"the {role} is a tensor. Write Tokens(ids) for token ids, or give text.")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import zip_longest
 
 from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
 
@@ -57,6 +58,14 @@ def _token_html(text: str, marked: bool) -> str:
     return f'<code style="white-space:pre;margin:1px;display:inline-block;background:{colour}">{escape(text)}</code>'
 
 
+def _pairs(example: Encoded, ours: list[str], theirs: list[str]) -> Iterator[_Piece]:
+    """Each token of the prompt with its partner, and in their places the tokens that have none."""
+    for link in example.counterparts.links:
+        backwards = zip_longest((ours[p] for p in reversed(link.ours)), (theirs[p] for p in reversed(link.theirs)))
+        for own, other in reversed(list(backwards)):
+            yield (own, False) if own == other else (f"{own or '∅'}↔{other or '∅'}", True)
+
+
 def _lines(example: Encoded, encoder: Encoder) -> Iterator[tuple[str, list[_Piece]]]:
     def pieces(tokens: Sequence[int], marked: Sequence[int] = ()) -> list[_Piece]:
         return [(visible(text), index in marked) for index, text in enumerate(encoder.pieces(tokens))]
@@ -64,7 +73,15 @@ def _lines(example: Encoded, encoder: Encoder) -> Iterator[tuple[str, list[_Piec
     yield f"prompt ({len(example.tokens)})", pieces(example.tokens, example.spans.get("key", ()))
     if (other := example.counterfactual) is not None:
         changed = [index for index, token in enumerate(other) if example.tokens[index : index + 1] != (token,)]
+        if not example.lines_up:
+            same = {
+                there for here, there in example.counterparts.partner.items() if example.tokens[here] == other[there]
+            }
+            changed = [index for index in range(len(other)) if index not in same]
         yield f"counterfactual ({len(other)})", pieces(other, changed)
+        if not example.lines_up:
+            ours, theirs = ([text for text, _ in pieces(tokens)] for tokens in (example.tokens, other))
+            yield "pairs" if example.align else "pairs if align=True", list(_pairs(example, ours, theirs))
     for role, options in ("answer", example.answers), ("foil", example.foils):
         for option in options[:3]:
             yield role, pieces(option)

@@ -12,6 +12,7 @@ from patchkit.tasks.example import Example, Text, both_answer_and_foil, same_as_
 from patchkit.tasks.invalid import ExampleError, Invalid
 from patchkit.tasks.text import Range, continuation, locate, matched_words, stripped, trimmed
 from patchkit.tasks.tokens import Tokens
+from patchkit.tasks.words import shared_lead
 
 T = TypeVar("T")
 # Work that pauses to name the texts that it is about to tokenize.
@@ -67,7 +68,7 @@ def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | 
             spans.setdefault("key", key)
     except ExampleError as error:
         return Invalid(error.reason, f"{example_name(index, prompt)}: {error}")
-    return Encoded(index, example, prompt, tokens, counterfactual, *scored, spans, shifted, merged)
+    return Encoded(index, example, prompt, tokens, counterfactual, *scored, spans, shifted, merged, encoder.speller)
 
 
 def overlaps(example: Encoded) -> bool:
@@ -99,13 +100,8 @@ def _differing_tokens(ours: Ids, theirs: Ids) -> Ids:
         raise same_as_prompt()
     if len(ours) == len(theirs):
         return _changed(ours, theirs)
-    start = _shared_lead(ours, theirs)
-    return tuple(range(start, len(ours) - _shared_lead(ours[start:][::-1], theirs[start:][::-1])))
-
-
-def _shared_lead(ours: Ids, theirs: Ids) -> int:
-    size = min(len(ours), len(theirs))
-    return next((position for position in range(size) if ours[position] != theirs[position]), size)
+    start = shared_lead(ours, theirs)
+    return tuple(range(start, len(ours) - shared_lead(ours[start:][::-1], theirs[start:][::-1])))
 
 
 def _after_tokens(prompt: str, options: list[Text], separator: str | None) -> list[Text]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from patchkit.errors import PatchkitError
 from patchkit.tasks.invalid import EMPTY_ROW, ExampleError, Invalid, screen
+from patchkit.tasks.meta import Value, plain_value
 from patchkit.tasks.text import refuse_written_list, stripped
 from patchkit.tasks.tokens import plain
 
@@ -70,6 +71,15 @@ def answer_cell(row: Mapping[str, Any], column: str, prompt: str, tidy: Callable
     return value
 
 
+def meta_of(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's columns, with text and numbers read as `cell` reads them."""
+    return {column: _tidy_value(plain_value(value)) for column, value in row.items()}
+
+
+def _tidy_value(value: Value) -> Value:
+    return (stripped(value) or None) if isinstance(value, str) else _tidy_number(value)
+
+
 def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -93,6 +103,10 @@ def _cleaned(value: Any, column: str, tidy: Callable[[str], str]) -> Any:
             "there, read it with keep_default_na=False.",
             "empty cell",
         )
+    return _tidy_number(value)
+
+
+def _tidy_number(value: Any) -> Any:
     if isinstance(value, float) and len(repr(value)) > 16 and abs(value) < 1e30 and float(np.float32(value)) == value:
         value = float(str(np.float32(value)))  # a float32 column hands over 0.1 as 0.10000000149011612
     # One gap in a column, or a spreadsheet, turns its integers into floats.

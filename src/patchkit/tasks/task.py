@@ -1,10 +1,12 @@
 """A task: examples, and the rules for keeping them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from copy import copy
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
-from patchkit.errors import PatchkitError, check_choice, check_count
+from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
 from patchkit.models.loading import Tokenizer, tokenizer_of
 from patchkit.tasks.columns import Columns
 from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
@@ -13,14 +15,16 @@ from patchkit.tasks.invalid import Invalid, screen
 from patchkit.tasks.pairing import paired
 from patchkit.tasks.preview import Preview
 from patchkit.tasks.resolving import resolve_all
+from patchkit.tasks.subset import chosen_rows
 from patchkit.tasks.template import fill_rows
+from patchkit.tasks.tokens import plain
 
 OnlyCorrect = bool | Literal["over_foil"]
 Draw = Callable[[Encoder | None], Sequence[Example | Encoded | Invalid]]
 
 
 class _Remembered(NamedTuple):
-    state: object  # of the tokenizer, and of skip_invalid
+    state: object  # of the tokenizer, and of skip_invalid and align
     rows: tuple[Example | Invalid, ...]
     encoded: EncodedTask
 
@@ -30,7 +34,7 @@ _REMEMBERED: WeakKeyDictionary["Task", WeakKeyDictionary[Tokenizer, _Remembered]
 
 
 class Task:
-    """The examples of a behaviour.
+    """The examples of a behaviour. A slice, a list of indices or a mask gives a task of those rows.
 
     Args:
         examples: A list of `Example`.
@@ -40,9 +44,11 @@ class Task:
             none of the prompt's token count, rather than refuse.
         skip_invalid: Drop and count the examples that cannot be scored, rather than refuse. The others keep
             their indices.
+        align: Where prompt and counterfactual do not line up, pair their tokens rather than refuse. Unchanged
+            words pair with themselves, changed words from their ends, and a token with no partner is not patched.
     """
 
-    skip_invalid = False  # for a task that was pickled without it
+    skip_invalid = align = False  # for a task that was pickled without them
 
     def __init__(
         self,
@@ -51,6 +57,7 @@ class Task:
         only_correct: OnlyCorrect = False,
         skip_unaligned: bool = False,
         skip_invalid: bool = False,
+        align: bool = False,
     ) -> None:
         self._given: tuple[Example | Invalid, ...] = tuple(examples) if isinstance(examples, Iterable) else (examples,)
         if not self._given:
@@ -62,10 +69,12 @@ class Task:
                     "or use Task.from_pairs or Task.from_template for rows of data."
                 )
         self.name = "Task"
-        self._set_filters(only_correct, skip_unaligned, skip_invalid)
+        self._set_rules(only_correct, skip_unaligned, skip_invalid, align)
 
-    def _set_filters(self, only_correct: OnlyCorrect, skip_unaligned: bool, skip_invalid: bool) -> None:
+    def _set_rules(self, only_correct: OnlyCorrect, skip_unaligned: bool, skip_invalid: bool, align: bool) -> None:
         check_choice("only_correct", only_correct, (False, True, "over_foil"))
+        check_choice("align", align, (False, True))
+        self.align = bool(align)
         self.only_correct, self.skip_unaligned, self.skip_invalid = only_correct, skip_unaligned, skip_invalid
 
     @staticmethod
@@ -82,8 +91,9 @@ class Task:
         only_correct: OnlyCorrect = False,
         skip_unaligned: bool = False,
         skip_invalid: bool = False,
+        align: bool = False,
     ) -> "Task":
-        """Make an example of each row of a table that holds both prompts.
+        """Make an example of each row of a table that holds both prompts. Its columns become the example's `meta`.
 
         Args:
             rows: A list of dicts, a pandas DataFrame or a `datasets.Dataset`.
@@ -98,10 +108,13 @@ class Task:
             only_correct: As for `Task`.
             skip_unaligned: As for `Task`.
             skip_invalid: As for `Task`.
+            align: As for `Task`.
         """
         columns = Columns(prompt, counterfactual, answer, foil, spans, token_ids, separator)
         examples: list[Any] = columns.read(rows, skip=skip_invalid)
-        task = Task(examples, only_correct=only_correct, skip_unaligned=skip_unaligned, skip_invalid=skip_invalid)
+        task = Task(
+            examples, only_correct=only_correct, skip_unaligned=skip_unaligned, skip_invalid=skip_invalid, align=align
+        )
         task.name = f"from_pairs({prompt=}, {counterfactual=}, {answer=}, {foil=})"
         return task
 
@@ -117,11 +130,12 @@ class Task:
         only_correct: OnlyCorrect = False,
         skip_unaligned: bool = False,
         skip_invalid: bool = False,
+        align: bool = False,
     ) -> "Task":
         """Make an example of each row. Every column in the prompt becomes a span of that name.
 
         A row's counterfactual and foil come from another row with a different key and answer, the same
-        other prompt columns and, where there is one, the same token count.
+        other prompt columns and, where there is one, the same token count. A row's columns become its `meta`.
 
         Args:
             prompt: A format string, such as `"The capital of {country} is"`.
@@ -133,6 +147,7 @@ class Task:
             only_correct: As for `Task`.
             skip_unaligned: As for `Task`.
             skip_invalid: As for `Task`.
+            align: As for `Task`.
         """
         filled = fill_rows(prompt, answer, rows, key, separator, skip=skip_invalid)
         return DrawnTask(
@@ -142,6 +157,7 @@ class Task:
             only_correct=only_correct,
             skip_unaligned=skip_unaligned,
             skip_invalid=skip_invalid,
+            align=align,
         )
 
     @property
@@ -157,11 +173,15 @@ class Task:
 
     def encode(self, encoder: Encoder) -> EncodedTask:
         """The task as tokens. The work is done once for a tokenizer, and again if that has changed."""
+        if not len(self):
+            raise PatchkitError(f"{self.name} has no examples. Choose at least one row.")
         remembered = _REMEMBERED.setdefault(self, WeakKeyDictionary())
-        tokenizer, state = encoder.tokenizer, (encoder.state(), self.skip_invalid)
+        tokenizer, state = encoder.tokenizer, (encoder.state(), self.skip_invalid, self.align)
         if tokenizer not in remembered or remembered[tokenizer].state != state:
             rows = self._resolve(Encoder(tokenizer))  # the given encoder may know texts from before a change
             examples = [row for row in rows if isinstance(row, Encoded)]
+            if self.align:
+                examples = [replace(example, align=True) for example in examples]
             encoded = EncodedTask(examples, screen(rows, skip=self.skip_invalid), sum(e.merged for e in examples))
             remembered[tokenizer] = _Remembered(state, self._given, encoded)
         _, self._given, encoded = remembered[tokenizer]
@@ -181,15 +201,25 @@ class Task:
         return iter(self.examples)
 
     def __getitem__(self, index: Any) -> Any:
+        if not is_integer(index := plain(index)):
+            rows, label = chosen_rows(index, len(self))
+            part = self._part(rows)
+            part.name = f"{self.name}[{label}]"
+            return part
         row = self._rows()[index]
         if isinstance(row, Invalid):
             raise PatchkitError(f"The task has no example {index}. {row.message}")
-        return _valid(row) if isinstance(index, slice) else row
+        return row
+
+    def _part(self, rows: list[int]) -> Self:
+        part = copy(self)
+        part._given = tuple(self._given[row] for row in rows) if self._given else ()
+        return part
 
     def __repr__(self) -> str:
         return (
             f"<{self.name}: {len(self)} examples, only_correct={self.only_correct!r}, "
-            f"skip_unaligned={self.skip_unaligned}, skip_invalid={self.skip_invalid}>"
+            f"skip_unaligned={self.skip_unaligned}, skip_invalid={self.skip_invalid}, align={self.align}>"
         )
 
 
@@ -205,10 +235,11 @@ class DrawnTask(Task):
         only_correct: OnlyCorrect,
         skip_unaligned: bool = False,
         skip_invalid: bool = False,
+        align: bool = False,
     ) -> None:
         check_count("The number of examples", size)
         self.name, self._size, self._drawer, self._given = name, size, draw, ()
-        self._set_filters(only_correct, skip_unaligned, skip_invalid)
+        self._set_rules(only_correct, skip_unaligned, skip_invalid, align)
 
     def _rows(self) -> tuple[Example | Invalid, ...]:
         if not self._given:
@@ -222,6 +253,19 @@ class DrawnTask(Task):
         rows = self._drawer(encoder)
         self._given = tuple(row.example if isinstance(row, Encoded) else row for row in rows)
         return rows
+
+    def _part(self, rows: list[int]) -> Self:
+        """The whole is drawn, since a row's partner may lie outside the part."""
+        whole = self._drawer
+
+        def draw(encoder: Encoder | None) -> list[Example | Encoded | Invalid]:
+            drawn = whole(encoder)
+            chosen = enumerate(drawn[row] for row in rows)
+            return [replace(row, index=index) if isinstance(row, Encoded) else row for index, row in chosen]
+
+        part = super()._part(rows)
+        part._size, part._drawer = len(rows), draw
+        return part
 
     def __len__(self) -> int:
         return self._size

@@ -9,7 +9,7 @@ from patchkit.errors import PatchkitError, check_choice, excerpt
 from patchkit.tasks.example import Example, check_separator
 from patchkit.tasks.invalid import ExampleError, Invalid
 from patchkit.tasks.pairing import Row
-from patchkit.tasks.rows import answer_cell, cell, check_columns, convert, listed, records
+from patchkit.tasks.rows import answer_cell, cell, check_columns, convert, listed, meta_of, records
 from patchkit.tasks.text import Range
 from patchkit.tasks.tokens import Tokens
 
@@ -70,7 +70,8 @@ def fill_rows(
         text, spans = fill(prompt, values)
         spans["key"] = [place for name in keys for place in spans[name]]
         answers = [option for form, used in endings.items() for option in _alternatives(form, used, row, text)]
-        example = Example(text, answers[0] if len(answers) == 1 else answers, spans=spans, separator=separator)
+        ending = answers[0] if len(answers) == 1 else answers
+        example = Example(text, ending, spans=spans, separator=separator, meta=meta_of(row))
         others = tuple(str(values[column]) for column in columns if column not in keys)
         return Row(text, example, key=tuple(str(values[name]) for name in keys), group=others)
 

@@ -1,0 +1,106 @@
+"""Which tokens of a counterfactual stand for which of its prompt, where the two do not line up."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from patchkit.planning.ragged import Ids
+from patchkit.tasks.words import Speller, Word, shared_lead, shared_words
+
+Pair = tuple[int, int]  # a position in the prompt, and one in the counterfactual
+
+
+class Link(NamedTuple):
+    """The tokens of a word in each prompt, or of changed words that differ in number. One side may be empty."""
+
+    ours: range
+    theirs: range
+
+
+class Carried(NamedTuple):
+    """A span in the counterfactual. An edge is unclear if it falls among changed words, with nothing to place it."""
+
+    positions: list[int]
+    clear_first: bool
+    clear_last: bool
+
+
+class Counterparts:
+    """Two prompts cut into links, which cover both in order."""
+
+    def __init__(self, ours: Ids, theirs: Ids, speller: Speller) -> None:
+        self._ours, self._theirs = ours, theirs
+        self._our_blanks, self._their_blanks = (
+            {position for position, piece in enumerate(speller.pieces(ids)) if piece.isspace()}
+            for ids in (ours, theirs)
+        )
+        self.links = list(_links(speller.words(ours), speller.words(theirs)))
+        self._link_at = [link for link in self.links for _ in link.ours]
+        self.partner = {
+            here: there
+            for link in self.links
+            for here, there in reversed(list(zip(reversed(link.ours), reversed(link.theirs), strict=False)))
+        }
+
+    def pairs(self, positions: Sequence[int]) -> list[Pair]:
+        """The positions that have a partner, each with it."""
+        return [(position, self.partner[position]) for position in positions if position in self.partner]
+
+    def carry(self, span: Sequence[int]) -> Carried:
+        """A span goes from the counterpart of its start to that of its end, and so does each part of a broken one."""
+        parts = [[span[0], span[0] + 1]]
+        skips_blanks = False  # as the default key does, between its words
+        for before, position in pairwise(span):
+            between = range(before + 1, position)
+            if self._our_blanks.issuperset(between):
+                parts[-1][1] = position + 1
+                skips_blanks |= bool(between)
+            else:
+                parts.append([position, position + 1])
+        edges = [(self._start(start), self._stop(stop)) for start, stop in parts]
+        found = {position for (start, _), (stop, _) in edges for position in range(start, stop)}
+        clear = [is_clear for part in edges for _, is_clear in part]
+        inner = all(clear[1:-1])
+        positions = sorted(found - self._their_blanks if skips_blanks else found)
+        return Carried(positions, clear[0] and inner, clear[-1] and inner)
+
+    def _start(self, start: int) -> tuple[int, bool]:
+        link = self._link_at[start]
+        if start == _first_seen(link.ours, self._our_blanks) and start not in self._our_blanks:
+            return _first_seen(link.theirs, self._their_blanks), True
+        return (link.theirs.start, True) if start == link.ours.start else self._inside(link, start)
+
+    def _stop(self, stop: int) -> tuple[int, bool]:
+        link = self._link_at[stop - 1]
+        return (link.theirs.stop, True) if stop == link.ours.stop else self._inside(link, stop)
+
+    def _inside(self, link: Link, cut: int) -> tuple[int, bool]:
+        """A cut within a link is clear if the tokens on one side of it are unchanged, as in 17|45 and 17|0|1."""
+        ours, theirs = [self._ours[p] for p in link.ours], [self._theirs[p] for p in link.theirs]
+        before, after = cut - link.ours.start, link.ours.stop - cut
+        from_the_end = max(link.theirs.stop - after, link.theirs.start)
+        if not theirs or after <= shared_lead(ours[::-1], theirs[::-1]):
+            return from_the_end, True
+        if before <= shared_lead(ours, theirs):
+            return link.theirs.start + before, True
+        return from_the_end, False
+
+
+def _first_seen(tokens: range, blanks: set[int]) -> int:
+    """A word's first token past its space, where that is a token of its own."""
+    return next((position for position in tokens if position not in blanks), tokens.start)
+
+
+def _links(ours: list[Word], theirs: list[Word]) -> Iterator[Link]:
+    shared = shared_words([word.text for word in ours], [word.text for word in theirs])
+    our_cuts, their_cuts = ([0, *(word.tokens.stop for word in words)] for words in (ours, theirs))
+    for (last_here, last_there), (here, there) in pairwise([(-1, -1), *shared, (len(ours), len(theirs))]):
+        old, new = ours[last_here + 1 : here], theirs[last_there + 1 : there]
+        if len(old) == len(new):
+            yield from (Link(word.tokens, other.tokens) for word, other in zip(old, new, strict=True))
+        else:
+            yield Link(
+                range(our_cuts[last_here + 1], our_cuts[here]), range(their_cuts[last_there + 1], their_cuts[there])
+            )
+        if here < len(ours):
+            yield Link(ours[here].tokens, theirs[there].tokens)
