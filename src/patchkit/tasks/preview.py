@@ -58,12 +58,16 @@ def _token_html(text: str, marked: bool) -> str:
     return f'<code style="white-space:pre;margin:1px;display:inline-block;background:{colour}">{escape(text)}</code>'
 
 
-def _pairs(example: Encoded, ours: list[str], theirs: list[str]) -> Iterator[_Piece]:
+def _pairs(example: Encoded, other: Sequence[int]) -> Iterator[_Piece]:
     """Each token of the prompt with its partner, and in their places the tokens that have none."""
+
+    def shown(token: int | None) -> str:
+        return "∅" if token is None else visible(example.speller.pieces([token])[0])
+
     for link in example.counterparts.links:
-        backwards = zip_longest((ours[p] for p in reversed(link.ours)), (theirs[p] for p in reversed(link.theirs)))
-        for own, other in reversed(list(backwards)):
-            yield (own, False) if own == other else (f"{own or '∅'}↔{other or '∅'}", True)
+        backwards = zip_longest((example.tokens[p] for p in link.ours[::-1]), (other[p] for p in link.theirs[::-1]))
+        for ours, theirs in reversed(list(backwards)):
+            yield (shown(ours), False) if ours == theirs else (f"{shown(ours)}↔{shown(theirs)}", True)
 
 
 def _lines(example: Encoded, encoder: Encoder) -> Iterator[tuple[str, list[_Piece]]]:
@@ -80,8 +84,7 @@ def _lines(example: Encoded, encoder: Encoder) -> Iterator[tuple[str, list[_Piec
             changed = [index for index in range(len(other)) if index not in same]
         yield f"counterfactual ({len(other)})", pieces(other, changed)
         if not example.lines_up:
-            ours, theirs = ([text for text, _ in pieces(tokens)] for tokens in (example.tokens, other))
-            yield "pairs" if example.align else "pairs if align=True", list(_pairs(example, ours, theirs))
+            yield "pairs" if example.align else "pairs if align=True", list(_pairs(example, other))
     for role, options in ("answer", example.answers), ("foil", example.foils):
         for option in options[:3]:
             yield role, pieces(option)
