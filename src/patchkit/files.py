@@ -22,12 +22,15 @@ _HEADER = "__header__"
 
 
 def write_file(path: FilePath, kind: str, header: Any, arrays: Mapping[str, np.ndarray]) -> None:
-    path = Path(path).expanduser()
     text = json.dumps(header, default=_plain, ensure_ascii=False).encode("utf-8", "surrogatepass")
     stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     stored[_HEADER] = np.frombuffer(text, np.uint8)
     metadata = {"format": "patchkit", "version": str(FORMAT_VERSION), "kind": kind, "sha256": _checksum(kind, stored)}
-    content = save(stored, metadata)
+    write_atomically(path, save(stored, metadata))
+
+
+def write_atomically(path: FilePath, content: bytes) -> None:
+    path = Path(path).expanduser()
     unfinished = path.parent / f".{uuid4().hex}.unfinished"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
