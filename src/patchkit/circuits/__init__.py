@@ -1,0 +1,1 @@
+"""Circuits, and all that can be done with them without running a model."""

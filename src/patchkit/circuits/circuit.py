@@ -1,0 +1,235 @@
+"""A circuit: a set of edges, or of patches."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from patchkit.circuits.graph import Edges, Graph, split_edge
+from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
+from patchkit.files import FilePath
+from patchkit.patchers import Patch
+from patchkit.planning.taps import SITES
+from patchkit.results.display import Block, Displayed, Table, listed, number
+
+Member = str | Patch
+
+_MOST_SHOWN = 10
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Circuit(Displayed):
+    """The part of a model that is kept while the rest is corrupted or ablated.
+
+    Two circuits are equal if they have the same members and sites, in any order and whatever their scores.
+
+    Args:
+        members: Edges, such as `"a5.h5->a8.h6<v>"`, or `Patch`es; or a dict from either to its score.
+        sites: For patches, the sites whose remainder lies outside the circuit. By default those of the members.
+            `Circuit([])` has no edges, and `Circuit([], sites=["head"])` no heads.
+        graph: For edges, the shape of their model, such as an edge sweep's `info["graph"]`.
+        inverted: The circuit is all edges, or everything of its sites, except its members.
+        chosen_on: Digests of the prompts that chose the circuit.
+    """
+
+    sites: tuple[str, ...]
+    graph: Graph | None
+    inverted: bool
+    chosen_on: frozenset[str]
+    # With a graph, edges are kept as numbers: a ladder's millions of names are seldom read.
+    _held: Edges | tuple[Any, ...]
+    _scores: Float[np.ndarray, " member"] | None
+
+    def __init__(
+        self,
+        members: Iterable[Member] | Mapping[Any, float],
+        *,
+        sites: Iterable[str] = (),
+        graph: Graph | Mapping[str, Any] | None = None,
+        inverted: bool = False,
+        chosen_on: Iterable[str] = (),
+    ) -> None:
+        given = _listed_members(members)
+        patches = [member for member in given if isinstance(member, Patch)]
+        named = {*([sites] if isinstance(sites, str) else sites), *(patch.site for patch in patches)}
+        for site in named:
+            check_choice("site", site, SITES)
+        if named and (len(patches) < len(given) or graph is not None):
+            raise PatchkitError("A circuit has edges and a graph, or Patches and sites, not both. Make two circuits.")
+        graph = Graph(**graph) if isinstance(graph, Mapping) else graph
+        if graph is None and not named:
+            for edge in given:
+                split_edge(edge)
+        vars(self).update(
+            sites=tuple(sorted(named)),
+            graph=graph,
+            inverted=bool(inverted),
+            chosen_on=frozenset(chosen_on),
+            _held=tuple(patches or map(str, given)) if graph is None else graph.numbers(given),
+            _scores=_checked_scores(members) if isinstance(members, Mapping) else None,
+        )
+
+    @staticmethod
+    def numbered(
+        graph: Graph, edges: Edges, scores: Float[np.ndarray, " edge"] | None = None, chosen_on: Iterable[str] = ()
+    ) -> "Circuit":
+        """A circuit from distinct edge numbers of a graph."""
+        return Circuit([], graph=graph, chosen_on=chosen_on)._with(_held=edges, _scores=scores)
+
+    def _with(self, **changes: Any) -> "Circuit":
+        circuit = object.__new__(Circuit)
+        vars(circuit).update({field.name: getattr(self, field.name) for field in fields(self)} | changes)
+        return circuit
+
+    @cached_property
+    def edges(self) -> tuple[str, ...]:
+        """The members of a circuit of edges."""
+        if self.graph is not None:
+            return tuple(self.graph.names(np.asarray(self._held)))
+        return () if self.sites else tuple(self._held)
+
+    @property
+    def patches(self) -> tuple[Patch, ...]:
+        """The members of a circuit of patches."""
+        return tuple(self._held) if self.sites else ()
+
+    @property
+    def scores(self) -> Mapping[Member, float] | None:
+        """Each member's effect, if the circuit came with them."""
+        return None if self._scores is None else MappingProxyType(dict(zip(self, self._scores.tolist(), strict=True)))
+
+    def mask(self, graph: Graph) -> Bool[np.ndarray, " edge"]:
+        """Which edges of a model are kept. Those are the members, or all others if the circuit is inverted."""
+        if self.sites:
+            raise PatchkitError(f"This circuit of {listed(self.sites)} patches has no edges. Read its .patches.")
+        if self.graph not in (None, graph):
+            raise PatchkitError(
+                f"This circuit belongs to a model with {self.graph}, but this model has {graph}. Use the model that "
+                "the circuit was found in."
+            )
+        kept = np.full(len(graph), self.inverted)
+        kept[graph.numbers(self.edges) if self.graph is None else np.asarray(self._held)] = not self.inverted
+        return kept
+
+    def without(self, members: Iterable[Member]) -> "Circuit":
+        """The circuit less some of its members. It keeps its sites, and is not pruned."""
+        gone = _listed_members(members)
+        for member in gone:
+            if member not in self:
+                raise PatchkitError(f"{member!r} is not a member of this circuit. list(circuit) gives them all.")
+        places = np.delete(np.arange(len(self)), [self._places[member] for member in gone])
+        held = self._held[places] if isinstance(self._held, np.ndarray) else tuple(self._held[i] for i in places)
+        return self._with(_held=held, _scores=None if self._scores is None else self._scores[places])
+
+    def complement(self) -> "Circuit":
+        """The model without the circuit."""
+        return self._with(inverted=not self.inverted)
+
+    @cached_property
+    def _places(self) -> dict[Member, int]:
+        return {member: place for place, member in enumerate(self)}
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self.patches or self.edges)
+
+    def __contains__(self, member: object) -> bool:
+        return member in self._places
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity() == other._identity() if isinstance(other, Circuit) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[object, ...]:
+        return frozenset(self), self.sites, self.inverted
+
+    def save(self, path: FilePath) -> None:
+        """Write JSON, atomically. For edges it is that of EAP-IG and MIB, which need the circuit to have a `graph`."""
+        from patchkit.circuits.exchange import write_circuit
+
+        write_circuit(self, path)
+
+    @staticmethod
+    def load(path: FilePath) -> "Circuit":
+        """Open a file that `save`, EAP-IG or MIB wrote."""
+        from patchkit.circuits.exchange import read_circuit
+
+        return read_circuit(path)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw edges as a layered graph, or patches by layer and position, and return the matplotlib figure."""
+        from patchkit.circuits.drawing import plot_circuit
+
+        return plot_circuit(self, ax)
+
+    def _size(self) -> str:
+        one, many = ("patch", "patches") if self.sites else ("edge", "edges")
+        sites = f" of {listed(self.sites)}" if self.sites else ""
+        return f"{'all but ' * self.inverted}{len(self):,} {one if len(self) == 1 else many}{sites}"
+
+    def _blocks(self) -> Sequence[Block]:
+        model = "" if self.graph is None else f", of {len(self.graph):,} in a model with {self.graph}"
+        blocks: list[Block] = [f"Circuit: {self._size()}{model}"]
+        members, kind = tuple(self), "patch" if self.sites else "edge"
+        if self._scores is not None and members:
+            largest = np.argsort(-np.abs(self._scores), kind="stable")[:_MOST_SHOWN]
+            blocks.append(Table([kind, "score"], [[label(members[i]), number(self._scores[i])] for i in largest]))
+        elif members:
+            blocks.append(Table([kind], [[label(member)] for member in members[:_MOST_SHOWN]]))
+        return blocks + [f"and {len(self) - _MOST_SHOWN:,} more"] * (len(self) > _MOST_SHOWN)
+
+
+def label(member: Member) -> str:
+    """A member's name in a table or a sentence."""
+    if isinstance(member, str):
+        return member
+    return f"{member.site} {member.layer}{'' if member.unit is None else f'.{member.unit}'} at {member.at}"
+
+
+def digests(prompts: Iterable[str]) -> list[str]:
+    """Enough to know each prompt again, so that a circuit's file does not hold the text."""
+    return [hashlib.sha256(prompt.encode("utf-8", "surrogatepass")).hexdigest()[:16] for prompt in prompts]
+
+
+def _listed_members(members: Any) -> list[Any]:
+    if isinstance(members, str) or not isinstance(members, Iterable):
+        raise PatchkitError(f"The members of a circuit come in a list, such as ['a9.h9->logits'], not as {members!r}.")
+    given = [_plain_patch(member) if isinstance(member, Patch) else member for member in members]
+    for member in given:
+        if not isinstance(member, Member):
+            raise PatchkitError(
+                f"{member!r} cannot be a member of a circuit. Write an edge, such as 'a9.h9->logits', or a patch, "
+                "such as Patch('head', 9, unit=9, at='all')."
+            )
+    return list(dict.fromkeys(given))
+
+
+def _plain_patch(patch: Patch) -> Patch:
+    """The same place, in built-in types."""
+    for field in fields(patch):
+        if field.name not in ("site", "layer", "at", "unit") and getattr(patch, field.name) is not None:
+            raise PatchkitError(f"A member of a circuit is a place to keep, so it takes no {field.name}=. Leave it out.")
+    check_choice("site", patch.site, SITES)
+    check_count(f"The layer of {patch}", patch.layer, 0)
+    if patch.unit is not None:
+        check_count(f"The unit of {patch}", patch.unit, 0)
+    if not (is_integer(patch.at) or isinstance(patch.at, str)):
+        raise PatchkitError(f"{patch} needs one position, such as 'last', 'all', 3 or a span. Give a Patch for each.")
+    at = str(patch.at) if isinstance(patch.at, str) else int(patch.at)
+    return Patch(str(patch.site), int(patch.layer), at=at, unit=None if patch.unit is None else int(patch.unit))
+
+
+def _checked_scores(scores: Mapping[Any, Any]) -> Float[np.ndarray, " member"]:
+    for member, score in scores.items():
+        if not ((is_integer(score) or isinstance(score, float | np.floating)) and abs(score) <= np.finfo(float).max):
+            raise PatchkitError(f"The score of {label(member)} is {score!r}. Give a finite number.")
+    return np.array(list(scores.values()), dtype=float)

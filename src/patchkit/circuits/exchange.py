@@ -1,0 +1,126 @@
+"""Circuits as JSON: that of EAP-IG and MIB for edges, and a list for patches."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from patchkit.circuits.circuit import Circuit
+from patchkit.circuits.graph import Graph, split_edge
+from patchkit.errors import PatchkitError, excerpt
+from patchkit.files import FilePath, write_atomically
+from patchkit.patchers import Patch
+
+_VERSION = 1
+_CFG = {"n_layers": "layers", "n_heads": "heads", "parallel_attn_mlp": "parallel", "d_model": "width"}
+_KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a whole number", str: "text"}
+
+
+def write_circuit(circuit: Circuit, path: FilePath) -> None:
+    own = {"version": _VERSION, "inverted": circuit.inverted, "chosen_on": sorted(circuit.chosen_on)}
+    content = _patches_as_json(circuit) if circuit.sites else _edges_as_json(circuit)
+    write_atomically(path, json.dumps({**content, "patchkit": own}, default=lambda scalar: scalar.item()).encode())
+
+
+def _patches_as_json(circuit: Circuit) -> dict[str, Any]:
+    scores = circuit.scores
+    patches = [
+        {"site": p.site, "layer": p.layer, "unit": p.unit, "at": p.at} | ({"score": scores[p]} if scores else {})
+        for p in circuit.patches
+    ]
+    return {"sites": circuit.sites, "patches": patches}
+
+
+def _edges_as_json(circuit: Circuit) -> dict[str, Any]:
+    graph, scores = circuit.graph, circuit.scores or {}
+    edges = {name: {"score": scores.get(name, 0.0), "in_graph": not circuit.inverted} for name in circuit.edges}
+    if graph is None:
+        return {"cfg": None, "nodes": {}, "edges": edges}
+    other = {"score": 0.0, "in_graph": circuit.inverted}
+    edges |= {name: other for name in graph.names() if name not in edges}
+    kept = circuit.mask(graph)
+    touched = {*graph.edge_sender[kept].tolist(), *graph.receiver_node[graph.edge_receiver[kept]].tolist()}
+    return {
+        "cfg": {key: getattr(graph, name) for key, name in _CFG.items()},
+        "nodes": {name: {"in_graph": node in touched} for node, name in enumerate([*graph.senders, "logits"])},
+        "edges": edges,
+    }
+
+
+def read_circuit(path: FilePath) -> Circuit:
+    name = repr(os.fspath(path))
+    try:
+        return _circuit(json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_without_repeats))
+    except PatchkitError as error:
+        raise PatchkitError(f"{name} cannot be read as a circuit. {error}") from error
+    except OSError as error:
+        raise PatchkitError(f"Could not read {name} ({error}). Check the path.") from error
+    except ValueError as error:
+        raise PatchkitError(
+            f"{name} is truncated, damaged or not JSON ({error}). Copy it again from its source."
+        ) from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise PatchkitError(f"It lists {key!r} twice. Keep one.")
+        found[key] = value
+    return found
+
+
+def _entry(holder: Any, key: str, kind: type, where: str) -> Any:
+    if not (isinstance(holder, dict) and key in holder):
+        raise PatchkitError(f"{where} has no {key!r}. Add it, or export the circuit again.")
+    if kind is not object and type(holder[key]) is not kind:
+        raise PatchkitError(f"{where} has {excerpt(json.dumps(holder[key]))} as {key!r}. Write {_KINDS[kind]}.")
+    return holder[key]
+
+
+def _circuit(content: Any) -> Circuit:
+    if not (isinstance(content, dict) and content.keys() & {"edges", "patches"}):
+        raise PatchkitError("It has neither 'edges' nor 'patches'. Use a file from Circuit.save, EAP-IG or MIB.")
+    own = content.get("patchkit", {"version": _VERSION, "inverted": False, "chosen_on": []})
+    if (version := _entry(own, "version", int, "'patchkit'")) > _VERSION:
+        raise PatchkitError(f"It has version {version}, and this patchkit reads up to {_VERSION}. Upgrade patchkit.")
+    inverted = _entry(own, "inverted", bool, "'patchkit'")
+    chosen_on = list(map(str, _entry(own, "chosen_on", list, "'patchkit'")))
+    members, shape = _edges(content, inverted) if "edges" in content else _patches(content)
+    # EAP-IG's format has no way to leave a score out, and holds zeros instead.
+    scored = any(score not in (None, 0) for score in members.values())
+    return Circuit(members if scored else list(members), **shape, inverted=inverted, chosen_on=chosen_on)
+
+
+def _edges(content: dict[str, Any], inverted: bool) -> tuple[dict[Any, Any], dict[str, Any]]:
+    edges, graph = _entry(content, "edges", dict, "It"), None
+    if _entry(content, "cfg", object, "It") is None:
+        for name in edges:
+            split_edge(name)
+    else:
+        kinds = {key: bool if name == "parallel" else int for key, name in _CFG.items()}
+        graph = Graph(*(_entry(content["cfg"], key, kind, "'cfg'") for key, kind in kinds.items()))
+        graph.numbers(edges)  # an edge outside the circuit can show that 'cfg' is wrong, too
+    for name, node in _entry(content, "nodes", dict, "It").items():
+        partial = isinstance(node, dict) and "neurons" in node and not all(_entry(node, "neurons", list, name))
+        if partial and node.get("in_graph"):
+            raise PatchkitError(f"It keeps only some 'neurons' of {name}. Export a circuit of whole edges.")
+    members = [name for name, edge in edges.items() if _entry(edge, "in_graph", bool, f"Edge {name!r}") != inverted]
+    return {name: edges[name].get("score") for name in members}, {"graph": graph}
+
+
+def _patches(content: dict[str, Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
+    members = {}
+    for index, entry in enumerate(_entry(content, "patches", list, "It")):
+        where = f"Patch {index}"
+        at = _entry(entry, "at", object, where)
+        patch = Patch(
+            _entry(entry, "site", str, where),
+            _entry(entry, "layer", int, where),
+            at=_entry(entry, "at", str if isinstance(at, str) else int, where),
+            unit=None if _entry(entry, "unit", object, where) is None else _entry(entry, "unit", int, where),
+        )
+        members[patch] = entry.get("score")
+    if not (sites := list(map(str, _entry(content, "sites", list, "It")))):
+        raise PatchkitError("Its 'sites' are empty. List the sites of its patches.")
+    return members, {"sites": sites}

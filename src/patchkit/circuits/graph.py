@@ -1,0 +1,169 @@
+"""A model's edges, named as EAP-IG and MIB name them, and numbered receiver by receiver and then by sender."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Int
+
+from patchkit.errors import PatchkitError, check_count, excerpt
+
+Edges = Int[np.ndarray, " edge"]  # edge numbers
+
+_INDEX = "(?:0|[1-9][0-9]*)"
+_HEAD, _MLP = rf"a{_INDEX}\.h{_INDEX}", f"m{_INDEX}"
+_EDGE = re.compile(f"(input|{_HEAD}|{_MLP})->(?:({_HEAD})<([qkv])>|({_MLP}|logits))")
+
+
+def split_edge(name: object) -> tuple[str, str, str]:
+    """An edge's sender, the node that receives it, and "q", "k" or "v" if that node is a head."""
+    if not (isinstance(name, str) and (match := _EDGE.fullmatch(name))):
+        raise PatchkitError(
+            f"{excerpt(str(name))} is not the name of an edge. Write sender->receiver without spaces, and with <q>, "
+            "<k> or <v> after a receiving head, as in 'input->m0', 'a5.h5->a8.h6<v>' or 'a9.h9->logits'."
+        )
+    sender, head, letter, other = match.groups("")
+    return sender, head or other, letter
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The senders, receivers and edges of a model.
+
+    Attributes:
+        layers: The number of blocks.
+        heads: The number of query heads in a block.
+        parallel: Whether a block's MLP runs beside its attention, and so does not read its heads.
+        width: The size of the residual stream.
+    """
+
+    layers: int
+    heads: int
+    parallel: bool
+    width: int
+
+    def __post_init__(self) -> None:
+        for name in "layers", "heads", "width":
+            check_count(f"A graph's {name}", getattr(self, name))
+
+    def __str__(self) -> str:
+        return f"{self.layers} {'parallel ' * self.parallel}layers of {self.heads} heads and width {self.width}"
+
+    def __len__(self) -> int:
+        return int(self.reach.sum())
+
+    @cached_property
+    def senders(self) -> list[str]:
+        """In the order in which they write to the stream."""
+        return ["input", *(name for layer in range(self.layers) for name in (*self._heads(layer), f"m{layer}"))]
+
+    @cached_property
+    def receivers(self) -> list[str]:
+        """In each layer all heads' q, then k, then v, then the MLP; and at the end the logits."""
+        names = []
+        for layer in range(self.layers):
+            names += [*(f"{head}<{letter}>" for letter in "qkv" for head in self._heads(layer)), f"m{layer}"]
+        return [*names, "logits"]
+
+    def _heads(self, layer: int) -> list[str]:
+        return [f"a{layer}.h{head}" for head in range(self.heads)]
+
+    @cached_property
+    def reach(self) -> Int[np.ndarray, " receiver"]:
+        """How many of the first senders feed each receiver."""
+        before_layer = 1 + np.arange(self.layers) * (self.heads + 1)
+        within_layer = np.array([0] * 3 * self.heads + [0 if self.parallel else self.heads])
+        return np.append(before_layer[:, None] + within_layer, len(self.senders))
+
+    @cached_property
+    def first_edge(self) -> Int[np.ndarray, " receiver"]:
+        """The number of the edge from the input to each receiver. Its other edges follow."""
+        return self.reach.cumsum() - self.reach
+
+    @cached_property
+    def edge_receiver(self) -> Int[np.ndarray, " edge"]:
+        return np.arange(len(self.receivers)).repeat(self.reach)
+
+    @cached_property
+    def edge_sender(self) -> Int[np.ndarray, " edge"]:
+        return np.arange(len(self)) - self.first_edge.repeat(self.reach)
+
+    @cached_property
+    def receiver_node(self) -> Int[np.ndarray, " receiver"]:
+        """The sender whose input each receiver is. The logits count as one past the last sender."""
+        return np.array([self._sender_numbers.get(_node(name), len(self.senders)) for name in self.receivers])
+
+    @cached_property
+    def _sender_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.senders)}
+
+    def names(self, edges: Edges | None = None) -> list[str]:
+        """The names of some edges, or of all."""
+        chosen = slice(None) if edges is None else np.asarray(edges, dtype=int)
+        starts = np.array([f"{sender}->" for sender in self.senders], dtype=object)
+        ends = np.array(self.receivers, dtype=object)
+        return list(starts[self.edge_sender[chosen]] + ends[self.edge_receiver[chosen]])
+
+    def numbers(self, names: Iterable[str]) -> Edges:
+        """The numbers of named edges, in the order given."""
+        senders, firsts = self._sender_numbers, self.first_edge.tolist()
+        receivers = dict(zip(self.receivers, zip(firsts, self.reach.tolist(), strict=True), strict=True))
+        found = []
+        for name in names:
+            start, _, end = str(name).partition("->")
+            sender, (first, reach) = senders.get(start), receivers.get(end, (0, 0))
+            if sender is None or sender >= reach:
+                raise self._lacks(name)
+            found.append(first + sender)
+        return np.array(found, dtype=int)
+
+    def _lacks(self, name: str) -> PatchkitError:
+        sender, node, _ = split_edge(name)
+        absent = [end for end in (sender, node) if end != "logits" and end not in self._sender_numbers]
+        cause = f"it has no {absent[0]}" if absent else f"{node} does not come after {sender}"
+        return PatchkitError(
+            f"A model with {self} has no edge {name!r}: {cause}. Layers and heads count from zero. Correct the name, "
+            "or use the model that it was meant for."
+        )
+
+    def select(self, senders: Iterable[str] | None = None, receivers: Iterable[str] | None = None) -> Edges:
+        """The edges from some senders to some receivers, ascending. A head as a receiver means its q, k and v."""
+        inputs: dict[str, list[int]] = {}
+        for number, name in enumerate(self.receivers):
+            for alias in {name, _node(name)}:
+                inputs.setdefault(alias, []).append(number)
+        sends = np.isin(self.edge_sender, self._look_up("sender", senders, self._sender_numbers))
+        receives = np.isin(self.edge_receiver, self._look_up("receiver", receivers, inputs))
+        if not (chosen := sends & receives).any():
+            raise PatchkitError("No edge leads from these senders to these receivers. Name a sender that comes first.")
+        return np.flatnonzero(chosen)
+
+    def _look_up(self, role: str, names: object, known: Mapping[str, int | list[int]]) -> Int[np.ndarray, " found"]:
+        names = known if names is None else names
+        listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        if not listed:
+            raise PatchkitError(f"{role}s= is empty. List at least one, or leave it out for all.")
+        for name in listed:
+            if not (isinstance(name, str) and name in known):
+                forms = "'input', 'a0.h0', 'm0'" if role == "sender" else "'a0.h0', 'a0.h0<q>', 'm0', 'logits'"
+                raise PatchkitError(f"A model with {self} has no {role} {name!r}. Names look like {forms}.")
+        return np.hstack([known[name] for name in listed])
+
+    def connected(self, edges: Edges) -> Edges:
+        """Those of `edges` that lie on a path of them from the input to the logits, in the order given."""
+        start, end = self.edge_sender[edges], self.receiver_node[self.edge_receiver[edges]]
+        nodes = len(self.senders) + 1
+        feeds = np.zeros((nodes, nodes), dtype=bool)
+        feeds[start, end] = True
+        from_input, to_logits = np.arange(nodes) == 0, np.arange(nodes) == nodes - 1
+        for node in range(nodes):  # every edge leads to a later node, so one sweep each way is enough
+            from_input |= from_input[node] & feeds[node]
+        for node in reversed(range(nodes)):
+            to_logits |= to_logits[node] & feeds[:, node]
+        return edges[from_input[start] & to_logits[end]]
+
+
+def _node(receiver: str) -> str:
+    return receiver.partition("<")[0]
