@@ -217,7 +217,9 @@ def _plain_patch(patch: Patch) -> Patch:
     """The same place, in built-in types."""
     for field in fields(patch):
         if field.name not in ("site", "layer", "at", "unit") and getattr(patch, field.name) is not None:
-            raise PatchkitError(f"A member of a circuit is a place to keep, so it takes no {field.name}=. Leave it out.")
+            raise PatchkitError(
+                f"A member of a circuit is a place to keep, so it takes no {field.name}=. Leave it out."
+            )
     check_choice("site", patch.site, SITES)
     check_count(f"The layer of {patch}", patch.layer, 0)
     if patch.unit is not None:

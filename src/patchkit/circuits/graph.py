@@ -149,7 +149,7 @@ class Graph:
             if not (isinstance(name, str) and name in known):
                 forms = "'input', 'a0.h0', 'm0'" if role == "sender" else "'a0.h0', 'a0.h0<q>', 'm0', 'logits'"
                 raise PatchkitError(f"A model with {self} has no {role} {name!r}. Names look like {forms}.")
-        return np.hstack([known[name] for name in listed])
+        return np.hstack([np.array(known[str(name)]) for name in listed])
 
     def connected(self, edges: Edges) -> Edges:
         """Those of `edges` that lie on a path of them from the input to the logits, in the order given."""

@@ -1,0 +1,218 @@
+"""What `check_circuit` found, as data and in words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import isnan, nan
+
+from patchkit.circuits.circuit import Circuit, Member, label
+from patchkit.results.display import Block, Displayed, Method, Table, listed
+
+FAITHFUL = (0.7, 1.3)  # far above 1, a circuit has left out what works against the answer
+NO_COST = 0.02
+_LEAD_OVER_RANDOM = 0.1
+_MOST_LISTED = 8
+_OUTCOMES = {
+    "fails": "fails",
+    "like random": "does no better than a random circuit",
+    "unsettled": "needs more examples to be judged",
+    "no gap": "cannot be judged",
+}
+
+
+def is_faithful(share: float) -> bool:
+    return FAITHFUL[0] <= share <= FAITHFUL[1]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A circuit under one corruption and metric. Shares run from 0, the empty circuit, to 1, the whole model.
+
+    They are NaN where the whole model is not clearly better than the empty circuit.
+
+    Attributes:
+        ends: The mean logit difference of the whole model and of the empty circuit.
+        faithfulness: The share that the circuit keeps.
+        interval: Its 95% interval.
+        lost_without: The share that the model loses when the circuit alone is corrupted.
+        spread: The 10th and 90th percentile of single examples' faithfulness.
+        faithful_examples: The share of examples whose own faithfulness is between 0.7 and 1.3.
+        random: The faithfulness of each random circuit, where those were run.
+    """
+
+    ends: tuple[float, float]
+    faithfulness: float = nan
+    interval: tuple[float, float] = (nan, nan)
+    lost_without: float = nan
+    spread: tuple[float, float] = (nan, nan)
+    faithful_examples: float = nan
+    random: tuple[float, ...] = ()
+
+    @property
+    def judged(self) -> bool:
+        return not isnan(self.faithfulness)
+
+    @property
+    def best_random(self) -> float:
+        """The faithfulness of the random circuit that comes closest to the whole model."""
+        return min(self.random, key=lambda share: abs(1 - share), default=nan)
+
+    @property
+    def outcome(self) -> str:
+        """`"holds"`, `"fails"`, `"like random"`, `"unsettled"` or `"no gap"`."""
+        low, high = self.interval
+        if not self.judged:
+            return "no gap"
+        if high < FAITHFUL[0] or low > FAITHFUL[1]:
+            return "fails"
+        if abs(1 - self.best_random) < abs(1 - self.faithfulness) + _LEAD_OVER_RANDOM:
+            return "like random"
+        return "holds" if is_faithful(low) and is_faithful(high) and self.random else "unsettled"
+
+
+@dataclass(frozen=True)
+class Removal:
+    """Which members can go. No cost is a change in faithfulness that is clearly within ±0.02.
+
+    Attributes:
+        method: The corruption and metric under which members were left out one at a time.
+        costs: For each member that was tried, the faithfulness lost without it.
+        alone: Those that can go singly, the cheapest first.
+        together: Those of `alone` that can go at once, under every method that has random circuits.
+    """
+
+    method: Method | None = None
+    costs: Mapping[Member, float] = field(default_factory=dict)
+    alone: tuple[Member, ...] = ()
+    together: tuple[Member, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class CircuitReport(Displayed):
+    """What `check_circuit` returns. It prints as a table and sentences, and holds the same as data.
+
+    Attributes:
+        circuit: The circuit that was checked.
+        trials: A `Trial` for each (corruption, metric) pair of labels.
+        removal: The members that can go, as in `report.circuit.without(report.removal.together)`.
+        examples: The number of examples.
+        seen: How many of those chose the circuit, or `None` if the circuit does not say.
+        notes: Warnings, and what was not tried.
+    """
+
+    circuit: Circuit
+    trials: Mapping[Method, Trial]
+    removal: Removal
+    examples: int
+    seen: int | None
+    notes: Sequence[str]
+
+    @property
+    def holds(self) -> bool:
+        """Whether the circuit holds under every corruption and metric that was tried."""
+        return all(trial.outcome == "holds" for trial in self.trials.values())
+
+    @property
+    def verdict(self) -> str:
+        """Where the circuit holds and where it does not, in a sentence or two."""
+        clauses = [f"{words} under {self._under(key)}" for key, words in _OUTCOMES.items() if self._under(key)]
+        if not self._under("holds"):
+            return f"The circuit is not shown to hold: it {'; it '.join(clauses)}."
+        holds = "holds, on examples that chose it," if self.seen else "holds"
+        if clauses:
+            return f"The circuit {holds} only under {self._under('holds')}. It {'; it '.join(clauses)}."
+        if len({corruption for corruption, _ in self.trials}) == 1:
+            return f"The circuit {holds} under {self._under('holds')}, the only corruption tried. Others may differ."
+        return f"The circuit {holds} under every corruption tried."
+
+    def _name(self, method: Method) -> str:
+        return method[0] if len({metric for _, metric in self.trials}) == 1 else f"{method[0]} by {method[1]}"
+
+    def _under(self, outcome: str) -> str:
+        names = [self._name(method) for method, trial in self.trials.items() if trial.outcome == outcome]
+        return listed(names) if names else ""
+
+    def _findings(self) -> Iterator[str]:
+        judged = {method: trial for method, trial in self.trials.items() if trial.judged}
+        if len(judged) > 1:
+            least, *_, most = sorted(judged, key=lambda method: judged[method].faithfulness)
+            low, high = (f"{_share(judged[end].faithfulness)} under {self._name(end)}" for end in (least, most))
+            yield f"Its faithfulness runs from {low} to {high}."
+        for method, trial in [item for item in judged.items() if item[1].random][:1]:
+            others = ", so other parts can do the work" if trial.lost_without < 0.5 else ""
+            yield (
+                f"Under {self._name(method)}, the model loses {trial.lost_without:z.0%} without the circuit{others}. "
+                f"The circuit keeps {trial.faithfulness:z.0%}, and the best of {len(trial.random)} random circuits of "
+                f"its size {trial.best_random:z.0%}. It is faithful on {trial.faithful_examples:.0%} of the examples "
+                "taken singly."
+            )
+        if self._under("no gap"):
+            yield f"Under {self._under('no gap')}, the whole model is not clearly better than the empty circuit."
+
+    def _removable(self) -> Iterator[str]:
+        removal, size = self.removal, len(self.circuit)
+        if removal.method is None:
+            return
+        tried, alone, together = len(removal.costs), len(removal.alone), len(removal.together)
+        which = f"a sample of {tried:,}" if self.circuit.scores is None else f"the weakest {tried:,}"
+        lead = "Each member was" if tried == size else f"Of its {size:,} members, {which} were each"
+        lead += f" left out under {self._name(removal.method)}"
+        if not alone:
+            yield f"{lead}, and none can clearly go at no cost (within ±{NO_COST})."
+            return
+        names = ", ".join(map(label, removal.together[:_MOST_LISTED]))
+        more = f" and {together - _MOST_LISTED:,} more" if together > _MOST_LISTED else ""
+        if not together:
+            joint = "but not under the other methods"
+        elif together == alone:
+            joint = f"{'also all at once' if alone > 1 else 'namely'}: {names}{more}"
+        else:
+            joint = f"but not all at once. These can go together: {names}{more}"
+        yield f"{lead}: {alone:,} can go at no cost (within ±{NO_COST}), {joint}."
+
+    def _provenance(self) -> str:
+        if self.seen is None:
+            return "The circuit does not record which examples chose it. Make sure that these are others."
+        if not self.seen:
+            return "None of these examples chose the circuit."
+        return (
+            f"Warning: {self.seen:,} of these {self.examples:,} examples chose the circuit, which flatters it. Check "
+            "it on others."
+        )
+
+    def _blocks(self) -> Sequence[Block]:
+        header = ["", "outcome", "faithfulness", "95% interval", "examples", "random", "lost without", "logits"]
+        rows = [
+            [
+                self._name(method),
+                trial.outcome,
+                _share(trial.faithfulness),
+                _range(*trial.interval),
+                _range(*trial.spread),
+                _share(trial.best_random),
+                _share(trial.lost_without),
+                _range(*reversed(trial.ends)),
+            ]
+            for method, trial in self.trials.items()
+        ]
+        examples = f"{self.examples:,} example{'s' * (self.examples > 1)}"
+        metrics = listed(list(dict.fromkeys(metric for _, metric in self.trials)))
+        return [
+            f"A circuit of {self.circuit._size()}, by {metrics} on {examples}",
+            self.verdict,
+            *self._findings(),
+            *self._removable(),
+            self._provenance(),
+            *self.notes,
+            Table(header, rows),
+            f"The empty circuit is 0 and the whole model 1; 'logits' gives their logit differences. 'examples' spans "
+            f"the middle 80%. A circuit holds if its interval lies within {FAITHFUL[0]} to {FAITHFUL[1]} and it is "
+            f"{_LEAD_OVER_RANDOM} closer to 1 than the best random circuit.",
+        ]
+
+
+def _share(value: float) -> str:
+    return "" if isnan(value) else f"{value:z.2f}"
+
+
+def _range(low: float, high: float) -> str:
+    return "" if isnan(low) else f"{_share(low)} to {_share(high)}"

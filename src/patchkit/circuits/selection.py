@@ -1,0 +1,153 @@
+"""Circuits from a result's largest effects."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from patchkit.circuits.circuit import Circuit, digests
+from patchkit.circuits.graph import Graph
+from patchkit.errors import PatchkitError, check_count, is_integer
+from patchkit.patchers import Patch
+from patchkit.planning.taps import UNIT_AXIS
+from patchkit.results.display import Block, Displayed, Table, listed
+
+MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+
+Builder = Callable[[Int[np.ndarray, " cell"]], Circuit]  # from indices into the flattened grid
+
+
+class Swept(Protocol):
+    """What selection reads of a result."""
+
+    coords: dict[str, list[Any]]
+    info: dict[str, Any]
+    prompts: list[str]
+
+    @property
+    def effect(self) -> Float[np.ndarray, "*grid"]: ...
+
+
+class Ladder(Displayed, dict[str, Circuit]):
+    """A dict of ever larger circuits, under labels such as `"0.1%"` or `"300"`.
+
+    Attributes:
+        info: For each circuit its entry in `labels`, `sizes` (before pruning), `shares` (of the `total` number of
+            cells) and `members` (after pruning); and whether the ranking was `signed`.
+    """
+
+    def __init__(self, circuits: Mapping[str, Circuit], info: dict[str, Any]) -> None:
+        super().__init__(circuits)
+        self.info = info
+
+    def _blocks(self) -> Sequence[Block]:
+        info = self.info
+        sizes = dict(zip(info["labels"], (f"{size:,}" for size in info["sizes"]), strict=True))
+        rows = [[str(label), sizes.get(label, ""), f"{len(circuit):,}"] for label, circuit in self.items()]
+        return [
+            f"Circuits of the {'most positive' if info['signed'] else 'largest'} of {info['total']:,} effects",
+            Table(["circuit", "chosen", "after pruning"], rows),
+        ]
+
+
+def circuit_of(result: Swept, size: int) -> Circuit:
+    """The `size` largest effects, positive or negative, less the edges on no path from the input to the logits."""
+    build = _builder(result)
+    return build(_ranked(result, signed=False)[: _checked_size(size, result.effect.size)])
+
+
+def ladder_of(result: Swept, sizes: Iterable[float] | None = None, signed: bool = False) -> Ladder:
+    """A circuit for each size: a count, or a share such as 0.05, which is rounded down. By default MIB's ten shares."""
+    build, total = _builder(result), result.effect.size
+    sizes = MIB_SHARES if sizes is None else sizes
+    given = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
+    if not given:
+        raise PatchkitError(f"sizes must list counts or shares, such as [100, 300] or [0.01, 0.1], not {sizes!r}.")
+    shares, counts, labels = zip(*sorted({_rung(size, total) for size in given}), strict=True)
+    ranked = _ranked(result, signed)
+    circuits = {label: build(ranked[:count]) for label, count in zip(labels, counts, strict=True)}
+    info = {"labels": list(labels), "sizes": list(counts), "shares": list(shares), "total": total}
+    return Ladder(circuits, {**info, "members": list(map(len, circuits.values())), "signed": bool(signed)})
+
+
+def _rung(size: Any, total: int) -> tuple[float, int, str]:
+    """A size as a share, a count and a label."""
+    if is_integer(size):
+        return int(size) / total, _checked_size(size, total), str(size)
+    if not (isinstance(size, float | np.floating) and 0 < size <= 1):
+        raise PatchkitError(f"A size is a whole number, or a share above 0 and up to 1.0, not {size!r}.")
+    share = Fraction(str(size))  # in floating point, 0.29 * 100 would round down to 28
+    return float(share), int(share * total), f"{float(share * 100):.12g}%"
+
+
+def _checked_size(size: int, total: int) -> int:
+    check_count("A circuit's size", size, 0)
+    if size > total:
+        raise PatchkitError(f"This result has {total:,} cells, too few for a circuit of {size:,}. Ask for fewer.")
+    return int(size)
+
+
+def _ranked(result: Swept, signed: bool) -> Int[np.ndarray, " cell"]:
+    effect = result.effect.ravel()
+    return np.argsort(-(effect if signed else np.abs(effect)), kind="stable")
+
+
+def _builder(result: Swept) -> Builder:
+    return (
+        _edge_builder(result) if list(result.coords) == ["edge"] and "graph" in result.info else _patch_builder(result)
+    )
+
+
+def _edge_builder(result: Swept) -> Builder:
+    graph, chosen_on = Graph(**result.info["graph"]), frozenset(digests(result.prompts))
+    swept = graph.numbers(result.coords["edge"])
+    scores, has_path = np.zeros(len(graph)), np.zeros(len(graph), dtype=bool)
+    scores[swept], has_path[graph.connected(swept)] = result.effect, True
+
+    def build(cells: Int[np.ndarray, " cell"]) -> Circuit:
+        chosen = swept[cells]
+        if len(stranded := chosen[~has_path[chosen]]):
+            raise PatchkitError(
+                f"This result holds only some edges, and no path of them from the input to the logits goes through "
+                f"{graph.names(stranded[:1])[0]}, so pruning would drop it whatever its effect. Sweep all edges, or "
+                "keep the largest unpruned with Circuit(result.top(n))."
+            )
+        edges = graph.connected(chosen)
+        return Circuit.numbered(graph, edges, scores[edges], chosen_on)
+
+    return build
+
+
+def _patch_builder(result: Swept) -> Builder:
+    site, chosen_on = _swept_site(result), frozenset(digests(result.prompts))
+
+    def patch(cell: int) -> Patch:
+        indices = np.unravel_index(cell, result.effect.shape)
+        place = {dim: labels[index] for (dim, labels), index in zip(result.coords.items(), indices, strict=True)}
+        at = place["position"] if "position" in place else result.info["at"][0]
+        return Patch(site, place["layer"], at=at, unit=place[UNIT_AXIS[site]] if site in UNIT_AXIS else None)
+
+    return lambda cells: Circuit(
+        {patch(cell): result.effect.flat[cell] for cell in cells}, sites=[site], chosen_on=chosen_on
+    )
+
+
+def _swept_site(result: Swept) -> str:
+    """The site of a result whose every cell is one patch, which its labels give in full."""
+    info, dims = result.info, list(result.coords)
+    remedy = "Use a result of edge_sweep, or of patch_sweep with SingleLayer, or list the members: Circuit([...])."
+    if not set(dims) <= {"layer", "position", "head", "neuron"}:
+        raise PatchkitError(f"A result over {listed(dims)} does not name edges or patches. {remedy}")
+    # A Grid of the user's own may use the same axes for other patches.
+    if not info["patcher"].startswith("SingleLayer(") or re.search(r"units=(?!None)", info["patcher"]):
+        raise PatchkitError(f"A cell of {info['patcher']} need not be the one patch that its labels name. {remedy}")
+    (site,) = info["sites"]
+    if "position" not in dims and "at" not in info:
+        raise PatchkitError("This result is from a version that did not record the patched position. Sweep again.")
+    needed = {"layer", UNIT_AXIS.get(site, "layer"), "layer" if len(info.get("at", [])) == 1 else "position"}
+    if missing := needed - set(dims):
+        raise PatchkitError(f"This result has lost its {min(missing)} axis. Take the circuit from the whole result.")
+    return str(site)
