@@ -47,7 +47,9 @@ def check(monkeypatch):
 
         monkeypatch.setattr("patchkit.sweep.compare_circuits", compare_circuits, raising=False)
         corruptions = worlds and dict.fromkeys(worlds, tiny.STR)
-        return check_circuit(tiny.shared("llama"), task, circuit, corruptions, metrics, **options)
+        return check_circuit(
+            tiny.shared("llama"), task, circuit, corruptions, metrics, tokenizer=tiny.tokenizer(), **options
+        )
 
     run.calls = []
     return run

@@ -9,6 +9,7 @@ import made_up
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import tiny
 
 import patchkit as pk
 from patchkit.circuits.circuit import Circuit
@@ -31,6 +32,17 @@ def test_the_top_hundred_are_pruned_as_eap_ig_prunes_them():
     circuit = circuit_of(edge_result(GOLDEN["integrated"]), 100)
     assert circuit.scores == {name: GOLDEN["integrated"][name] for name in GOLDEN["circuits"][0]["edges"]}
     assert circuit.graph == GPT2
+
+
+def test_eap_igs_larger_circuit_needs_no_pruning():
+    edges = GOLDEN["circuits"][1]["edges"]
+    assert GPT2.names(GPT2.connected(GPT2.numbers(edges))) == edges
+
+
+def test_a_real_sweep_gives_its_top_cells():
+    result = tiny.sweep(tiny.shared("llama"), tiny.TASK, tiny.STR, tiny.gap, pk.SingleLayer("head", ["key", "last"]))
+    top = {pk.Patch("head", layer, at=at, unit=head): effect for (layer, at, head), effect in result.top(4).items()}
+    assert circuit_of(result, 4).scores == top
 
 
 def test_a_ladder_has_mibs_sizes_and_can_rank_by_sign():

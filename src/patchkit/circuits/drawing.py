@@ -28,6 +28,7 @@ _COLOURS = {"q": "#D55E00", "k": "#009E73", "v": "#0072B2", "": "#555555"}
 _INPUTS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}
 _PORTS = {"q": -0.14, "k": 0.0, "v": 0.14, "": 0.0}  # where an edge arrives, from the middle of its node
 _PORT_HEIGHT = 0.1
+_MOST_LEAN = 0.9
 _FILLS = {"a": "white", "m": "#E8E8E8", "i": "#FFF3CF", "l": "#FFF3CF"}
 _DASHES = (0, (2.5, 1.3))
 
@@ -89,16 +90,18 @@ def _thickness(strength: float) -> float:
 
 
 def _curve(route: Float[np.ndarray, " row"], first_row: int, step: float, letter: str) -> Path:
-    """From the top of the sender to the receiver's port, upright wherever it passes a row."""
+    """From the top of the sender to the receiver's port."""
     xs = np.append(route[:-1], route[-1] + _PORTS[letter])
     ys = (first_row + np.arange(len(route))) * step
     ys[0] += NODE_HEIGHT / 2
     ys[-1] -= NODE_HEIGHT / 2 + _PORT_HEIGHT * bool(letter)
+    # Through a lane, an edge leans as the gentler of its two stretches does, but not so far as to cut across nodes.
+    slopes = np.clip(np.diff(xs) / np.diff(ys), -_MOST_LEAN, _MOST_LEAN)
+    lean = np.pad(np.median([slopes[:-1], slopes[1:], 0 * slopes[1:]], axis=0), 1)
     points = [(xs[0], ys[0])]
-    for (x0, y0), (x1, y1) in pairwise(zip(xs, ys, strict=True)):
-        # A longer stem where it has far to go sideways keeps the edge clear of the nodes in both rows.
-        stem = min(0.4 + abs(x1 - x0), 0.85) * (y1 - y0)
-        points += [(x0, y0 + stem), (x1, y1 - stem), (x1, y1)]
+    for (x0, y0, lean0), (x1, y1, lean1) in pairwise(zip(xs, ys, lean, strict=True)):
+        rise = (y1 - y0) / 2
+        points += [(x0 + lean0 * rise, y0 + rise), (x1 - lean1 * rise, y1 - rise), (x1, y1)]
     return Path(points, [Path.MOVETO] + [Path.CURVE4] * (len(points) - 1))
 
 
