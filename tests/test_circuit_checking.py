@@ -45,7 +45,7 @@ def check(monkeypatch):
                     results[label, metric] = made_up.result(*parts, coords={"circuit": list(circuits)}, **shape)
             return pk.Comparison(results)
 
-        monkeypatch.setattr("patchkit.sweep.compare_circuits", compare_circuits, raising=False)
+        monkeypatch.setattr("patchkit.sweep.compare_circuits", compare_circuits)
         corruptions = worlds and dict.fromkeys(worlds, tiny.STR)
         return check_circuit(
             tiny.shared("llama"), task, circuit, corruptions, metrics, tokenizer=tiny.tokenizer(), **options
@@ -133,7 +133,6 @@ def test_the_report_says_which_examples_chose_the_circuit(check):
 
 
 def test_defaults_follow_the_task(check):
-    pytest.importorskip("patchkit.ablations")
     ablations = ["MeanAblation", "ResampleAblation", "ZeroAblation"]
     check(CIRCUIT, None, metrics=None)
     assert check.calls[0][:2] == (["SymmetricTokenReplacement", *ablations], ["LogitDifference"])

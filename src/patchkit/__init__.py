@@ -1,33 +1,44 @@
 """Activation patching for Hugging Face language models."""
 
 from patchkit import tasks
+from patchkit.ablations import MeanAblation, ResampleAblation, ZeroAblation
+from patchkit.bases import Directions, Features
+from patchkit.circuits.checking import check_circuit
+from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import GaussianNoise, Prompt, SymmetricTokenReplacement
 from patchkit.errors import PatchkitError
+from patchkit.look import activations, predict
 from patchkit.metrics import KLDivergence, LogitDifference, Probability, Ratio, Readout, StolfoRelative
 from patchkit.models.families import Layout
 from patchkit.models.loading import load
 from patchkit.patchers import Grid, Patch, Shape, SingleLayer, SlidingWindow
 from patchkit.results.comparison import Comparison
 from patchkit.results.result import Result
-from patchkit.sweep import compare, patch_sweep, path_sweep
+from patchkit.sweep import compare, edge_sweep, faithfulness, patch_sweep, path_sweep
 from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.tokens import Tokens
+from patchkit.version import __version__
 
 __all__ = [
+    "Circuit",
     "Comparison",
+    "Directions",
     "Example",
+    "Features",
     "GaussianNoise",
     "Grid",
     "KLDivergence",
     "Layout",
     "LogitDifference",
+    "MeanAblation",
     "Patch",
     "PatchkitError",
     "Probability",
     "Prompt",
     "Ratio",
     "Readout",
+    "ResampleAblation",
     "Result",
     "Shape",
     "SingleLayer",
@@ -36,9 +47,16 @@ __all__ = [
     "SymmetricTokenReplacement",
     "Task",
     "Tokens",
+    "ZeroAblation",
+    "__version__",
+    "activations",
+    "check_circuit",
     "compare",
+    "edge_sweep",
+    "faithfulness",
     "load",
     "patch_sweep",
     "path_sweep",
+    "predict",
     "tasks",
 ]

@@ -1,8 +1,14 @@
-"""Names for corruptions, metrics and patchers, as results show and save them."""
+"""Names for corruptions, metrics, patchers and values, as results show and save them."""
 
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from patchkit.bases import Basis, Together
+from patchkit.patchers import Patch
 
 
 def describe(part: Any, *, brief: bool = False) -> str:
@@ -10,13 +16,32 @@ def describe(part: Any, *, brief: bool = False) -> str:
     if isinstance(part, partial):
         settings = [*map(_setting, part.args), *(f"{k}={_setting(v)}" for k, v in part.keywords.items())]
         return f"{describe(part.func)}({', '.join(settings)})"
+    if isinstance(part, Tensor | np.ndarray):
+        return f"tensor{list(part.shape)}"
     if not is_dataclass(part) or isinstance(part, type):
         return getattr(part, "__name__", type(part).__name__)
-    shown = {f.name: (_setting(getattr(part, f.name)), _setting(f.default)) for f in fields(part) if f.repr}
-    settings = [f"{name}={value}" for name, (value, default) in shown.items() if not brief or value != default]
+    name_setting = _brief_setting if isinstance(part, Basis | Together | Patch) else _setting
+    shown = {f.name: (name_setting(getattr(part, f.name)), _setting(f.default)) for f in fields(part) if f.repr}
+    optional = {f.name for f in fields(part) if brief or f.metadata.get("named") == "unless default"}
+    settings = [
+        f"{name}={value}" for name, (value, default) in shown.items() if name not in optional or value != default
+    ]
     return type(part).__name__ + (f"({', '.join(settings)})" if settings or not brief else "")
+
+
+def describe_value(value: Any) -> str:
+    """Name what a patch writes."""
+    return str(value) if isinstance(value, str | None) else describe(value, brief=True)
 
 
 def _setting(value: Any) -> str:
     # A function's repr holds its address, which would differ between runs.
-    return describe(value) if callable(value) else repr(value)
+    return describe(value) if callable(value) or isinstance(value, Basis | Together) else repr(value)
+
+
+def _brief_setting(value: Any) -> str:
+    return (
+        describe(value, brief=True)
+        if isinstance(value, Tensor | np.ndarray) or is_dataclass(value)
+        else _setting(value)
+    )

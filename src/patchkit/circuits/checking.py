@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from patchkit import sweep
+from patchkit.ablations import MeanAblation, ResampleAblation, ZeroAblation
 from patchkit.circuits.circuit import Circuit, Member, digests
 from patchkit.circuits.controls import random_edges, random_patches
 from patchkit.circuits.graph import Graph
@@ -97,8 +99,6 @@ def check_circuit(
         leave_out: The most members to try leaving out: the weakest, or a sample if the circuit has no scores.
         options: As for `faithfulness`. `seed` draws the random circuits too.
     """
-    from patchkit import sweep
-
     _check_arguments(task, circuit)
     check_count("leave_out", leave_out, 0)
     check_count("seed", seed := options.get("seed", 0), 0)
@@ -115,6 +115,7 @@ def check_circuit(
     references = {"circuit": circuit, "empty": empty, "whole": empty.complement()}
 
     def measure(stage: str, methods: Sequence[Method], circuits: Mapping[str, Circuit]) -> dict[Method, _Runs]:
+        folder: dict[str, Any] = {"checkpoint": Path(options["checkpoint"], stage)} if options.get("checkpoint") else {}
         # The references are run each time, since other corruptions may keep other examples.
         comparison = sweep.compare_circuits(
             model,
@@ -122,7 +123,7 @@ def check_circuit(
             {label: corruptions_by_label[label] for label, _ in methods},
             {label: metrics_by_label[label] for _, label in methods},
             {**references, **circuits},
-            **options | ({"checkpoint": Path(options["checkpoint"], stage)} if options.get("checkpoint") else {}),
+            **{**options, **folder},
         )
         return {method: _Runs(comparison[method]) for method in methods}
 
@@ -159,11 +160,8 @@ def _check_arguments(task: object, circuit: object) -> None:
 
 
 def _default_corruptions(task: Task, examples: Sequence[Encoded]) -> tuple[list[Any], list[str]]:
-    from patchkit.ablations import MeanAblation, ResampleAblation, ZeroAblation
-
     ablations = [MeanAblation(), ResampleAblation(), ZeroAblation()]
-    aligns = getattr(task, "align", False)
-    paired = [example.aligned or (aligns and example.counterfactual is not None) for example in examples]
+    paired = [example.aligned or (task.align and example.counterfactual is not None) for example in examples]
     if all(paired) or (task.skip_unaligned and any(paired)):
         return [SymmetricTokenReplacement(), *ablations], []
     return ablations, [

@@ -224,7 +224,7 @@ def _plain_patch(patch: Patch) -> Patch:
     check_count(f"The layer of {patch}", patch.layer, 0)
     if patch.unit is not None:
         check_count(f"The unit of {patch}", patch.unit, 0)
-    if not (is_integer(patch.at) or isinstance(patch.at, str)):
+    if not isinstance(patch.at, str | int):
         raise PatchkitError(f"{patch} needs one position, such as 'last', 'all', 3 or a span. Give a Patch for each.")
     at = str(patch.at) if isinstance(patch.at, str) else int(patch.at)
     return Patch(str(patch.site), int(patch.layer), at=at, unit=None if patch.unit is None else int(patch.unit))

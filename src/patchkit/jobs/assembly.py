@@ -15,6 +15,7 @@ from patchkit.jobs.selection import Selection
 from patchkit.jobs.stage import Finding
 from patchkit.metrics import traits_info
 from patchkit.naming import describe
+from patchkit.patchers import Patch
 from patchkit.planning.ragged import Index
 from patchkit.results.result import Result
 from patchkit.results.verification import verified
@@ -26,35 +27,35 @@ Results = dict[Labels, Result]
 
 
 def assemble(job: Job, selection: Selection, finding: Finding, **record: Any) -> Results:
-    request, cells, ledger = job.request, job.cells, finding.ledger
+    request, axes, ledger = job.request, job.study.axes, finding.ledger
     examples = [case.example for case in selection.kept(job)]
     shared = {**_setting(job, selection, examples), **_computation(job, finding), **record}
     ticks, prompts = _token_ticks(job, examples), [example.prompt for example in examples]
     results = {}
     for (c, m), labels in _methods(job):
-        numerator, denominator = ledger.values[c, m].reshape(2, -1, *cells.shape)
+        numerator, denominator = ledger.values[c, m].reshape(2, -1, *axes.shape)
         baselines = dict(zip(BASELINES, ledger.baselines[c], strict=True))
         accuracies = _accuracies(job, selection, baselines.pop("correct"), baselines["clean_logit_diff"])
         means = {name: float(v.mean()) if np.isfinite(v).all() else None for name, v in baselines.items()}
         results[labels] = Result(
             numerator=numerator,
             denominator=denominator if ledger.is_ratio[m] else None,
-            coords={dim: list(own) for dim, own in cells.coords.items()},
+            coords={dim: list(own) for dim, own in axes.coords.items()},
             info={**_parts(job, *labels), **shared, **accuracies, **means, "versions": dict(versions())},
             prompts=list(prompts),
             baselines=baselines,
             ticks=ticks,
-            exact=np.full(cells.shape, request.method == "exact"),
+            exact=np.full(axes.shape, request.method == "exact"),
         )
     return results
 
 
 def with_verification(
-    job: Job, estimates: Results, exact: Finding, cells: Index, chosen: dict[Labels, tuple[Index, Index]]
+    job: Job, estimates: Results, exact: Finding, chosen: dict[Labels, tuple[Index, Index]]
 ) -> Results:
     results = {}
     for index, labels in _methods(job):
-        results[labels] = verified(estimates[labels], exact.ledger.values[index][..., cells], cells, *chosen[labels])
+        results[labels] = verified(estimates[labels], exact.ledger.values[index], exact.ledger.cells, *chosen[labels])
         results[labels].info["verification"]["precision"] = exact.engine.arithmetic.name
     return results
 
@@ -72,23 +73,30 @@ def _parts(job: Job, corruption: str, metric: str) -> dict[str, Any]:
         "metric": describe(job.request.metrics[metric]),
         **traits_info(job.request.metrics[metric]),
         "labels": {"corruption": corruption, "metric": metric},
+        "ablation": corruption in job.request.ablations,
+        "path": job.setting.steps and job.setting.path_under(corruption),
         "noise_std": part.noise_std(job.corrupter.embedding_std) if isinstance(part, GaussianNoise) else None,
     }
 
 
 def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dict[str, Any]:
     request, model, dropped = job.request, job.engine.model, selection.dropped
-    info = {
+    return {
         "model": model.name_or_path or type(model).__name__,
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": str(job.engine.device),
         "task": request.task.name,
-        "patcher": describe(request.patcher),
-        "sites": sorted({tap.site for tap in job.cells.taps}),
+        **job.study.info,
+        "given": [
+            describe(patch, brief=True)
+            for patch in ([request.given] if isinstance(request.given, Patch) else request.given)
+        ],
+        "only_correct": request.task.only_correct,
+        "align": request.task.align,
         "layers": len(job.engine.sites.blocks),
-        "window": int(job.cells.layer_spread.max()),
-        "direction": request.direction,
+        "direction": request.base_direction,
         "method": request.method,
+        "steps": job.setting.steps,
         "seed": int(request.seed),
         "draws": job.corrupter.draws,
         "examples_drawn": len(examples) + len(dropped),
@@ -98,17 +106,13 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dic
         "merged_alternatives": job.encoded.merged_alternatives,
         "shifted": _shifted(job, examples),
     }
-    if job.receivers is not None:
-        info["receivers"] = [[*tap, head] for tap, heads in job.receivers.items() for head in heads] or "logits"
-    return info
 
 
 def _shifted(job: Job, examples: Sequence[Encoded]) -> list[int]:
     """The examples in which a patched token index holds another word in the counterfactual."""
-    indices = {at for where in job.cells.wheres for at in where if is_integer(at)}
-    if not (indices and job.reads_counterfactuals):
-        return []
-    return [e.index for e in examples if e.shifted and any(map(e.splits_shift, indices))]
+    indices = {at for at in job.study.exact.cells.positions if is_integer(at)}
+    displaced = set() if job.request.task.align else {example.index for example in job.values.displaced}
+    return [e.index for e in examples if e.index in displaced and e.shifted and any(map(e.splits_shift, indices))]
 
 
 def _computation(job: Job, finding: Finding) -> dict[str, Any]:
@@ -137,7 +141,7 @@ def _accuracies(job: Job, selection: Selection, correct: np.ndarray, gaps: np.nd
 
 def _token_ticks(job: Job, examples: Sequence[Encoded]) -> dict[str, list[str]]:
     """Name each token index on a position axis by its token, or by its span where the prompts differ."""
-    if "position" not in job.cells.coords:
+    if "position" not in job.study.axes.coords:
         return {}
 
     def tick(at: Any) -> str:
@@ -151,4 +155,4 @@ def _token_ticks(job: Job, examples: Sequence[Encoded]) -> dict[str, list[str]]:
             return f"{at}: {sample}"
         return f"{at}: [{min(shared, key=lambda name: name == 'key')}]" if shared else f"{at}: {sample}, …"
 
-    return {"position": [tick(at) for at in job.cells.coords["position"]]}
+    return {"position": [tick(at) for at in job.study.axes.coords["position"]]}

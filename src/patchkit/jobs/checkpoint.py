@@ -13,7 +13,7 @@ import numpy as np
 
 from patchkit.errors import PatchkitError
 from patchkit.files import read_file, write_file
-from patchkit.jobs.identity import Identity, digest, mismatches
+from patchkit.jobs.identity import Identity, as_version_2, digest, mismatches
 from patchkit.jobs.ledger import Decision, Ledger, Piece
 
 _MANIFEST = "manifest.safetensors"
@@ -60,7 +60,8 @@ class Checkpoint:
                     f"The folder {str(self.folder)!r} holds files but no checkpoint. Give a new or empty one."
                 )
             return None
-        if found := mismatches(self._manifest["identity"], identity):
+        saved = self._manifest["identity"]
+        if found := mismatches(as_version_2(saved) if self._is_version_1 else saved, identity):
             raise self.refusal(found)
         return self._manifest["selection"]
 

@@ -7,7 +7,7 @@ import numpy as np
 from patchkit.errors import PatchkitError
 from patchkit.models.loading import Model, Tokenizer, tokenizer_of
 from patchkit.planning.cells import Cells
-from patchkit.tasks.encoding import Encoded, Encoder
+from patchkit.tasks.encoding import Encoded
 
 MOST_TOKENS = 32_768
 
@@ -16,7 +16,12 @@ def check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
     for example in examples:
-        length = len(example.tokens) + max(map(len, example.answers + example.foils)) - 1 + extra
+        length = (
+            max(len(example.tokens), len(example.counterfactual or ()))
+            + max(map(len, example.answers + example.foils))
+            - 1
+            + extra
+        )
         if length > min(context, MOST_TOKENS):
             limit = (
                 f"the model's context length of {context}" if context < MOST_TOKENS else f"the limit of {MOST_TOKENS}"
@@ -49,17 +54,7 @@ def check_tokenizer(model: Model, given: Tokenizer, examples: Sequence[Encoded])
             )
 
 
-def shifted_spans(examples: Sequence[Encoded], cells: Cells, encoder: Encoder, *, skip: bool) -> dict[int, str]:
+def shifted_spans(examples: Sequence[Encoded], cells: Cells) -> dict[int, str]:
     """The examples in which a span's positions hold other words in the counterfactual."""
-    spans = {at: None for where in cells.wheres for at in where if isinstance(at, str) and at not in ("last", "all")}
-    found = {e: at for at in spans for e in examples if e.shifted and e.splits_shift(at)}
-    if found and (not skip or len(found) == len(examples)):
-        example, at = next(iter(found.items()))
-        raise PatchkitError(
-            f"{example.name}: unchanged words stand at other tokens in the counterfactual, so {at!r} would be "
-            f"patched onto other words.\n  prompt: {encoder.pieces(example.tokens)}\n"
-            f"  counterfactual: {encoder.pieces(example.counterfactual or ())}\n"
-            "Swap words of equal token count, patch at 'last' or 'all', or drop such examples with "
-            "skip_unaligned=True on the task."
-        )
-    return {example.index: "shifted words" for example in found}
+    spans = {at for at in cells.positions if isinstance(at, str) and at not in ("last", "all")}
+    return {e.index: "shifted words" for e in examples if e.shifted and any(map(e.splits_shift, spans))}

@@ -3,7 +3,7 @@
 import hashlib
 import platform
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from inspect import unwrap
 from types import CodeType, SimpleNamespace
@@ -17,8 +17,9 @@ from patchkit.jobs.job import Job
 from patchkit.jobs.setup import last_logits
 from patchkit.metrics import Metric, Ratio
 from patchkit.models.loading import Model
-from patchkit.naming import describe
+from patchkit.naming import describe, describe_value
 from patchkit.planning.answers import Forks, answer_tree
+from patchkit.planning.cells import NONE
 from patchkit.runtime.engine import Engine
 from patchkit.version import __version__
 
@@ -30,20 +31,23 @@ _IDLE_SETTINGS = "_", "output_", "use_cache", "return_dict", "pad_token_id", "ar
 
 def identify(job: Job) -> Identity:
     """Saved checkpoints hold these names and values, so none may change its meaning."""
-    request, cells, model = job.request, job.cells, job.engine.model
+    request, cells, model = job.request, job.study.exact.cells, job.engine.model
+    receivers = getattr(job.study.exact, "receivers", None)
     drawn = job.encoded.examples
     contents = [(e.tokens, e.counterfactual, e.answers, e.foils, sorted(e.spans.items())) for e in drawn]
-    wheres = [[str(at) for at in where] for where in cells.wheres]
+    wheres = [[str(at) for at in where] if isinstance(where, tuple) else repr(where) for where in cells.wheres]
     positions = max(1, *(answer_tree(e.answers, e.foils, Forks.TREE).emitting for e in drawn))
     corruptions, metrics = request.corruptions.values(), request.metrics.values()
     settings = {
         "seed": int(request.seed),
         "draws": job.corrupter.draws,
-        "direction": request.direction,
+        "direction": request.base_direction,
         "method": request.method,
         "precision": request.precision,
+        "steps": job.setting.steps,
+        "task's align": request.task.align,
         "layout": request.layout,
-        "receivers": job.receivers and sorted((*tap, sorted(heads)) for tap, heads in job.receivers.items()),
+        "receivers": receivers and sorted((*tap, sorted(heads)) for tap, heads in receivers.items()),
         "task's filters": (request.task.only_correct, request.task.skip_unaligned),
     }
     return {
@@ -52,10 +56,11 @@ def identify(job: Job) -> Identity:
         "weights": _weights(model),
         **_config(model.config.to_dict(), f"config under transformers {versions()['transformers']}, at "),
         **_behaviour(job),
+        **_values(job),
         "task": f"{len(drawn)} examples, {digest(repr(contents))}",
         "task's invalid rows": repr(sorted(job.encoded.invalid)),
         "patcher": digest(
-            repr((cells.coords, cells.taps, wheres)), cells.members.counts, cells.tap, cells.unit, cells.where
+            repr((job.study.axes.coords, cells.taps, wheres)), cells.members.counts, cells.tap, cells.unit, cells.where
         ),
         "corruption": ", ".join(map(describe, corruptions)),
         "metric": ", ".join(map(describe, metrics)),
@@ -64,6 +69,49 @@ def identify(job: Job) -> Identity:
         **{f"values of metric {n}": _near(_exercise(m, job.engine, positions), 1e-4) for n, m in enumerate(metrics)},
         **{name: repr(value) for name, value in settings.items()},
     }
+
+
+def _values(job: Job) -> Identity:
+    """What the patches write. A function's numbers change with any helper or variable that it uses."""
+    patches = [job.study.exact.cells, *filter(None, [job.engine.given])]
+    columns = [column for cells in patches for column in (cells.value, cells.keys, cells.component)]
+    given, values = job.engine.given, [value for cells in patches for value in cells.values]
+    references = {
+        use.origin: job.values.reference(use.origin.over) for use in job.values.uses if hasattr(use.origin, "over")
+    }
+    averaged = [
+        [
+            (e.tokens, sorted(e.spans.items()), (e.example.meta or {}).get(getattr(ablation, "by", "") or ""))
+            for e in examples
+        ]
+        for ablation, reference in references.items()
+        for examples in (reference, job.encoded.examples)
+    ]
+    is_copy = (
+        all(value is None for value in values) and not job.study.identity and (job.study.exact.cells.keys == NONE).all()
+    )
+    found: Identity = {
+        "patches' values": "none"
+        if is_copy
+        else f"{', '.join(map(describe_value, values))}; {digest(*columns, *job.study.identity)}",
+        "given patches": "none"
+        if given is None
+        else digest(repr((given.taps, given.wheres)), given.tap, given.unit, given.where),
+        "ablations' reference prompts": digest(repr(averaged)),
+        f"values' code under {_PYTHON}": digest(*(_code(value) for value in values)),
+    }
+    for number, (value, numbers) in enumerate(job.values.fingerprints):
+        name = f"numbers of value {number}, {describe_value(value)}"
+        if isinstance(value, Tensor | np.ndarray):
+            found[name] = digest(numbers.cpu().numpy())
+        else:
+            rows = numbers.cpu().double()
+            mixed = rows @ torch.arange(rows.shape[1] * 16.0, dtype=rows.dtype).view(-1, 16).square().sin()
+            found[name] = _near(
+                (mixed / mixed.norm(dim=1, keepdim=True).clamp(min=1e-30).sqrt()).flatten(),
+                max(1e-4, job.engine.arithmetic.epsilon),
+            )
+    return found
 
 
 def _config(settings: Mapping[str, Any], prefix: str) -> Identity:
@@ -89,6 +137,11 @@ def _behaviour(job: Job) -> Identity:
         # Half precision rounds so differently elsewhere that only a repeat in one setup can be held tightly.
         f"model's output on the task's prompts here (its config or hooks; setup {setup})": _near(logits, 1e-3),
     }
+
+
+def as_version_2(identity: Identity) -> Identity:
+    """Version 1 knew no patch but a copy from the other run."""
+    return {"given patches": "none", "task's align": "False", "patches' values": "none", **identity}
 
 
 @cache
@@ -140,11 +193,13 @@ def _weights(model: Model) -> str:
     return digest(*sums)
 
 
-def _code(part: Callable[..., Any]) -> str:
+def _code(part: Any) -> str:
     """A user's function as bytecode, which ignores comments and layout. patchkit's own parts have none."""
     while isinstance(part, partial):
         part = part.func
-    function = unwrap(part if hasattr(part, "__code__") else type(part).__call__)
+    if not callable(part):
+        return ""
+    function: Any = unwrap(part if hasattr(part, "__code__") else type(part).__call__)
     if not hasattr(function, "__code__") or (function.__module__ or "").startswith("patchkit."):
         return ""
 

@@ -1,5 +1,6 @@
 """Finished work: values per example and cell, filled in piece by piece."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,28 +37,61 @@ class Piece(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, corruptions: int, metrics: int, examples: int, cells: int) -> None:
-        self.values = np.zeros((corruptions, metrics, 2, examples, cells))
-        self.baselines = np.zeros((corruptions, len(BASELINES), examples))
-        self.signatures = np.zeros((corruptions, examples))
-        self.is_ratio = np.zeros(metrics, dtype=bool)
-        self.done = np.zeros((examples, cells), dtype=bool)
+    """Values for some cells of a grid. With `pools`, random batches of examples share a row each."""
+
+    def __init__(
+        self, methods: tuple[int, int], examples: int, cells: Index, *, at_once: bool, pools: int | None = None
+    ) -> None:
+        self.cells = np.sort(cells)
+        self.pool = (
+            None if pools is None or pools >= examples else np.random.default_rng(0).permutation(examples) % pools
+        )
+        self.values = np.zeros((*methods, 2, examples if self.pool is None else self.pool.max() + 1, len(cells)))
+        self.baselines = np.zeros((methods[0], len(BASELINES), examples))
+        self.signatures = np.zeros((methods[0], examples))
+        self.is_ratio = np.zeros(methods[1], dtype=bool)
+        # An estimate gives all of an example's cells at once, and there may be millions.
+        self.done = np.zeros((examples, 1 if at_once else len(cells)), dtype=bool)
+        self._at_once = at_once
+
+    def _columns(self, cells: Index) -> Index:
+        return np.zeros(1, dtype=int) if self._at_once else np.searchsorted(self.cells, cells)
+
+    def missing(self, examples: Index, cells: Index) -> Bool[np.ndarray, "example #cell"]:
+        return ~self.done[np.ix_(examples, self._columns(cells))]
 
     def fits(self, piece: Piece) -> bool:
-        examples, cells = self.done.shape
-        is_inside = (piece.examples < examples).all() and (piece.cells < cells).all()
-        return bool(is_inside) and piece.values.shape[:2] == self.values.shape[:2]
+        return bool((piece.examples < len(self.done)).all()) and piece.values.shape[:2] == self.values.shape[:2]
 
     def add(self, piece: Piece) -> None:
-        rows = piece.examples[:, None]
-        self.values[..., rows, piece.cells] = piece.values
+        if not self._at_once:  # a checkpoint may hold cells that are no longer asked for
+            is_wanted = np.isin(piece.cells, self.cells)
+            piece = piece._replace(cells=piece.cells[is_wanted], values=piece.values[..., is_wanted])
+        columns = slice(None) if self._at_once else self._columns(piece.cells)
+        if self.pool is not None:
+            scale = self.missing(piece.examples, piece.cells) * (self.values.shape[3] / len(self.pool))
+            for number, example in enumerate(piece.examples):
+                self.values[..., self.pool[example], columns] += piece.values[..., number, :] * scale[number]
+        else:
+            self.values[..., piece.examples if self._at_once else piece.examples[:, None], columns] = piece.values
+        self._note(piece)
+
+    def _note(self, piece: Piece) -> None:
         self.baselines[..., piece.examples] = piece.baselines
         self.signatures[:, piece.examples] = piece.signatures
         self.is_ratio |= piece.is_ratio
-        self.done[rows, piece.cells] = True
+        self.done[np.ix_(piece.examples, self._columns(piece.cells))] = True
 
-    def piece(self, examples: Index, cells: Index) -> Piece:
-        values = self.values[..., examples[:, None], cells]
+    def part(self, examples: Index) -> Piece:
+        """All that is known of these examples. Where they are pooled, it must know of no others."""
+        values = self.values[..., examples, :] if self.pool is None else self.values
         return Piece(
-            examples, cells, values, self.baselines[..., examples], self.signatures[:, examples], self.is_ratio
+            examples, self.cells, values, self.baselines[..., examples], self.signatures[:, examples], self.is_ratio
         )
+
+    def unite(self, parts: Sequence[Piece]) -> None:
+        """With every rank's part, its own among them."""
+        if self.pool is not None:
+            self.values = np.sum([part.values for part in parts], axis=0)
+        for part in parts:
+            (self.add if self.pool is None else self._note)(part)

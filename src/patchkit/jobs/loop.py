@@ -1,17 +1,17 @@
 """The loop of a sweep: chunks of examples, steps of cells, and the audit between them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from patchkit.errors import PatchkitError
 from patchkit.jobs.job import Job
 from patchkit.jobs.ledger import BASELINES, Ledger, Piece
-from patchkit.jobs.ranks import Ranks
 from patchkit.planning.ragged import Index, runs_of
 from patchkit.runtime.audit import Audit
-from patchkit.runtime.chunk import Case, Chunk, chunks, run_chunk
+from patchkit.runtime.cases import Case
+from patchkit.runtime.chunk import Chunk, run_chunk
+from patchkit.runtime.chunking import chunks
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.method import Method
 from patchkit.runtime.scoring import Habits, Scorer, Values
@@ -30,74 +30,64 @@ def schedule(cases: Sequence[Case]) -> Index:
     return np.array(sorted(range(len(cases)), key=key))
 
 
-@dataclass
 class Loop:
-    """Fills a ledger, whose rows are `cases`, by one method on one engine."""
+    """Fills a ledger of some cases and cells, by one method on one engine."""
 
-    job: Job
-    engine: Engine
-    method: Method
-    cases: Sequence[Case]
-    ledger: Ledger = field(init=False)
-    audit: Audit = field(init=False)
-    _habits: Habits | None = None
-
-    def __post_init__(self) -> None:
-        request = self.job.request
-        self.ledger = Ledger(len(request.corruptions), len(request.metrics), len(self.cases), self.job.cells.size)
-        self.audit = Audit(self.engine, self.method, request.metrics)
-
-    def fill_among(
-        self, ranks: Ranks, rows: Index, cells: Index, finished: Callable[[Piece], object] = id, *, audited: bool = True
+    def __init__(
+        self, job: Job, engine: Engine, method: Method, cases: Sequence[Case], cells: Index, pools: int | None = None
     ) -> None:
-        """Each rank measures its share of the examples, and gets the others'."""
+        self.job, self.engine, self.method, self.cases, self.cells = job, engine, method, cases, cells
+        methods = len(job.request.corruptions), len(job.request.metrics)
+        self.ledger = Ledger(methods, len(cases), cells, at_once=method.is_estimate, pools=pools)
+        self.audit = Audit(engine, method, job.request.metrics)
+        self.share: Index = job.ranks.share(schedule(cases))  # the rows that this process measures
+        self._habits: Habits | None = None
+
+    def fill(self, finished: Callable[[Piece], object] = id, *, audited: bool = True) -> None:
+        """Each rank measures what is missing of its share, and gets the others'."""
+        ranks = self.job.ranks
 
         def own_share() -> Piece | None:
-            share = ranks.share(rows)
-            self._fill(share, cells, finished, audited)
-            if audited:
-                self.engine.budget.retry(self.audit.run)  # of what was measured before, if nothing was left
-            return self.ledger.piece(share, cells) if ranks.size > 1 else None
+            self.engine.budget.retry(lambda: self._fill(finished, audited))
+            return self.ledger.part(self.share) if ranks.size > 1 else None
 
-        for piece in filter(None, ranks.together(own_share)):
-            self.ledger.add(piece)
+        if parts := [part for part in ranks.together(own_share) if part is not None]:
+            self.ledger.unite(parts)
 
-    def _fill(self, rows: Index, cells: Index, finished: Callable[[Piece], object], audited: bool) -> None:
-        """Measure what is missing of these examples and cells. The last piece is finished only after the audit."""
+    def _fill(self, finished: Callable[[Piece], object], audited: bool) -> None:
+        """The last piece is finished only after the audit."""
+        rows, cells, ledger = self.share, self.cells, self.ledger
         pieces = _LEAST_PIECES if self.job.request.checkpoint else 1
         most_examples = max(len(rows) // pieces, 1)
         most_cells = -(-len(cells) // -(-pieces // max(len(rows), 1)))
-        needs = self.method.needs(self.engine, cells)
+        needs, missing = self.method.needs(self.engine, cells), ledger.missing(rows, cells)
         row_of = {case.example.index: row for row, case in enumerate(self.cases)}
-
-        def work() -> None:
-            missing = ~self.ledger.done[np.ix_(rows, cells)]
-            left, is_first = int(missing.sum()), True
-            pending = (self.job.corrupted(self.cases[row]) for row in rows[missing.any(1)])
-            for group in chunks(self.engine, pending, needs, most_examples):
-                chunk_rows = np.array([row_of[case.example.index] for case in group])
-                chunk_cells = cells[~self.ledger.done[np.ix_(chunk_rows, cells)].all(0)]
-                scorer, blank = self._begin(run_chunk(self.engine, group, needs), chunk_rows)
-                for step in self.method.steps(scorer.chunk, chunk_cells, most_cells):
-                    piece = blank._replace(cells=step, values=self._measure(scorer, step))
-                    new = int((~self.ledger.done[np.ix_(chunk_rows, step)]).sum())
-                    if audited and (new == left or (is_first and new < _EARLY_SHARE * left)):
-                        self.audit.run()
-                    finished(piece)
-                    self.ledger.add(piece)
-                    left, is_first = left - new, False
-                del scorer  # so that two chunks are never in memory together
-
-        self.engine.budget.retry(work)
+        left, is_first = int(missing.sum()), True
+        pending = (self.job.corrupted(self.cases[row]) for row in rows[missing.any(1)])
+        for group in chunks(self.engine, pending, needs, most_examples):
+            chunk_rows = np.array([row_of[case.example.index] for case in group])
+            chunk_cells = cells[np.broadcast_to(ledger.missing(chunk_rows, cells).any(0), cells.shape)]
+            scorer, blank = self._begin(run_chunk(self.engine, group, needs), chunk_rows)
+            for step in self.method.steps(scorer.chunk, chunk_cells, most_cells):
+                piece = blank._replace(cells=step, values=self._measure(scorer, step))
+                new = int(ledger.missing(chunk_rows, step).sum())
+                if audited and (new == left or (is_first and new < _EARLY_SHARE * left)):
+                    self.audit.run()
+                finished(piece)
+                ledger.add(piece)
+                left, is_first = left - new, False
+            del scorer  # so that two chunks are never in memory together
+        if audited:
+            self.audit.run()  # of what was measured before, if nothing was left
 
     def _begin(self, chunk: Chunk, rows: Index) -> tuple[Scorer, Piece]:
         """The chunk's scorer, and a piece with all that its steps have in common."""
         request = self.job.request
-        scorer = Scorer(chunk, request.metrics, self._habits)
+        scorer = Scorer(chunk, request.metrics, self._habits, self.method.reference(chunk))
         self._habits, measured = scorer.habits, scorer.baselines()
         if (broken := np.isnan(measured["clean_logprob"] + measured["corrupted_logprob"])).any():
             self.audit.explain_overflow(chunk.cases[chunk.clean_run[broken.argmax()]])
-        self.audit.check_hooks(chunk, self.job.cells.size)
+        self.audit.check_hooks(chunk, len(self.cells))
         baselines = mean_of_draws(chunk, np.array([measured[name] for name in BASELINES])[..., None])[..., 0]
         signatures = np.zeros((len(request.corruptions), len(rows)))
         if request.checkpoint:
@@ -107,12 +97,12 @@ class Loop:
     def _measure(self, scorer: Scorer, cells: Index) -> Values:
         chunk, measured = scorer.chunk, self.method.measure(scorer, cells)
         if self.audit.is_needed:
-            self.audit.exhibits.offer(scorer, self.job.cells, cells, measured)
+            self.audit.exhibits.offer(scorer, self.job.study.axes, cells, measured)
         if not np.isfinite(measured.values).all():
             metric, _, sample, cell = np.argwhere(~np.isfinite(measured.values))[0]
             raise PatchkitError(
                 f"{chunk.cases[chunk.clean_run[sample]].example.name}: the metric {list(scorer.metrics)[metric]} is "
-                f"NaN or infinite at {self.job.cells.name(cells[cell])}. If it divides by something near "
+                f"NaN or infinite at {self.job.study.axes.name(cells[cell])}. If it divides by something near "
                 "zero, return Ratio(numerator, denominator); if the model overflows, load it in float32."
             )
         return mean_of_draws(chunk, measured.values)

@@ -7,10 +7,9 @@ import numpy as np
 
 from patchkit.errors import PatchkitError
 from patchkit.jobs.job import Job
-from patchkit.jobs.ranks import Ranks
 from patchkit.jobs.stage import progress
 from patchkit.methods.accuracy import beaten_answers, read_clean_runs, wrong_answers
-from patchkit.runtime.chunk import Case
+from patchkit.runtime.cases import Case
 from patchkit.runtime.engine import Engine
 from patchkit.tasks.task import DrawnTask
 
@@ -33,13 +32,14 @@ class Selection:
         return [case for case in job.cases if case.example.index not in self.dropped]
 
 
-def select(job: Job, engine: Engine, ranks: Ranks) -> Selection:
+def select(job: Job, engine: Engine) -> Selection:
+    ranks = job.ranks
     ranks.together(lambda: _check_answers_are_text(job, engine))
     if not (rule := job.request.task.only_correct):
         return Selection(job.dropped)
     examples = [case.example for case in job.cases]
     share, over_foil = ranks.share(examples), rule == "over_foil"
-    with progress(job, ranks, "Filtering", len(share)) as advance:
+    with progress(job, "Filtering", len(share)) as advance:
         found = ranks.together(
             lambda: (beaten_answers if over_foil else wrong_answers)(engine, job.encoder, share, advance)
         )

@@ -21,7 +21,6 @@ from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.attention import takes_any_attention
 from patchkit.runtime.audit import logit_error
 from patchkit.runtime.budget import choose_budget
-from patchkit.runtime.chunk import Case
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.forward import logits_of
 from patchkit.runtime.kernels import fused_kernels, product_kernels
@@ -94,20 +93,19 @@ def use_eager_attention(engine: Engine, examples: Sequence[Encoded], stack: Exit
         )
 
 
-def tiers_to_try(engine: Engine, cases: Sequence[Case]) -> list[Tier]:
+def tiers_to_try(engine: Engine, shortest: int, longest: int) -> list[Tier]:
     """Without those that are known not to fit, where the audit would be too late or could miss it."""
     if engine.tier is PLAIN:
         return [PLAIN]
     streams = all(map(takes_any_attention, engine.sites.blocks))
-    pads = not _angles_switch(engine.model.config.get_text_config(), cases)
+    pads = not _angles_switch(engine.model.config.get_text_config(), shortest, longest)
     return [tier for tier in TIERS if (streams or not tier.tokens) and (pads or not tier.padding)]
 
 
-def _angles_switch(config: Any, cases: Sequence[Case]) -> bool:
+def _angles_switch(config: Any, shortest: int, longest: int) -> bool:
     """LongRoPE takes other angles for a whole pass once any of its sequences is past a length."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "longrope":
         return False
     switch = rope.get("original_max_position_embeddings", 0)
-    # The filter runs one or two tokens past the answer.
-    return min(len(case.example.tokens) for case in cases) <= switch < max(case.length for case in cases) + 2
+    return shortest <= switch <= longest  # the filter may run one token more

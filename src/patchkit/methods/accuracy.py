@@ -9,7 +9,9 @@ from patchkit.errors import PatchkitError
 from patchkit.planning.answers import answer_tree
 from patchkit.planning.ragged import Ids, Index
 from patchkit.runtime.audit import Audit
-from patchkit.runtime.chunk import Case, Needs, chunks, run_chunk
+from patchkit.runtime.cases import Case
+from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.chunking import read_chunks
 from patchkit.runtime.device import download
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.exhibits import Exhibit
@@ -26,24 +28,21 @@ def read_clean_runs(
     """For each case, its rows of what `read` gives for the clean runs: one row for each run, or for each read."""
     # Under hooks, the audit would run every example on the plain engine anyway.
     engine = engine.reference if engine.foreign else engine
-    order = sorted(range(len(cases)), key=lambda number: (-cases[number].length, cases[number].example.tokens))
-    found: list[np.ndarray] = []
+    longest = max((case.length for case in cases), default=0)
+    unaudited = {longest}
 
-    def work() -> None:
-        for group in chunks(engine, (cases[number] for number in order[len(found) :]), Needs(), len(cases)):
-            chunk = run_chunk(engine, group, Needs())
-            if not found:
-                Audit(engine).check([Exhibit.of(chunk, example) for example in {0, len(group) - 1}])
-            reader, rows = Reader(chunk), dict[int, np.ndarray]()
-            tiles = list(reader.tiles(np.arange(len(group)), whole_vocabulary=True))
-            for runs, values in zip(tiles, download([read(reader.base(runs)) for runs in tiles]), strict=True):
-                counts = np.ones_like(runs) if len(values) == len(runs) else chunk.answers.reads[runs]
-                rows.update(zip(runs.tolist(), np.split(values, np.cumsum(counts)[:-1]), strict=True))
-            found.extend(rows[run] for run in range(len(group)))
-            advance(len(group))
+    def rows(chunk: Chunk) -> list[np.ndarray]:
+        if chunk.cases[0].length in unaudited:
+            Audit(engine).check([Exhibit.of(chunk, example) for example in {0, len(chunk.cases) - 1}])
+            unaudited.clear()
+        reader, found = Reader(chunk), dict[int, np.ndarray]()
+        tiles = list(reader.tiles(np.arange(len(chunk.cases)), whole_vocabulary=True))
+        for runs, values in zip(tiles, download([read(reader.base(runs)) for runs in tiles]), strict=True):
+            counts = np.ones_like(runs) if len(values) == len(runs) else chunk.answers.reads[runs]
+            found.update(zip(runs.tolist(), np.split(values, np.cumsum(counts)[:-1]), strict=True))
+        return [found[run] for run in range(len(chunk.cases))]
 
-    engine.budget.retry(work)
-    return [found[place] for place in np.argsort(order)]
+    return read_chunks(engine, cases, Needs(), rows, advance)
 
 
 def beaten_answers(engine: Engine, encoder: Encoder, examples: Sequence[Encoded], advance: Advance) -> dict[int, str]:

@@ -1,217 +1,182 @@
-"""Attribution patching: every cell estimated from one backward pass per batch and metric."""
+"""Attribution patching: each cell's change in activation, times the metric's gradient there."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from einops import reduce
 from jaxtyping import Float
+from torch import Tensor
 
+from patchkit.bases import Basis
 from patchkit.errors import PatchkitError
-from patchkit.methods.slopes import EXACT_INSTEAD, Slope, backward_checked, metric_slopes
-from patchkit.metrics import Metric
+from patchkit.methods.activity import Sides, sides
+from patchkit.methods.gradients import Gradients, Path, Probed
+from patchkit.methods.slopes import EXACT_INSTEAD
 from patchkit.models.sites import Activation
-from patchkit.planning.cells import WHOLE, Cells
-from patchkit.planning.edits import Edit, Operation, Source, Targets, targets
-from patchkit.planning.passes import Pass
-from patchkit.planning.ragged import NEVER, Index, Ragged, groups
-from patchkit.planning.taps import Tap
+from patchkit.planning.alignment import Source
+from patchkit.planning.axes import Axes
+from patchkit.planning.cells import NONE, WHOLE, Cells
+from patchkit.planning.edits import Edit, Operation, patch_edits
+from patchkit.planning.ragged import Index, Ragged, groups
+from patchkit.planning.taps import EMBEDDINGS, Tap
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import Indices, download, take
-from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.method import Estimates, Evidence, Measurement
-from patchkit.runtime.scoring import Scorer
+from patchkit.runtime.device import Indices, download
+from patchkit.runtime.engine import Engine
+from patchkit.runtime.store import SWAPPED_AT_ONCE
 from patchkit.runtime.unembedding import wide
 
-_BACKWARD_SHARE = 4  # a backward pass keeps every layer's activations, so fewer tokens fit
-_PROBES = Source("probes", 0)
 
+class _Terms(NamedTuple):
+    """Change times gradient at some tokens, for each slope and each unit of a change."""
 
-class _Change(NamedTuple):
-    """What patching some members does at the tap where the gradient is taken."""
-
-    tap: Tap
-    members: Index
-    difference: Activation
-    token: Index  # the tokens that count, and for each
-    total: Index  # which sum it goes to: strand × wheres + where
+    change: Index  # of each token
+    token: Index
+    values: Float[Tensor, "slope token unit"]
 
 
 @dataclass(frozen=True)
-class Attribution:
-    is_estimate: ClassVar[bool] = True
+class Attribution(Gradients):
+    """A "change" is what all units of one tap have in common: a where and a value. Each is a cell of `cells`."""
 
-    cells: Cells
-    direction: str
-    _checked_modules: set[object] = field(default_factory=set)
+    grid: Cells
+    change: Index  # of each member of the grid
+    column: Index  # which unit of that change it is
+
+    @staticmethod
+    def of(grid: Cells, direction: str, engine: Engine, steps: int | None, paths: set[str]) -> "Attribution":
+        own_unit = np.where(grid.is_function[grid.value], grid.unit, WHOLE)  # a function of one head sees that alone
+        kinds = np.stack([grid.tap, grid.where, grid.value, grid.keys, own_unit])
+        _, models, change = np.unique(kinds, axis=1, return_index=True, return_inverse=True)
+        cells = replace(grid.with_members(models), unit=own_unit[models], component=np.full_like(models, NONE))
+        column = np.where(own_unit != WHOLE, WHOLE, np.maximum(grid.unit, grid.component))
+        path = None
+        if steps is not None:
+            cells, path = Path.added_to(cells, steps, EMBEDDINGS, engine.sites, paths)
+        return Attribution(cells, direction, len(grid.members.counts), path, grid, change.ravel(), column)
 
     @cached_property
-    def _members(self) -> dict[Tap, Index]:
-        return {self.cells.taps[tap]: members for tap, members in groups(self.cells.tap)}
+    def _members(self) -> tuple[Ragged, Index]:
+        """The grid's, by their change."""
+        return Ragged(np.bincount(self.change)), np.argsort(self.change, kind="stable")
+
+    @cached_property
+    def _is_recomputed(self) -> np.ndarray:
+        """Of each change. Attention saturates, so its softmax is recomputed, and the gradient taken after it."""
+        cells, changes = self.cells, np.arange(self.change.max() + 1)
+        is_score = np.array([tap.site in ("q", "k") for tap in cells.taps])[cells.tap[changes]]
+        by_component = np.array([isinstance(value, Basis) for value in cells.values])[cells.value[changes]]
+        return (is_score & ~by_component) | (cells.keys[changes] != NONE)
+
+    def _probed_taps(self) -> list[Tap]:
+        taps = (self.cells.taps[tap] for tap in self.cells.tap)
+        return sorted(
+            {Tap("head", tap.layer) if after else tap for tap, after in zip(taps, self._is_recomputed, strict=False)}
+        )
 
     def needs(self, engine: Engine, cells: Index) -> Needs:
-        taps = {*self.cells.taps, *map(_measured_at, self.cells.taps)}
-        entry = engine.depth_for(Tap("resid_pre", min(tap.layer for tap in taps)))
-        return Needs(taps, [entry], self.direction, values_per_sample=4 * self.cells.size)
+        return replace(super().needs(engine, cells), taps={*self.cells.taps, *self._probed_taps()})
 
-    def steps(self, chunk: Chunk, cells: Index, most: int) -> list[Index]:
-        return [cells]
+    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "slope base cell"]]:
+        bases, own_base = np.unique(probed.base, return_inverse=True)
+        (members_of, by_change), places, pieces = self._members, [], []
+        for change, token, values in (*self._direct_terms(chunk, probed), *self._recomputed_terms(chunk, probed)):
+            changes, own_change = np.unique(change, return_inverse=True)
+            member_change, member = members_of.items(changes)
+            member, device = by_change[member], values.device
+            total, column = own_base[probed.work.tokens.owner[token]] * len(changes) + own_change, self.column[member]
+            index = Indices([token, total, member_change, column])
+            values = values * probed.factors.to(device)[:, index(token, device), None]
+            sums = values.new_zeros(len(bases) * len(changes), len(values), values.shape[-1])
+            sums.index_put_((index(total, device),), values.transpose(0, 1), accumulate=True)
+            table = torch.cat([sums, sums.sum(-1, keepdim=True)], dim=-1).unflatten(
+                0, (len(bases), -1)
+            )  # WHOLE is last
+            places.append(member)
+            pieces.append(table.permute(2, 0, 1, 3)[:, :, index(member_change, device), index(column, device)])
+        terms = np.zeros((len(probed.gradients), len(bases), len(self.change)))
+        for member, piece in zip(places, download(pieces), strict=True):
+            terms[..., member] += piece
+        return bases, self.grid.members.reduce(np.add, terms, axis=2)
 
-    def measure(self, scorer: Scorer, cells: Index) -> Measurement:
-        estimates = self._estimate(scorer)
-        ran = np.repeat(scorer.chunk.alignment.first.min(1)[:, None] < NEVER, len(cells), axis=1)
-        values = scorer.unpatched[..., None] + estimates[..., cells]
-        return Measurement(values, ran, lambda sample, _: _evidence(scorer, estimates, sample))
+    def _edits(self, chunk: Chunk, probed: Probed, changes: Index) -> Iterator[tuple[Edit, Index]]:
+        """The edits that would make these changes in every strand, each with its tokens' changes."""
+        strand, which = np.divmod(np.arange(len(probed.base) * len(changes)), max(len(changes), 1))
+        for edit in patch_edits(probed.work, chunk.alignment, chunk.kept, strand, probed.base[strand], changes[which]):
+            yield edit, changes[which[edit.item]]
 
-    def replay(self, chunk: Chunk, metrics: Mapping[str, Metric], sample: Index, cell: Index) -> list[Evidence]:
-        estimates = self._estimate(scorer := Scorer(chunk, metrics))
-        return [_evidence(scorer, estimates, number) for number in sample]
+    def _direct_terms(self, chunk: Chunk, probed: Probed) -> Iterator[_Terms]:
+        for edit, change in self._edits(chunk, probed, np.flatnonzero(~self._is_recomputed)):
+            by_component = len(change) and isinstance(self.cells.values[self.cells.value[change[0]]], Basis)
+            for piece in sides(chunk, probed.work, edit, most=SWAPPED_AT_ONCE if by_component else len(change)):
+                part = piece.part
+                slopes = [wide(part.pick(own[edit.tap], part.index(edit.tokens))) for own in probed.gradients]
+                with chunk.engine.arithmetic.in_effect():
+                    values = _component_terms(piece, slopes) if by_component else _unit_terms(piece, slopes)
+                yield _Terms(change[part.present], edit.tokens[part.present], values)
 
-    def _estimate(self, scorer: Scorer) -> Float[np.ndarray, "metric part sample cell"]:
-        chunk, alignment = scorer.chunk, scorer.chunk.alignment
-        estimates = np.zeros((len(scorer.metrics), 2, len(chunk.samples), self.cells.size))
-        start = alignment.first.min(1)[alignment.pairs.owner]
-        pairs = np.flatnonzero(start < NEVER)
-        if not len(pairs):
-            return estimates
-        strands = chunk.reruns(alignment.base[pairs], start[pairs], np.full_like(pairs, chunk.needs.entries[0]))
-        slopes: list[Slope] = []
-        for work in chunk.engine.passes(chunk.tree, strands, share=_BACKWARD_SHARE):
-            pair = pairs[work.strands.number]
-            with nullcontext() if slopes else backward_checked(chunk.engine, self._checked_modules):
-                outputs = self._probed_run(chunk, work)
-            slopes = slopes or metric_slopes(scorer)
-            sample = alignment.pairs.owner[pair]
-            for slope, of_members in zip(slopes, self._members_terms(chunk, work, pair, outputs, slopes), strict=True):
-                sign = -1 if self.direction == "noise" and slope.part == 0 else 1
-                of_cells = self.cells.members.reduce(np.add, of_members, axis=1) * (sign * slope.size[sample, None])
-                for own, row in zip(sample, of_cells, strict=True):  # a run's strands add up
-                    estimates[slope.metric, slope.part, own] += row
-        return estimates
-
-    def _probed_run(self, chunk: Chunk, work: Pass) -> Outputs:
-        every = np.arange(work.tokens.total)
-        probes = [Edit(tap, Operation.PROBE, _PROBES, every, every) for tap in {*map(_measured_at, self._members)}]
-        with torch.enable_grad():
-            outputs = chunk.engine.run(chunk.order(work, probes), chunk.store)
-        assert outputs is not None
-        return outputs
-
-    def _members_terms(
-        self, chunk: Chunk, work: Pass, pair: Index, outputs: Outputs, slopes: list[Slope]
-    ) -> Float[np.ndarray, "slope strand member"]:
-        """Each member's change times the gradient, summed over its tokens."""
-        cells, wheres = self.cells, len(self.cells.wheres)
-        probes = {tap: chunk.store[_PROBES, tap] for tap in map(_measured_at, self._members)}
-        chunk.store.drop(_PROBES)
-        read_sample = chunk.alignment.pairs.owner[pair[work.tokens.owner[work.reads]]]
-        reads = (
-            Ragged(chunk.tree.reads.counts[chunk.base_run]).starts[read_sample] + chunk.tree.read[work.node[work.reads]]
-        )
-        gradients = []
-        for slope in slopes:
-            outer = take(slope.direction, reads).to(outputs.dtype)
-            with chunk.engine.arithmetic.switched_on():
-                found = torch.autograd.grad(
-                    outputs, [*probes.values()], outer, retain_graph=True, materialize_grads=True
-                )
-            gradients.append(dict(zip(probes, found, strict=True)))
-        places, pieces = [], []
-        for change in self._changes(chunk, work, pair):
-            where, unit = cells.where[change.members], cells.unit[change.members]
-            units, device = chunk.engine.sites.places[change.tap].units, change.difference.device
-            index = Indices([change.token, change.total, where, unit])
-            for number, gradient in enumerate(gradients):
-                terms = (change.difference * gradient[_measured_at(change.tap)]).sum(-1)
-                terms = reduce(
-                    terms, "token (unit group) -> token unit", "sum", unit=units
-                )  # a key serves several heads
-                sums = terms.new_zeros(len(pair) * wheres, units)
-                sums.index_put_((index(change.total, device),), terms[index(change.token, device)], accumulate=True)
-                table = torch.cat([sums, sums.sum(-1, keepdim=True)], dim=-1)  # WHOLE comes last
-                places.append((number, change.members))
-                pieces.append(table.view(len(pair), wheres, -1)[:, index(where, device), index(unit, device)])
-        found_terms = np.zeros((len(slopes), len(pair), len(cells.tap)))
-        for (number, members), piece in zip(places, download(pieces), strict=True):
-            found_terms[number][:, members] = piece
-        return found_terms
-
-    def _changes(self, chunk: Chunk, work: Pass, pair: Index) -> Iterator[_Change]:
-        wheres, kept = len(self.cells.wheres), chunk.kept
-        strand, where = np.divmod(np.arange(len(pair) * wheres), wheres)
-        patched = targets(work, chunk.alignment, strand, pair[strand], where)
-        base_rows = kept.row[work.node]
-        source_rows = base_rows.copy()
-        source_rows[patched.token] = kept.row[patched.source_node]
-        index = Indices([base_rows, source_rows])
-
-        def stored(tap: Tap, rows: Index) -> Activation:
-            table = chunk.store[kept.source, tap]
-            return wide(table.index_select(0, index(rows, table.device)))
-
-        recomputed: dict[tuple[str, int], dict[Tap, Index]] = {}
-        for tap, members in self._members.items():
-            if _measured_at(tap) == tap:
-                yield _Change(
-                    tap, members, stored(tap, source_rows) - stored(tap, base_rows), patched.token, patched.member
-                )
-            else:
-                for number, alike in groups(self.cells.where[members]):
-                    recomputed.setdefault((tap.site, number), {})[tap] = members[alike]
+    def _recomputed_terms(self, chunk: Chunk, probed: Probed) -> Iterator[_Terms]:
+        cells, work, changes = self.cells, probed.work, np.flatnonzero(self._is_recomputed)
+        site = np.unique([tap.site for tap in cells.taps], return_inverse=True)[1][cells.tap[changes]]
+        kinds = np.stack([site, *(column[changes] for column in (cells.where, cells.value, cells.keys, cells.unit))])
         real = np.flatnonzero(work.node != PADDING)
-        for (_, number), members_at in recomputed.items():
-            here = where[patched.member] == number
-            heads = _patched_heads(
-                chunk,
-                work,
-                list(members_at),
-                Targets(patched.member[here], patched.token[here], patched.source_node[here]),
-            )
-            for tap, members in members_at.items():
-                difference = wide(heads[tap]) - stored(_measured_at(tap), base_rows)
-                yield _Change(tap, members, difference, real, work.tokens.owner[real] * wheres + number)
+        for _, alike in groups(np.unique(kinds, axis=1, return_inverse=True)[1].ravel()):
+            taps = [cells.taps[tap] for tap in cells.tap[changes[alike]]]
+            patches = [edit for edit, _ in self._edits(chunk, probed, changes[alike])]
+            for tap, change, difference in zip(
+                taps, changes[alike], _head_changes(chunk, probed, taps, patches), strict=True
+            ):
+                terms = torch.stack([(difference * own[Tap("head", tap.layer)]).sum(-1) for own in probed.gradients])
+                units = chunk.engine.sites.places[tap].units  # a key serves several heads
+                terms = reduce(terms, "slope token (unit group) -> slope token unit", "sum", unit=units)
+                yield _Terms(np.full_like(real, change), real, terms[:, real] if len(real) < terms.shape[1] else terms)
 
 
-def _measured_at(tap: Tap) -> Tap:
-    """The softmax is recomputed for q and k, so their gradient is taken after it, at the heads."""
-    return Tap("head", tap.layer) if tap.site in ("q", "k") else tap
+def _unit_terms(piece: Sides, slopes: list[Tensor]) -> Float[Tensor, "slope token unit"]:
+    difference = wide(piece.part.written(lambda: piece.current)) - piece.current
+    return torch.stack([(difference * slope).sum(-1).view(len(slope), -1) for slope in slopes])
 
 
-def _patched_heads(chunk: Chunk, work: Pass, taps: list[Tap], patched: Targets) -> dict[Tap, Activation]:
-    """Patch q or k in every layer of one pass, and undo it at the heads so that the next sees no change."""
-    kept, heads, every = chunk.kept, [*map(_measured_at, taps)], np.arange(work.tokens.total)
-    recorded, source_rows = Source("patched heads", len(every)), kept.row[patched.source_node]
-    edits = [Edit(tap, Operation.REPLACE, kept.source, patched.token, source_rows) for tap in taps]
-    edits += [Edit(head, Operation.RECORD, recorded, every, every) for head in heads]
-    chunk.engine.run(chunk.order(work, edits + kept.edits(work, heads, Operation.REPLACE)), chunk.store)
-    return {tap: chunk.store.pop((recorded, head)) for tap, head in zip(taps, heads, strict=True)}
+def _component_terms(piece: Sides, slopes: list[Tensor]) -> Float[Tensor, "slope token component"]:
+    basis, (current, other) = piece.part.edit.function, piece.flat()
+    difference = wide(basis.coordinates(other)) - basis.coordinates(current)
+    return torch.stack([difference * basis.slopes(current, slope.flatten(1)) for slope in slopes])
 
 
-def _evidence(scorer: Scorer, estimates: Float[np.ndarray, "metric part sample cell"], sample: int) -> Estimates:
-    values = estimates[:, 0, sample].copy()
-    whole_change = np.abs(scorer.at_clean[:, 0, sample] - scorer.at_corrupted[:, 0, sample])
-    return Estimates(values, np.abs(values).max(1) + whole_change / 10)
+def _head_changes(chunk: Chunk, probed: Probed, taps: list[Tap], patches: list[Edit]) -> Iterator[Activation]:
+    """Make a patch in every layer of one pass, and undo it at the heads so that the next layer sees no change."""
+    work, heads = probed.work, [Tap("head", tap.layer) for tap in taps]
+    every, rows = np.arange(work.tokens.total), chunk.kept.row[work.node]
+    recorded, index = Source("patched heads", len(every)), Indices([rows])
+    records = [Edit(head, Operation.RECORD, recorded, every, every) for head in heads]
+    chunk.engine.run(
+        chunk.order(work, [*patches, *records, *chunk.kept.edits(work, heads, Operation.REPLACE)]), chunk.store
+    )
+    for head in heads:
+        table = chunk.store[chunk.kept.source, head]
+        yield wide(chunk.store.pop((recorded, head))) - table.index_select(0, index(rows, table.device))
 
 
-def check_estimable(cells: Cells, engine: Engine) -> None:
+def check_estimable(cells: Cells, axes: Axes, engine: Engine) -> None:
     def varies(values: np.ndarray) -> np.ndarray:
         return cells.members.reduce(np.minimum, values) != cells.members.reduce(np.maximum, values)
 
     is_lent = np.array([tap.site == "k" and tap.layer >= engine.first_lending_layer for tap in cells.taps])
+    places = np.unique([cells.members.owner, cells.tap, cells.unit], axis=1)
     problems = {
         "spans layers": cells.layer_spread > 1,
         "spans sites": varies(cells.tap),
         "holds a site both whole and by unit": varies(cells.unit == WHOLE),
+        "has several patches of one unit": np.bincount(places[0]) < cells.members.counts,
         "holds keys that later layers reuse": cells.members.reduce(np.logical_or, is_lent[cells.tap]),
     }
     for problem, found in problems.items():
         if found.any():
             raise PatchkitError(
-                f"The cell at {cells.name(int(found.argmax()))} {problem}. Attribution adds up a cell's members, "
+                f"The cell at {axes.name(int(found.argmax()))} {problem}. Attribution adds up a cell's members, "
                 f"which is wrong where one feeds or overlaps another. Use SingleLayer, {EXACT_INSTEAD}"
             )

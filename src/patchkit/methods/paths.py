@@ -9,7 +9,8 @@ import numpy as np
 from patchkit.errors import PatchkitError, is_integer
 from patchkit.methods.exact import Exact, Patched
 from patchkit.models.sites import Sites
-from patchkit.planning.edits import Edit, Operation, Source
+from patchkit.planning.alignment import Source
+from patchkit.planning.edits import Edit, Operation
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import Index, Ragged
 from patchkit.planning.taps import Tap
@@ -18,7 +19,9 @@ from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.forward import Order
 
-Receivers = dict[Tap, list[int]]  # empty for the logits
+Receivers = dict[Tap, list[int]]  # the heads at each tap, and none at an MLP; empty for the logits
+
+_FORM = 'Pass "logits", or a list such as [("q", 9, 6), ("v", 8, 10), ("mlp", 11)].'
 
 
 def find_receivers(receivers: Any, sites: Sites, senders: Sequence[int]) -> Receivers:
@@ -29,28 +32,41 @@ def find_receivers(receivers: Any, sites: Sites, senders: Sequence[int]) -> Rece
         )
     if isinstance(receivers, str) and receivers == "logits":
         return {}
-    form = 'Pass "logits", or a list such as [("q", 9, 6), ("v", 8, 10)] of (input, layer, head).'
     if not isinstance(receivers, list | tuple) or not receivers:
-        raise PatchkitError(f"Unknown receivers {receivers!r}. {form}")
+        raise PatchkitError(f"Unknown receivers {receivers!r}. {_FORM}")
     found: Receivers = {}
-    for receiver in [receivers] if isinstance(receivers[0], str) and len(receivers) == 3 else receivers:
-        if not isinstance(receiver, list | tuple) or len(receiver) != 3 or receiver[0] not in ("q", "k", "v"):
-            raise PatchkitError(f"Unknown receiver {receiver!r}. {form}")
-        site, layer, head = receiver
-        try:
-            heads = sites.place(site, layer).units
-        except PatchkitError as error:
-            raise PatchkitError(f"The receiver {receiver!r} does not exist. {error}") from None
-        if not (is_integer(head) and 0 <= head < heads):
-            kind = "heads" if site == "q" else "key-value heads"
-            raise PatchkitError(f"The receiver {receiver!r} does not exist. Choose from {kind} 0 to {heads - 1}.")
-        if layer <= min(senders):
+    for receiver in [receivers] if isinstance(receivers[0], str) and receivers[1:] else receivers:
+        tap, heads = _parsed(receiver, sites)
+        if senders_stop(tap) <= min(senders):
             raise PatchkitError(
                 f"No sender precedes the receiver {receiver!r}: the first sender is in layer {min(senders)}. "
                 "Choose a later receiver, or earlier layers=."
             )
-        found.setdefault(Tap(site, int(layer)), []).append(int(head))
+        found.setdefault(tap, []).extend(heads)
     return found
+
+
+def _parsed(receiver: Any, sites: Sites) -> tuple[Tap, list[int]]:
+    sizes = {"q": 3, "k": 3, "v": 3, "mlp": 2}
+    if not (isinstance(receiver, list | tuple) and receiver and sizes.get(str(receiver[0])) == len(receiver)):
+        raise PatchkitError(f"Unknown receiver {receiver!r}. {_FORM}")
+    site, layer, *heads = receiver
+    try:
+        count = sites.place("mlp_out" if site == "mlp" else site, layer).units
+    except PatchkitError as error:
+        raise PatchkitError(f"The receiver {receiver!r} does not exist. {error}") from None
+    tap = Tap("mlp_in" if site == "mlp" else site, int(layer))
+    if tap not in sites.places:
+        raise PatchkitError(f"The receiver {receiver!r} has an input that cannot be found. Choose heads or the logits.")
+    if not all(is_integer(head) and 0 <= head < count for head in heads):
+        kind = "heads" if site == "q" else "key-value heads"
+        raise PatchkitError(f"The receiver {receiver!r} does not exist. Choose from {kind} 0 to {count - 1}.")
+    return tap, [int(head) for head in heads]
+
+
+def senders_stop(receiver: Tap) -> int:
+    """The first layer whose heads come too late for a receiver."""
+    return receiver.layer + (receiver.site == "mlp_in")
 
 
 @dataclass(frozen=True)
@@ -58,7 +74,7 @@ class Paths(Exact):
     receivers: Receivers
 
     def _held_layers(self, engine: Engine) -> range:
-        stop = max((tap.layer for tap in self.receivers), default=len(engine.sites.blocks))
+        stop = max(map(senders_stop, self.receivers), default=len(engine.sites.blocks))
         return range(min(tap.layer for tap in self.cells.taps), stop)
 
     def needs(self, engine: Engine, cells: Index) -> Needs:
@@ -73,12 +89,13 @@ class Paths(Exact):
 
     def _order(self, chunk: Chunk, patched: Patched, work: Pass) -> Order:
         """Every head is held at its own activation, but for the sender."""
-        layers, senders = self._held_layers(chunk.engine), self._restorations(chunk, patched, work)
-        skipped = set(filter(chunk.engine.can_skip_attention, layers)) - {tap.layer for tap in self.receivers}
-        heads = [Tap("head", layer) for layer in layers if layer not in skipped]
-        return replace(
-            chunk.order(work, chunk.kept.edits(work, heads, Operation.REPLACE) + senders), held_layers=skipped
-        )
+        engine, heads = chunk.engine, [Tap("head", layer) for layer in self._held_layers(chunk.engine)]
+        receiving = {tap.layer for tap in self.receivers if tap.site != "mlp_in"}
+        idle = {
+            tap.layer for tap in heads if engine.can_skip_attention(tap.layer) and not engine.is_given(tap)
+        } - receiving
+        holds = chunk.kept.edits(work, [tap for tap in heads if tap.layer not in idle], Operation.REPLACE)
+        return replace(chunk.order(work, holds + self._edits(chunk, patched, work)), held_layers=idle)
 
     def _run(self, chunk: Chunk, patched: Patched) -> Outputs:
         """With receivers, one run records what reaches them, and a second delivers that alone."""
@@ -92,23 +109,24 @@ class Paths(Exact):
         def reached(work: Pass, tap: Tap) -> tuple[Index, Index]:
             """The tokens whose sender comes before a receiver, and their rows of what is received."""
             strand = work.strands.number[work.tokens.owner]
-            chosen = np.flatnonzero((sender_layer[patched.cell[strand]] < tap.layer) & (work.node != PADDING))
+            chosen = np.flatnonzero((sender_layer[patched.cell[strand]] < senders_stop(tap)) & (work.node != PADDING))
             return chosen, 1 + tokens.starts[strand[chosen]] + work.tokens.rank[chosen]
 
         def delivery(work: Pass) -> Order:
             edits = []
             for tap, heads in self.receivers.items():
-                units, (chosen, rows) = np.unique(heads), reached(work, tap)
+                units, (chosen, rows) = np.unique(heads or [0]), reached(work, tap)
                 target = chosen.repeat(len(units)), rows.repeat(len(units)), np.tile(units, len(chosen))
                 edits.append(Edit(tap, Operation.REPLACE, received, *target))
             return chunk.order(work, edits)
 
-        stop_at = Tap("head", max(tap.layer for tap in self.receivers))
+        last = max(self.receivers, key=lambda tap: (tap.layer, senders_stop(tap)))
+        stop_at = Tap("mlp_out" if last.site == "mlp_in" else "head", last.layer)
         for work in chunk.engine.passes(chunk.tree, strands):
             order = self._order(chunk, patched, work)
             records = [Edit(tap, Operation.RECORD, received, *reached(work, tap)) for tap in self.receivers]
             chunk.engine.run(replace(order, edits=[*order.edits, *records], stop_at=stop_at), chunk.store)
         entry = np.full_like(strands.entry, min(map(chunk.engine.depth_for, self.receivers)))
         outputs = chunk.run(replace(strands, entry=entry), patched.first_read, delivery)
-        chunk.store.drop(received)
+        chunk.store.drop("received")
         return outputs

@@ -14,51 +14,45 @@ from patchkit.errors import PatchkitError
 from patchkit.models.hooks import first, observed
 from patchkit.planning.ragged import Index, Ragged
 from patchkit.runtime.budget import out_of_memory
-from patchkit.runtime.device import download, take, upload
-from patchkit.runtime.engine import Engine
+from patchkit.runtime.device import download, upload
+from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.readouts import PatchedReadout, Scores
 from patchkit.runtime.scoring import Scorer
 from patchkit.runtime.unembedding import wide
 
 EXACT_INSTEAD = 'or use method="exact".'
+_TINY = 1e-30
 
 
 class Slope(NamedTuple):
-    """One part of one metric, by the outputs of each sample's base run.
+    """One part of one metric, by the outputs of some runs.
 
-    Samples are brought to a common size, or a tiny probability's gradient would vanish in float16.
+    Runs are brought to a common size, or a tiny probability's gradient would vanish in float16.
     """
 
     metric: int
     part: int
     direction: Float[Tensor, "read feature"]
-    size: Float[np.ndarray, " sample"]
+    size: Float[Tensor, " run"]
 
 
-def metric_slopes(scorer: Scorer) -> list[Slope]:
-    chunk = scorer.chunk
-    outputs, samples = wide(chunk.outputs_of(chunk.base_run)), np.arange(len(chunk.samples))
-    reads = Ragged(chunk.tree.reads.counts[chunk.base_run])
+def metric_slopes(scorer: Scorer, samples: Index, outputs: Outputs) -> list[Slope]:
+    """At runs with these outputs, one for each of `samples`."""
+    outputs, reads = wide(outputs), Ragged(scorer.chunk.answers.reads[scorer.chunk.clean_run[samples]])
     gradients: dict[tuple[int, int], Tensor] = {}
     for tile, scores in scorer.tiled(samples, outputs):
         scores.outputs.requires_grad_()
         rows = upload(reads.items(tile)[1], outputs.device)
         with torch.enable_grad():
             for metric, label in enumerate(scorer.metrics):
-                for part, value in enumerate(_differentiable(scorer, label, tile, scores)):
+                for part, value in enumerate(_differentiable(scorer, label, samples[tile], scores)):
                     if value.requires_grad:
                         (gradient,) = torch.autograd.grad(value.sum(), scores.outputs, retain_graph=True)
                         gradients.setdefault((metric, part), torch.zeros_like(outputs)).index_copy_(0, rows, gradient)
-    gap = wide(chunk.outputs_of(chunk.corrupted_run)) - wide(chunk.outputs_of(chunk.clean_run))
-    # The squares of a tiny gradient need float64, but its largest element does not.
-    distances, *peaks = download([gap.norm(dim=1), *(gradient.abs().amax(1) for gradient in gradients.values())])
-    slopes = []
-    for (metric, part), gradient, peak in zip(gradients, gradients.values(), peaks, strict=True):
-        size = reads.reduce(np.maximum, peak)
-        divisor = take(upload(np.maximum(size, 1e-30).astype(np.float32), gradient.device), reads.owner)
-        slopes.append(Slope(metric, part, gradient / divisor[:, None], np.maximum(size, 1e-30)))
-        if part == 0:
-            _check_not_flat(scorer, metric, size * np.sqrt(outputs.shape[1]) * reads.reduce(np.add, distances))
+    run, slopes = upload(reads.owner, outputs.device), []
+    for (metric, part), gradient in gradients.items():
+        size = gradient.new_full((len(samples),), _TINY).scatter_reduce_(0, run, gradient.abs().amax(1), "amax")
+        slopes.append(Slope(metric, part, gradient / size[run, None], size))
     return slopes
 
 
@@ -75,16 +69,25 @@ def _differentiable(scorer: Scorer, label: str, samples: Index, scores: Scores) 
     return parts
 
 
-def _check_not_flat(scorer: Scorer, metric: int, reach: Float[np.ndarray, " sample"]) -> None:
-    """`reach` bounds how far the slope could carry the metric between the two runs."""
-    noising = scorer.chunk.needs.direction == "noise"
-    change = np.abs(scorer.at_clean[metric, 0] - scorer.at_corrupted[metric, 0])
-    # A divergence is at its minimum on the clean run, where only rounding gives it a slope.
-    if change.any() and (reach <= 1e-3 * change * noising).all():
-        raise PatchkitError(
-            f"The metric {list(scorer.metrics)[metric]} has no gradient at the {'clean' if noising else 'corrupted'} "
-            f"run: it is flat there, so every estimate would be zero. Use another metric or direction, {EXACT_INSTEAD}"
-        )
+def check_not_flat(scorer: Scorer, samples: Index, slopes: list[Slope]) -> None:
+    """Refuse a metric whose slope at the base run could carry it nowhere."""
+    chunk, noising = scorer.chunk, scorer.chunk.needs.direction == "noise"
+    clean, corrupted = (wide(chunk.outputs_of(runs[samples])) for runs in (chunk.clean_run, chunk.corrupted_run))
+    distance, length, *sizes = download(
+        [(corrupted - clean).norm(dim=1), clean.norm(dim=1), *(slope.size for slope in slopes)]
+    )
+    reads = Ragged(chunk.answers.reads[chunk.clean_run[samples]])
+    way = reads.reduce(np.add, np.where(distance > 0, distance, length))  # an ablation has no corrupted run
+    for slope, size in zip(slopes, sizes, strict=True):
+        change = np.abs(scorer.at_clean[slope.metric, 0] - scorer.at_corrupted[slope.metric, 0])[samples]
+        reach = np.where(size > 2 * _TINY, size, 0) * np.sqrt(clean.shape[1]) * way
+        # A divergence is at its minimum on the clean run, where only rounding gives it a slope.
+        if slope.part == 0 and change.any() and (reach <= 1e-3 * change * noising).all():
+            raise PatchkitError(
+                f"The metric {list(scorer.metrics)[slope.metric]} has no gradient at the "
+                f"{'clean' if noising else 'corrupted'} run: it is flat there, so every estimate would be zero. Use "
+                f'another metric or direction, method="integrated", {EXACT_INSTEAD}'
+            )
 
 
 @contextmanager

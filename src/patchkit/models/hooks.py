@@ -57,14 +57,14 @@ def _set_forward(module: nn.Module, own: Any) -> None:
 
 
 def hooked(module: nn.Module, side: str, change: Change) -> AbstractContextManager[Any]:
-    """Pass a module's input, output or attention pattern through `change`, after the user's own hooks."""
+    """Pass a module's input, output, attention scores or pattern through `change`, after the user's own hooks."""
     if side == "input":
         return module.register_forward_pre_hook(_Hook(lambda _, args: with_first(args, change(args[0]))))
     if side == "output":
         return module.register_forward_hook(_Hook(lambda _, __, out: with_first(out, change(first(out)))))
 
     def attend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with OnPattern(change):
+        with (_OnScores if side == "scores" else OnPattern)(change):
             return original(*args, **kwargs)
 
     return shadowed({module: attend})
@@ -73,6 +73,18 @@ def hooked(module: nn.Module, side: str, change: Change) -> AbstractContextManag
 def observed(module: nn.Module, observer: Callable[..., None]) -> AbstractContextManager[Any]:
     """Show each call of a module to `observer(module, args, kwargs, output)`."""
     return module.register_forward_hook(_Hook(observer), with_kwargs=True)
+
+
+class _OnScores(TorchFunctionMode):
+    """Eager attention's scores, on their way into the softmax. A model with sinks has one more column."""
+
+    def __init__(self, change: Change) -> None:
+        self.change = change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.softmax and args[0].ndim == 4:
+            args = with_first(args, self.change(args[0]))
+        return func(*args, **(kwargs or {}))
 
 
 class OnPattern(TorchFunctionMode):

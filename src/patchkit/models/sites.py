@@ -61,6 +61,7 @@ class Sites:
     mlp: nn.Module | None  # the last block's MLP, if it is a function of the stream alone
     vocabulary: int
     head_is_last: bool  # whether the output embeddings give the logits, with no cap or scale after them
+    reads_token_ids: bool = False
 
     @property
     def width(self) -> int:

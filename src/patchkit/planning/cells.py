@@ -1,45 +1,61 @@
-"""A patcher's grid, checked against the model and compiled to arrays."""
+"""Patches, checked against the model and compiled to arrays."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
-from math import prod
 from typing import Any
 
 import numpy as np
 
+from patchkit.ablations import Ablation
+from patchkit.bases import Component, basis_of
 from patchkit.errors import PatchkitError, is_integer
-from patchkit.patchers import Grid, Patch, Position
-from patchkit.planning.ragged import Index, Ragged
+from patchkit.patchers import Patch, Position, Shape
+from patchkit.planning.axes import Axes, Coords
+from patchkit.planning.ragged import Index, Mask, Ragged
 from patchkit.planning.taps import UNIT_AXIS, Entry, Tap
 
 WHOLE = -1  # in place of a unit
-MOST_CELLS = {"exact": 200_000, "attribution": 4_000_000}
-MOST_VALUES = 250_000_000  # examples × cells × corruptions × metrics
+NONE = -1  # in place of keys or a component
 
-Where = tuple[Position, ...]  # positions that are patched together
+
+@dataclass(frozen=True)
+class Outside:
+    """Every position but these."""
+
+    inside: tuple[Position, ...]
+
+
+Where = tuple[Position, ...] | Outside  # positions that are patched together
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Each cell is a few members. A member is a tap, a unit and a where."""
+    """Each cell is a few members. A member writes a value at a tap, a unit and a where."""
 
-    coords: dict[str, Sequence[Any]]
     taps: list[Tap]
     wheres: list[Where]
+    values: list[Any]  # as in a `Patch`, but with a basis in place of its components
     members: Ragged  # of each cell
-    tap: Index  # of each member, as are the next two
+    tap: Index  # of each member, as are the rest
     unit: Index
     where: Index
+    value: Index
+    keys: Index  # a where
+    component: Index
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self.coords.values()))
+    @cached_property
+    def functions(self) -> list[Any]:
+        """For each value, the function or basis that computes what is written; None if it is written as it is."""
+        return [basis_of(value) or (value if callable(value) else None) for value in self.values]
 
-    @property
-    def size(self) -> int:
-        return len(self.members.counts)
+    @cached_property
+    def is_function(self) -> Mask:
+        return np.array([callable(value) for value in self.values])
+
+    @cached_property
+    def is_input(self) -> Mask:
+        return np.array([tap.layer == 0 and tap.site in ("resid_pre", "embeddings") for tap in self.taps])
 
     @cached_property
     def layer_spread(self) -> Index:
@@ -47,65 +63,109 @@ class Cells:
         layer = np.array([tap.layer for tap in self.taps])[self.tap]
         return self.members.reduce(np.maximum, layer) - self.members.reduce(np.minimum, layer) + 1
 
+    @property
+    def positions(self) -> set[Position]:
+        """All that its wheres name."""
+        return {at for where in self.wheres for at in (where.inside if isinstance(where, Outside) else where)}
+
     def entries(self, depth_for: Callable[[Tap], int]) -> Index:
         """The depth at which each cell joins a pass."""
         return self.members.reduce(np.minimum, np.array([depth_for(tap) for tap in self.taps])[self.tap])
 
-    @cached_property
-    def order(self) -> Index:
-        """All cells, with those side by side that run well together."""
-        return np.lexsort((self.entries(lambda tap: Entry.latest_for(tap).depth), self.where[self.members.starts]))
-
     def taps_of(self, cells: Index) -> list[Tap]:
         return [self.taps[number] for number in np.unique(self.tap[self.members.items(cells)[1]])]
 
-    def name(self, cell: int) -> str:
-        indices = np.unravel_index(cell, self.shape)
-        return ", ".join(
-            f"{dim} {labels[int(i)]}" for (dim, labels), i in zip(self.coords.items(), indices, strict=True)
-        )
+    def axes(self, coords: Coords) -> Axes:
+        depth, first = self.entries(lambda tap: Entry.latest_for(tap).depth), self.members.starts
+        site = np.unique([tap.site for tap in self.taps], return_inverse=True)[1][self.tap[first]]
+        return Axes(coords, depth, site, np.lexsort((depth, self.where[first])))
+
+    def with_members(self, members: Index) -> "Cells":
+        """A cell for each of these members."""
+        columns = {name: getattr(self, name)[members] for name in _COLUMNS}
+        return replace(self, members=Ragged(np.ones_like(members)), **columns)
+
+    def with_cell(self, taps: list[Tap]) -> "Cells":
+        """One more cell, which takes all of these taps from the other run, or from the ablation."""
+        own_taps, wheres = [*dict.fromkeys([*self.taps, *taps])], [*dict.fromkeys([*self.wheres, ("all",)])]
+        values = self.values if any(value is None for value in self.values) else [*self.values, None]
+        value = next(number for number, value in enumerate(values) if value is None)
+        rows = np.array([(own_taps.index(tap), WHOLE, wheres.index(("all",)), value, NONE, NONE) for tap in taps])
+        columns = [np.append(getattr(self, name), added) for name, added in zip(_COLUMNS, rows.T, strict=True)]
+        return Cells(own_taps, wheres, values, Ragged(np.append(self.members.counts, len(taps))), *columns)
 
 
-def compile_grid(grid: Grid, units: Callable[[str, int], int], method: str = "exact", copies: int = 1) -> Cells:
-    """`units(site, layer)` counts a tap's heads or neurons, and refuses a tap that the model lacks."""
-    coords = {str(dim): _labels(dim, labels) for dim, labels in grid.coords.items()}
-    _check_size(prod(map(len, coords.values())), method, copies)
-    numbering = _Numbering(units)
-    cells = [numbering.members(place, grid.cell(*place)) for place in product(*coords.values())]
-    tap, unit, where = np.array([member for members in cells for member in members]).T
+_COLUMNS = "tap", "unit", "where", "value", "keys", "component"
+NO_CELLS = Cells([], [], [], Ragged(np.arange(0)), *[np.arange(0)] * len(_COLUMNS))
+
+
+def compile_cells(cells: Iterable[tuple[Any, Any]], shape: Shape, *, merge: bool = True) -> Cells:
+    """From each cell's name and patches.
+
+    With `merge`, patches of a cell that have no value and differ in their position alone become one member.
+    """
+    numbering = _Numbering(shape, merge)
+    compiled = [numbering.members(place, patches) for place, patches in cells]
+    columns = np.array([member for members in compiled for member in members], dtype=int).reshape(-1, len(_COLUMNS)).T
     taps = [Tap(site, int(layer)) for site, layer in numbering.taps]
-    return Cells(coords, taps, list(numbering.wheres), Ragged(np.array([*map(len, cells)])), tap, unit, where)
+    return Cells(taps, list(numbering.wheres), numbering.values, Ragged(np.array([*map(len, compiled)])), *columns)
 
 
 class _Numbering:
-    """Gives taps and wheres a number as they turn up."""
+    """Gives taps, wheres and values a number as they turn up."""
 
-    def __init__(self, units: Callable[[str, int], int]) -> None:
+    def __init__(self, shape: Shape, merge: bool) -> None:
         self.taps: dict[tuple[str, int], int] = {}
         self.wheres: dict[Where, int] = {}
-        self._count_units = units
+        self.values: list[Any] = []
+        self._shape, self._merge = shape, merge
         self._units: list[int] = []
+        self._value_numbers: dict[Hashable, int] = {}
 
-    def members(self, place: tuple[Any, ...], patches: Iterable[Patch]) -> list[tuple[int, int, int]]:
-        listed = patches if isinstance(patches, Iterable) else [patches]
-        merged: dict[tuple[int, int], dict[Position, None]] = {}
-        for patch in listed:
+    def members(self, place: Any, patches: Any) -> list[tuple[int, ...]]:
+        merged: dict[tuple[Any, ...], dict[Any, None]] = {}
+        for patch in patches if isinstance(patches, Iterable) else [patches]:
             if not isinstance(patch, Patch):
                 raise PatchkitError(f"The cell {place} holds {patch!r}. Return a list of patchkit.Patch.")
-            if not (isinstance(patch.at, str) or is_integer(patch.at)):
-                raise PatchkitError(
-                    f"Unknown position {patch.at!r}. Choose 'last', 'all', a token index, a span name, "
-                    "'span.first' or 'span.last'."
-                )
-            merged.setdefault(self._tap_and_unit(patch), {})[patch.at] = None
+            at = patch.at if isinstance(patch.at, tuple | Outside) else (patch.at,)
+            apart = None if self._merge and patch.value is None and not isinstance(at, Outside) else at
+            keys = (
+                NONE
+                if patch.keys is None
+                else self._where(patch.keys if isinstance(patch.keys, tuple) else (patch.keys,))
+            )
+            key = *self._tap_and_unit(patch), *self._value_and_component(patch.value), keys, apart
+            merged.setdefault(key, {}).update(dict.fromkeys(() if apart else at))
         if not merged:
             raise PatchkitError(f"The cell {place} patches nothing. Return at least one Patch for it.")
-        return [(*key, self.wheres.setdefault(tuple(at), len(self.wheres))) for key, at in merged.items()]
+        return [
+            (tap, unit, self._where(apart or tuple(at)), value, keys, component)
+            for (tap, unit, value, component, keys, apart), at in merged.items()
+        ]
+
+    def _where(self, where: Where) -> int:
+        if where not in self.wheres:
+            for at in where.inside if isinstance(where, Outside) else where:
+                if not (isinstance(at, str) or is_integer(at)):
+                    raise PatchkitError(
+                        f"Unknown position {at!r}. Choose 'last', 'all', a token index, a span name, "
+                        "'span.first', 'span.last' or 'span.next'."
+                    )
+            self.wheres[where] = len(self.wheres)
+        return self.wheres[where]
+
+    def _value_and_component(self, given: Any) -> tuple[int, int]:
+        value, component = given if isinstance(given, Component) else (given, NONE)
+        identity = value if isinstance(value, str | Ablation) else id(value)
+        if identity not in self._value_numbers:
+            self._value_numbers[identity] = len(self.values)
+            self.values.append(value)
+        return self._value_numbers[identity], component
 
     def _tap_and_unit(self, patch: Patch) -> tuple[int, int]:
-        site, layer, unit = patch.site, patch.layer, patch.unit
+        site, layer, unit = patch.site, self._shape._from_zero(patch.layer), patch.unit
         if (site, layer) not in self.taps:
-            self._units.append(self._count_units(site, layer) * (site in UNIT_AXIS))
+            self._units.append(self._shape.units(site, layer) * (site in UNIT_AXIS))
             self.taps[site, layer] = len(self.taps)
         tap = self.taps[site, layer]
         if unit is None:
@@ -114,28 +174,3 @@ class _Numbering:
             valid = f"0 to {self._units[tap] - 1}, or None for all" if self._units[tap] else "None"
             raise PatchkitError(f"The site {site!r} of layer {layer} has no unit {unit!r}. Choose {valid}.")
         return tap, unit
-
-
-def _labels(dim: str, labels: Any) -> Sequence[Any]:
-    listed = [] if isinstance(labels, str) or not isinstance(labels, Iterable) else list(labels)
-    listed = [label.item() if hasattr(label, "item") else label for label in listed]
-    if not listed or not all(isinstance(label, str | int | float) for label in listed):
-        raise PatchkitError(f"The axis {dim!r} needs a list of at least one number or string, not {labels!r}.")
-    if len(set(listed)) < len(listed):
-        raise PatchkitError(f"The axis {dim!r} repeats a label in {listed}. List each once.")
-    return listed
-
-
-def _check_size(cells: int, method: str, copies: int) -> None:
-    ways_out = "Choose fewer layers= or positions, or a coarser site"
-    if cells > MOST_CELLS[method]:
-        estimate = ', or method="attribution" with verify=' if method == "exact" else ""
-        raise PatchkitError(
-            f"The grid has {cells:,} cells, and the limit for {method} patching is {MOST_CELLS[method]:,}. "
-            f"{ways_out}{estimate}."
-        )
-    if cells * copies > MOST_VALUES:
-        raise PatchkitError(
-            f"The result would hold {cells * copies:,} values (cells × examples × corruptions × metrics), "
-            f"and the limit is {MOST_VALUES:,}. {ways_out}, or fewer examples."
-        )

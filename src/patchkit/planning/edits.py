@@ -1,12 +1,15 @@
 """An edit is a value: a target in one pass, a source, and an operation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
-from patchkit.planning.alignment import Alignment
-from patchkit.planning.cells import WHOLE, Cells
+from patchkit.planning.alignment import Alignment, Source
+from patchkit.planning.cells import NONE, WHOLE
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import Index, groups
 from patchkit.planning.taps import Tap
@@ -15,16 +18,13 @@ from patchkit.planning.taps import Tap
 class Operation(Enum):
     REPLACE = auto()  # activation = source
     ADD = auto()  # activation += source
+    CALL = auto()  # activation = function(activation, source)
+    SWAP = auto()  # the source's component in a basis takes the place of the activation's
+    CUT = auto()  # attention scores become minus infinity
+    MOVE = auto()  # some steps of the way to the source, while gradients pass as if nothing were done
     RECORD = auto()  # source = activation
     PROBE = auto()  # the source becomes a zero that is added to the activation, to take a gradient by
-
-
-@dataclass(frozen=True)
-class Source:
-    """A table in the store for each tap, with `size` rows of [unit, feature]."""
-
-    name: str
-    size: int
+    REWIRE = auto()  # activation = function(activation), for all tokens of the pass at once
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,18 @@ class Edit:
 
     tap: Tap
     operation: Operation
-    source: Source
+    source: Source | None  # None for zeros, or for a function that gets nothing
     tokens: Index
-    rows: Index
+    rows: Index | None = None
     units: Index | None = None
+    function: Any = None  # to CALL or REWIRE with; to SWAP, the basis; to MOVE, the steps in the whole way
+    components: Index | None = None  # which to SWAP, or how many steps to MOVE; None for all
+    columns: Bool[np.ndarray, "token position"] | None = None  # of a pattern; None for all
+    item: Index | None = None  # which of the members given to `patch_edits` each token is for
+
+    @property
+    def arrays(self) -> tuple[np.ndarray | None, ...]:
+        return self.tokens, self.rows, self.units, self.components, self.columns
 
 
 @dataclass(frozen=True)
@@ -63,32 +71,50 @@ def keep(slot: Index, nodes: Index) -> Kept:
     return Kept(Source("runs", int(wanted.sum()) + 1), (np.cumsum(wanted) * wanted)[slot])
 
 
-@dataclass(frozen=True)
-class Targets:
-    """The tokens of a pass at which some members write."""
+def patch_edits(
+    work: Pass, alignment: Alignment, kept: Kept, strand: Index, base: Index, member: Index
+) -> Iterator[Edit]:
+    """The edits that write each member into its strand, which ascend. `base` is the strand's in the alignment."""
+    cells, run = alignment.cells, alignment.strands.owner[base]
+    supply_number = alignment.supply[run, cells.value[member]]
+    traits = (
+        cells.tap[member],
+        cells.value[member],
+        cells.unit[member] == WHOLE,
+        cells.keys[member] == NONE,
+        supply_number,
+    )
+    for _, alike in groups(np.ravel_multi_index(traits, [int(trait.max(initial=0)) + 1 for trait in traits])):
+        model, supply = member[alike[0]], alignment.supplies[supply_number[alike[0]]]
+        which, target = supply.targets.of.items(base[alike] * len(cells.wheres) + cells.where[member[alike]])
+        item, rank = alike[which], supply.targets.rank[target]
+        runs = rank >= np.maximum(work.strands.start[strand[item]], alignment.earliest[run[item]])
+        item, rank, target = item[runs], rank[runs], target[runs]
 
-    member: Index  # which of those members each is for
-    token: Index
-    source_node: Index
+        tap, value = cells.taps[cells.tap[model]], cells.value[model]
+        rows = None if supply.row is None else kept.row[supply.row[target]] if supply.is_run else supply.row[target]
+        columns, operation = None, Operation.REPLACE
+        if cells.keys[model] != NONE:
+            columns = alignment.key_columns(base[item], cells.keys[member[item]], work.tree.width)
+            if rows is None:
+                tap, operation = Tap("scores", tap.layer), Operation.CUT
+        elif cells.functions[value] is not None:
+            operation = Operation.CALL if cells.is_function[value] else Operation.SWAP
+        yield Edit(
+            tap,
+            operation,
+            kept.source if supply.is_run else supply.table,
+            work.token(strand[item], rank),
+            rows,
+            units=None if cells.unit[model] == WHOLE else cells.unit[member[item]],
+            function=cells.functions[value],
+            components=None if cells.component[model] == NONE else cells.component[member[item]],
+            columns=columns,
+            item=item,
+        )
 
 
-def targets(work: Pass, alignment: Alignment, strand: Index, pair: Index, where: Index) -> Targets:
-    """For members given by their strand of the pass, that strand's pair, and their where."""
-    member, rank = alignment.targets_of(pair, where)
-    runs = rank >= work.strands.start[strand[member]]
-    member, rank = member[runs], rank[runs]
-    return Targets(member, work.token(strand[member], rank), work.tree.node(alignment.source[pair[member]], rank))
-
-
-def restorations(work: Pass, alignment: Alignment, kept: Kept, cells: Cells, pair: Index, cell: Index) -> list[Edit]:
-    """The edits that give each strand of a pass its cell's members from the other run of its pair."""
-    strand, member = cells.members.items(cell)
-    found = targets(work, alignment, strand, pair[strand], cells.where[member])
-    tap, unit, rows = cells.tap[member[found.member]], cells.unit[member[found.member]], kept.row[found.source_node]
-    edits = []
-    for whole, alike in groups(unit == WHOLE):
-        for number, chosen in groups(tap[alike]):
-            chosen = alike[chosen]
-            target = found.token[chosen], rows[chosen], None if whole else unit[chosen]
-            edits.append(Edit(cells.taps[number], Operation.REPLACE, kept.source, *target))
-    return edits
+def cell_edits(work: Pass, alignment: Alignment, kept: Kept, base: Index, cell: Index) -> list[Edit]:
+    """The edits that give each strand of a pass the members of its cell."""
+    strand, member = alignment.cells.members.items(cell)
+    return list(patch_edits(work, alignment, kept, strand, base[strand], member))

@@ -71,6 +71,10 @@ class Pass:
         )
         return {int(depth): range(first, stop) for depth, first, stop in bounds if depth != FROM_EMBEDDINGS}
 
+    def read_places(self, first_read: Index) -> Index:
+        """Where each read belongs, if those of the strand with number i begin at `first_read[i]`."""
+        return first_read[self.strands.number[self.tokens.owner[self.reads]]] + self.tree.read[self.node[self.reads]]
+
     def token(self, strand: Index, rank: Index) -> Index:
         return self.tokens.starts[strand] + rank - self.strands.start[strand]
 

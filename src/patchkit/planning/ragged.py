@@ -84,3 +84,8 @@ def groups(keys: np.ndarray) -> Iterator[tuple[Any, Index]]:
 def evenly(items: Index, most: int) -> list[Index]:
     """The fewest pieces of at most `most` items, all of about one size."""
     return np.array_split(items, -(-len(items) // max(most, 1))) if len(items) else []
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(first), len(second)))

@@ -37,6 +37,15 @@ class Entry(NamedTuple):
         return Entry(tap.layer, _LATEST_STAGE.get(tap.site, Stage.BEFORE))
 
     @staticmethod
+    def last_to_compute(tap: Tap) -> int:
+        """The last depth at which a token can join and still compute `tap` itself."""
+        if tap.site == "resid_pre":
+            return Entry(tap.layer).depth - 1
+        return Entry(
+            tap.layer, Stage.BEFORE if tap.site in UNIT_AXIS and tap.site != "neuron" else Stage.ATTENDED
+        ).depth
+
+    @staticmethod
     def at(depth: int) -> "Entry":
         return Entry(depth // len(Stage), Stage(depth % len(Stage)))
 
@@ -56,7 +65,7 @@ class Entry(NamedTuple):
 
 
 _LATEST_STAGE = {
-    **dict.fromkeys(("head", "attn_out", "neuron"), Stage.ATTENDED),
+    **dict.fromkeys(("head", "attn_out", "mlp_in", "neuron"), Stage.ATTENDED),
     **dict.fromkeys(("mlp_out", "resid_post"), Stage.AFTER),
 }
 FROM_EMBEDDINGS = -1  # in place of a depth: the token runs through the whole model

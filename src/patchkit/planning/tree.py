@@ -13,7 +13,7 @@ PADDING = -1  # the node that fills rows; every table of nodes ends with it
 
 @dataclass(frozen=True)
 class TokenTree:
-    """A run is an example under one input: the clean runs come first, then one for each corrupted sample.
+    """A run is an example under one input: the clean runs come first, then the corrupted ones and any others.
 
     A run has one or more strands, each the prompt and some continuations. A strand's nodes are its tokens in
     depth-first order. It computes those from `start` on, and borrows the earlier ones from another strand.
@@ -52,11 +52,10 @@ class TokenTree:
 
 
 def grow_tree(
-    prompts: Sequence[Ids], sample_example: Index, first_change: Index, answers: Answers, *, share: bool
+    prompts: Sequence[Ids], run_example: Index, shareable: Index, answers: Answers, *, share: bool
 ) -> TokenTree:
-    """`prompts` has the clean ones, then the samples'. With `share`, a prefix that two runs have is computed once."""
+    """With `share`, a prefix that two runs have is computed once, up to each run's `shareable` tokens."""
     examples = len(answers.reads)
-    run_example = np.concatenate([np.arange(examples), sample_example])
     prompt_tokens, prompt_ids = Ragged.flatten(prompts)
     strands = Ragged(answers.strands.counts[run_example])
     strand_run, shape = answers.strands.items(run_example)  # a strand's shape is its part of the answer tree
@@ -76,7 +75,9 @@ def grow_tree(
     start, lender = np.zeros_like(clean), clean.copy()
     if share:  # then each run is one strand
         lender[1:examples] -= 1  # a clean run borrows from the one before it
-        start = np.concatenate([_shared_openings(prompt_tokens, prompt_ids, examples), first_change])
+        openings = _shared_openings(prompt_tokens, prompt_ids, examples)
+        start = shareable.copy()
+        start[:examples] = np.minimum.reduce([openings, shareable[:examples], shareable[lender[:examples]]])
         start = np.minimum(start, last)  # the last token is read, and so is a run's own
     return TokenTree(
         run_example=run_example,

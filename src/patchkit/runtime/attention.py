@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from patchkit.models.hooks import OnPattern, attention_set_to
 from patchkit.models.loading import Model
+from patchkit.planning.alignment import Source
 from patchkit.planning.attention_rows import AttentionRows
-from patchkit.planning.edits import Source
 from patchkit.planning.taps import Tap
 from patchkit.runtime.device import Indices
 from patchkit.runtime.store import Editor
@@ -93,6 +93,8 @@ class StreamAttention:
         mask = self._mask(query.device, value.dtype, options.get("sliding_window"))[
             : layout.rows, :, : layout.queries, : layout.keys
         ]
+        if Tap("scores", self.layer) in self.editor.at:
+            mask = mask + self._cuts(layout, mask, query.shape[1])
         edits_pattern = Tap("pattern", self.layer) in self.editor.at
         with OnPattern(partial(self._edit_pattern, layout, mask)) if edits_pattern else nullcontext():
             rows = (_by_row(tensor, layout.rows) for tensor in (queries, keys, values))
@@ -157,11 +159,23 @@ class StreamAttention:
             visible if window is None else visible & (of_key(plan.key_position) > of_query(plan.key_position) - window)
         )
 
+    def _key_positions(self, layout: _Layout, heads: int, device: torch.device) -> Int[Tensor, "row query head key"]:
+        position = self.indices(self.rows.key_position, device)[: layout.rows, None, None, : layout.keys]
+        return position.expand(-1, layout.queries, heads, -1)
+
+    def _cuts(self, layout: _Layout, mask: Tensor, heads: int) -> Float[Tensor, "row head query key"]:
+        """What edits add to the scores."""
+        cuts = self.editor.apply(Tap("scores", self.layer), mask.new_zeros(len(layout.query_place), heads, self.width))
+        by_place = cuts.new_zeros(layout.rows * layout.queries, heads, self.width).index_copy_(
+            0, layout.query_place, cuts
+        )
+        by_query = by_place.unflatten(0, (layout.rows, -1))
+        return by_query.gather(-1, self._key_positions(layout, heads, mask.device)).transpose(1, 2)
+
     def _edit_pattern(self, layout: _Layout, mask: Tensor, weights: Float[Tensor, "row head query key"]) -> Tensor:
         """Edits see a pattern with a column for each position, whichever keys share its row."""
-        position = self.indices(self.rows.key_position, weights.device)[: layout.rows, None, None, : layout.keys]
         by_query = weights.transpose(1, 2)
-        position = position.expand_as(by_query)
+        position = self._key_positions(layout, weights.shape[1], weights.device)
         by_position = by_query.new_zeros(*by_query.shape[:-1], self.width).scatter_add(-1, position, by_query)
         pattern = by_position.flatten(0, 1).index_select(0, layout.query_place)
         edited = self.editor.apply(Tap("pattern", self.layer), pattern)

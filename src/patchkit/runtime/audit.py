@@ -14,7 +14,9 @@ from patchkit.metrics import Metric
 from patchkit.models.hooks import hooked
 from patchkit.planning.answers import finest_reads
 from patchkit.planning.ragged import Index, Ragged, evenly
-from patchkit.runtime.chunk import Case, Chunk, Needs, chunks, run_chunk
+from patchkit.runtime.cases import Case
+from patchkit.runtime.chunk import Chunk, Needs, run_chunk
+from patchkit.runtime.chunking import chunks
 from patchkit.runtime.device import download, take
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.exhibits import Exhibit, Exhibits
@@ -81,15 +83,16 @@ class Audit:
 
     def _rerun(self, cases: list[Case], needs: Needs, exhibits: list[Exhibit]) -> _Testimony:
         chunk = run_chunk(self.engine.reference, cases, needs)
-        run_of = {id(sample): run for sample, run in zip(chunk.samples, chunk.corrupted_run, strict=True)}
+        number_of = {id(sample): number for number, sample in enumerate(chunk.samples)}
         example_of = {case.example.index: number for number, case in enumerate(cases)}
         replayed = []
         for exhibit in exhibits:
-            runs = [example_of[exhibit.case.example.index], *(run_of[id(sample)] for sample in exhibit.case.samples)]
+            samples = [number_of[id(sample)] for sample in exhibit.case.samples]
+            runs = [example_of[exhibit.case.example.index], *chunk.corrupted_run[samples]]
             replayed.append(exhibit._replace(runs=[chunk.outputs[chunk.tree.reads.span(run)] for run in runs]))
         if patched := [number for number, exhibit in enumerate(exhibits) if exhibit.cell is not None]:
             assert self.method is not None
-            sample = np.array([run_of[id(exhibits[number].case.samples[0])] - len(cases) for number in patched])
+            sample = np.array([number_of[id(exhibits[number].case.samples[0])] for number in patched])
             cell = np.array([exhibits[number].cell for number in patched])
             for number, evidence in zip(patched, self.method.replay(chunk, self.metrics, sample, cell), strict=True):
                 replayed[number] = replayed[number]._replace(evidence=evidence)
@@ -101,7 +104,7 @@ class Audit:
             return
         self._check_echo(chunk, min(self.engine.budget.tokens, cells * chunk.tree.nodes.total))
         for number in range(len(chunk.cases)):
-            samples = range(len(chunk.samples))[chunk.samples_of.span(number)]
+            samples = range(len(chunk.samples))[chunk.runs.samples_of.span(number)]
             first_draws = {chunk.samples[sample].corruption: sample for sample in reversed(samples)}
             self.check([Exhibit.of(chunk, number, list(first_draws.values()))])
 

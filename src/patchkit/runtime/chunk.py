@@ -1,54 +1,41 @@
-"""The clean and corrupted runs of a chunk of examples, and what is stored of them."""
+"""The unpatched runs of a chunk of examples, and what is stored of them."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from patchkit.errors import PatchkitError
-from patchkit.planning.alignment import Alignment, Positions, align
+from patchkit.planning.alignment import Alignment, Source
 from patchkit.planning.answers import Answers, answer_tree
-from patchkit.planning.edits import Edit, Kept, Operation, Source, keep
+from patchkit.planning.cells import Cells
+from patchkit.planning.edits import Edit, Kept, Operation, keep, patch_edits
 from patchkit.planning.passes import Pass, Strands
-from patchkit.planning.ragged import NEVER, Ids, Index, Ragged
+from patchkit.planning.ragged import NEVER, Index, Ragged
 from patchkit.planning.taps import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Tap
 from patchkit.planning.tree import TokenTree, grow_tree
+from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.device import take, upload
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.forward import Order
-from patchkit.runtime.inputs import Sample
+from patchkit.runtime.origins import PatchedRuns, align
+from patchkit.runtime.runs import Runs, list_runs
 from patchkit.runtime.store import Store
-from patchkit.tasks.encoding import Encoded
-
-
-class Case(NamedTuple):
-    """An example, ready to run."""
-
-    example: Encoded
-    answers: tuple[Ids, ...]
-    foils: tuple[Ids, ...]
-    positions: Positions = ()
-    samples: Sequence[Sample] = ()
-
-    @property
-    def length(self) -> int:
-        """The longest sequence that scoring runs."""
-        return len(self.example.tokens) + max(map(len, self.answers + self.foils)) - 1
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a method asks of the clean and corrupted runs."""
+    """What a method asks of the unpatched runs."""
 
     taps: Collection[Tap] = ()
+    cells: Cells | None = None  # the patches that it will make; without any, every token is kept
     entries: Sequence[int] = (FROM_EMBEDDINGS,)  # the depths at which its tokens join, ascending
     direction: str = "denoise"
     last_only: bool = False  # a patch before the last position cannot matter
     values_per_sample: int = 0  # numbers that the method itself holds
+    values_per_token: int = 0
 
     @cached_property
     def stored(self) -> list[Tap]:
@@ -66,29 +53,30 @@ class Override(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """Examples that run together. Sample i is run `len(cases) + i` of the tree."""
+    """Examples that run together."""
 
     engine: Engine
     cases: Sequence[Case]
     needs: Needs
     store: Store
+    memo: dict[Any, Any] = field(default_factory=dict)  # for a method, between its steps
 
     @cached_property
+    def runs(self) -> Runs:
+        return list_runs(self.cases, self.engine.given)
+
+    @property
     def samples(self) -> list[Sample]:
-        return [sample for case in self.cases for sample in case.samples]
-
-    @cached_property
-    def samples_of(self) -> Ragged:
-        return Ragged(np.array([len(case.samples) for case in self.cases]))
+        return self.runs.samples
 
     @property
     def clean_run(self) -> Index:
         """Of each sample. It is also the sample's example."""
-        return self.samples_of.owner
+        return self.runs.samples_of.owner
 
     @property
     def corrupted_run(self) -> Index:
-        return len(self.cases) + np.arange(len(self.samples))
+        return self.runs.corrupted
 
     @property
     def base_run(self) -> Index:
@@ -100,48 +88,71 @@ class Chunk:
         return Answers.of([answer_tree(case.answers, case.foils, self.engine.tier.forks) for case in self.cases])
 
     @cached_property
+    def tree(self) -> TokenTree:
+        runs = self.runs
+        return grow_tree(runs.prompts, runs.example, runs.shareable, self.answers, share=self.engine.tier.tokens)
+
+    @cached_property
     def _changes(self) -> tuple[Ragged, Index]:
         return Ragged.flatten([sample.changed for sample in self.samples])
 
     @cached_property
-    def _first_change(self) -> Index:
-        changes, position = self._changes
-        return position[changes.starts]
-
-    @cached_property
-    def tree(self) -> TokenTree:
-        prompts = [case.example.tokens for case in self.cases] + [sample.tokens for sample in self.samples]
-        return grow_tree(prompts, self.clean_run, self._first_change, self.answers, share=self.engine.tier.tokens)
-
-    @cached_property
     def alignment(self) -> Alignment:
-        tree, (changes, position) = self.tree, self._changes
-        last = tree.prompt_length[tree.strands.starts[self.corrupted_run]] - 1
-        floor = (last if self.needs.last_only else self._first_change) * self.engine.tier.layers
-        changed_nodes, _ = tree.nodes_at(self.corrupted_run[changes.owner], position)
-        return align(tree, [case.positions for case in self.cases], changed_nodes, floor, self.needs.direction)
+        """Of the method's cells, on each sample's base run."""
+        assert self.needs.cells is not None
+        tree, runs, (changes, position) = self.tree, self.runs, self._changes
+        denoising, skips = self.needs.direction == "denoise", self.engine.tier.layers
+        examples = [self.cases[example].example for example in self.clean_run]
+        patched = PatchedRuns(
+            tree=tree,
+            run=self.base_run,
+            examples=examples,
+            is_displaced=[denoising and sample.is_displaced for sample in self.samples],
+            task_examples=examples,
+            samples=self.samples,
+            direction=self.needs.direction,
+            other_run=self.clean_run if denoising else self.corrupted_run,
+            donor_run=runs.donors,
+            shared=np.where(np.arange(len(runs.example)) < len(self.cases), NEVER, runs.shareable),
+            changed_nodes=tree.nodes_at(self.corrupted_run[changes.owner], position)[0],
+        )
+        last = tree.prompt_length[tree.strands.starts[self.base_run]] - 1
+        return align(
+            patched, self.needs.cells, self.engine.tables, last * (skips and self.needs.last_only), skips=skips
+        )
+
+    @cached_property
+    def _given(self) -> Alignment:
+        assert self.engine.given is not None
+        runs, every = self.runs, np.arange(len(self.runs.example))
+        task_examples = [self.cases[example].example for example in runs.example]
+        patched = PatchedRuns(
+            self.tree, every, runs.texts, runs.is_displaced, task_examples, [Sample(0, 1)] * len(every)
+        )
+        return align(patched, self.engine.given, self.engine.tables, np.zeros_like(every), skips=False)
 
     @cached_property
     def kept(self) -> Kept:
-        """The tokens from which some cell may start."""
+        """The tokens from which some cell may start, and those that it may take."""
         tree = self.tree
-        earliest = np.full(len(tree.start), NEVER if self.engine.tier.tokens or not self.needs.taps else 0)
-        if self.needs.taps:
-            alignment = self.alignment
-            for strands in alignment.base, alignment.source:
-                np.minimum.at(earliest, strands, alignment.first.min(1)[alignment.pairs.owner])
-            # The audit may start a clean run at its last token.
-            earliest = np.minimum(earliest, tree.prompt_length - 1)
-        return keep(tree.slot, np.flatnonzero(tree.nodes.rank >= earliest[tree.nodes.owner]))
+        if not (self.engine.tier.tokens and self.needs.cells):
+            return keep(tree.slot, np.arange(tree.nodes.total if self.needs.stored else 0))
+        alignment = self.alignment
+        start = alignment.start[alignment.strands.owner]
+        earliest = tree.prompt_length - 1  # the audit may start a run there
+        np.minimum.at(earliest, alignment.strand, start)
+        nodes = [np.flatnonzero(tree.nodes.rank >= earliest[tree.nodes.owner])]
+        for targets in (supply.targets for supply in alignment.supplies if supply.is_run):
+            nodes.append(targets.partner[targets.rank >= start[targets.of.owner // len(alignment.cells.wheres)]])
+        return keep(tree.slot, np.concatenate(nodes))
 
     @cached_property
     def _overrides(self) -> list[Override]:
         (changes, position), overrides = self._changes, []
-        device = self.engine.device
         for operation, name in (Operation.ADD, "noise"), (Operation.REPLACE, "embeddings"):
             if chosen := [number for number, sample in enumerate(self.samples) if getattr(sample, name) is not None]:
                 values = [getattr(self.samples[number], name) for number in chosen]
-                table = upload(np.concatenate(values), device) if name == "noise" else torch.cat(values)
+                table = upload(np.concatenate(values), self.engine.device) if name == "noise" else torch.cat(values)
                 _, change = changes.items(np.array(chosen))
                 nodes, row_of_table = self.tree.nodes_at(self.corrupted_run[changes.owner[change]], position[change])
                 row = np.full(len(self.tree.token), -1)
@@ -151,12 +162,21 @@ class Chunk:
         return overrides
 
     def order(self, work: Pass, edits: Sequence[Edit]) -> Order:
-        """A pass with these edits, after those that put its corrupted embeddings in."""
-        corrupting = []
+        """A pass with these edits, after those that every run has."""
+        return Order(work, [*self._corrupting_edits(work), *self._given_edits(work), *edits], self.kept)
+
+    def _corrupting_edits(self, work: Pass) -> Iterator[Edit]:
         for operation, source, row in self._overrides:
             tokens = np.flatnonzero(row[work.node] >= 0)
-            corrupting.append(Edit(EMBEDDINGS, operation, source, tokens, row[work.node[tokens]]))
-        return Order(work, [*corrupting, *edits], self.kept)
+            yield Edit(EMBEDDINGS, operation, source, tokens, row[work.node[tokens]])
+
+    def _given_edits(self, work: Pass) -> Iterator[Edit]:
+        if (given := self.engine.given) is None:
+            return
+        # What a token brings with it when it joins was stored with these patches made.
+        last_entry = np.array([Entry.last_to_compute(tap) for tap in given.taps])[given.tap]
+        strand, member = np.nonzero(work.strands.entry[:, None] <= last_entry)
+        yield from patch_edits(work, self._given, self.kept, strand, work.strands.like[strand], member)
 
     def reruns(self, like: Index, start: Index, entry: Index) -> Strands:
         """Strands that run those of the tree again, from `start` and `entry` as far as the tier can leave work out."""
@@ -165,24 +185,27 @@ class Chunk:
         return Strands(like, like, start * tier.tokens, entry, np.arange(len(like)))
 
     def run(self, strands: Strands, first_read: Index, order: Callable[[Pass], Order]) -> Outputs:
-        """Run strands. The reads of strand i land from row `first_read[i]` of the outputs on."""
+        return self.run_passes(self.engine.passes(self.tree, strands), first_read, order)
+
+    def run_passes(self, passes: Iterable[Pass], first_read: Index, order: Callable[[Pass], Order]) -> Outputs:
+        """The reads of the strand with number i land from row `first_read[i]` of the outputs on."""
         outputs, places = [], []
-        for work in self.engine.passes(self.tree, strands):
+        for work in passes:
             outputs.append(self.engine.run(order(work), self.store))
-            number = work.strands.number[work.tokens.owner[work.reads]]
-            places.append(first_read[number] + self.tree.read[work.node[work.reads]])
+            places.append(work.read_places(first_read))
         return take(torch.cat([part for part in outputs if part is not None]), np.argsort(np.concatenate(places)))
 
     @cached_property
     def outputs(self) -> Outputs:
-        """Of every clean and corrupted run, which run when this is first read."""
+        """Of every unpatched run. They run when this is first read."""
         tree, every = self.tree, np.arange(len(self.tree.start))
         strands = Strands(every, tree.clean, tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
+        # A last token may take what the last MLP gave at a token that is not read.
+        is_whole = any(sample.is_displaced or sample.donors for sample in self.samples)
 
         def order(work: Pass) -> Order:
-            return replace(
-                self.order(work, self.kept.edits(work, self.needs.stored, Operation.RECORD)), keeps_keys=True
-            )
+            records = self.kept.edits(work, self.needs.stored, Operation.RECORD)
+            return replace(self.order(work, records), keeps_keys=True, needs_every_token=is_whole)
 
         return self.run(strands, tree.reads.starts[tree.strands.owner], order)
 
@@ -191,53 +214,6 @@ class Chunk:
 
 
 def run_chunk(engine: Engine, cases: Sequence[Case], needs: Needs) -> Chunk:
-    chunk = Chunk(engine, cases, needs, Store())
+    chunk = Chunk(engine, cases, needs, Store(engine.tables.store))
     _ = chunk.outputs
     return chunk
-
-
-def chunks(engine: Engine, cases: Iterable[Case], needs: Needs, most: int) -> Iterator[list[Case]]:
-    """Take examples until what is stored of them fills the budget."""
-    footprint, chunk, size = _Footprint(engine, needs), [], 0
-    for case in cases:
-        size += footprint(case)
-        chunk.append(case)
-        if size >= engine.budget.store or len(chunk) >= most:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-class _Footprint:
-    """About how many bytes an example's runs take."""
-
-    def __init__(self, engine: Engine, needs: Needs) -> None:
-        self.engine, self.needs = engine, needs
-        sites, item = engine.sites, 4 if engine.arithmetic.widened else engine.arithmetic.weights.itemsize
-        key, places = sites.places.get(Tap("k", 0)), [sites.places[tap] for tap in needs.stored]
-        self.key_bytes = item * 2 * len(sites.blocks) * (key.units * key.features if key else sites.width)
-        self.tap_bytes = item * sum(place.units * place.features for place in places)
-        self.pattern_bytes = item * sum(place.units for place in places if place.side == "pattern")
-        self.read_bytes = 4 * (sites.vocabulary if engine.reads_logits else sites.width)
-
-    def __call__(self, case: Case) -> int:
-        tier, budget = self.engine.tier, self.engine.budget
-        answers, prompt = answer_tree(case.answers, case.foils, tier.forks), len(case.example.tokens)
-        runs, total = 1 + len(case.samples), len(answers.strand_sizes) * (prompt - 1) + len(answers.nodes)
-        kept_bytes = self.tap_bytes + self.pattern_bytes * total
-        if tier.tokens:
-            starts = [sample.changed[0] for sample in case.samples]
-            changed = prompt - 1 if self.needs.last_only else min(starts, default=prompt - 1)
-            patched = [where[bisect_left(where, changed)] for where in case.positions if where[-1] >= changed]
-            size = (runs * total - sum(starts)) * self.key_bytes + runs * (
-                total - min(patched, default=prompt - 1)
-            ) * kept_bytes
-        else:
-            size = runs * total * kept_bytes
-        if size > budget.free:
-            raise PatchkitError(
-                f"{case.example.name}: its activations need {size / 2**30:.1f} GiB, and {budget.free / 2**30:.1f} "
-                "GiB is free. Choose fewer layers=, positions or draws=, or a shorter prompt."
-            )
-        return size + runs * (answers.reads * self.read_bytes + 8 * self.needs.values_per_sample + 100 * total)

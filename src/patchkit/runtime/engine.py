@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -13,13 +13,15 @@ from patchkit.models.hooks import shadowed
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Sites
+from patchkit.planning.cells import Cells
 from patchkit.planning.passes import Pass, Strands, row_passes, stream_passes
-from patchkit.planning.taps import FROM_EMBEDDINGS, Entry, Stage, Tap
+from patchkit.planning.taps import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Stage, Tap
 from patchkit.planning.tree import TokenTree
 from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.budget import Budget, out_of_memory
 from patchkit.runtime.forward import Forward, Order
 from patchkit.runtime.kernels import Replacements
+from patchkit.runtime.origins import Tables
 from patchkit.runtime.store import Store
 from patchkit.runtime.tiers import BATCHES, PADDED, PLAIN, Tier, UnfitError
 from patchkit.runtime.unembedding import Unembedding, wide
@@ -37,6 +39,11 @@ class Engine:
     product_kernels: Replacements
     fused_kernels: Replacements
     tier: Tier
+    given: Cells | None = None  # one cell, whose patches hold in every run
+    tables: Tables = field(default_factory=Tables)
+
+    def on(self, tier: Tier) -> "Engine":
+        return replace(self, tier=tier, fused_kernels={} if tier is PLAIN else self.fused_kernels)
 
     @property
     def reference(self) -> "Engine":
@@ -83,15 +90,19 @@ class Engine:
 
     def depth_for(self, tap: Tap) -> int:
         """Where a token joins that is first patched at `tap`."""
-        if not self.tier.layers:
+        if not self.tier.layers or tap == EMBEDDINGS:
             return FROM_EMBEDDINGS
         entry = Entry.latest_for(tap)
         adds_up = self._trims_blocks and self.sites.residual_scale is not None
+        adds_up &= not self.is_given(Tap("resid_post", tap.layer))
         if (tap.site == "mlp_out" and not adds_up) or (
             entry.stage is Stage.ATTENDED and not self.can_skip_attention(tap.layer)
         ):
             entry = Entry(tap.layer)
         return min(entry, Entry(self.first_lending_layer)).depth
+
+    def is_given(self, tap: Tap) -> bool:
+        return self.given is not None and tap in self.given.taps
 
     def can_skip_attention(self, layer: int) -> bool:
         is_known = Tap("pattern", layer) in self.sites.places and layer < self.first_lending_layer

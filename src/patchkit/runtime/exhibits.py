@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchkit.planning.cells import Cells
+from patchkit.planning.axes import Axes
 from patchkit.planning.ragged import Index
-from patchkit.planning.taps import Entry
-from patchkit.runtime.chunk import Case, Chunk
+from patchkit.runtime.cases import Case
+from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.engine import Outputs
 from patchkit.runtime.method import Evidence, Measurement
 from patchkit.runtime.scoring import Scorer
@@ -35,10 +35,12 @@ class Exhibits:
     def __init__(self) -> None:
         self._best: dict[Hashable, tuple[tuple[float, ...], Exhibit]] = {}
 
-    def offer(self, scorer: Scorer, grid: Cells, cells: Index, measured: Measurement) -> None:
+    def offer(self, scorer: Scorer, axes: Axes, cells: Index, measured: Measurement) -> None:
         chunk = scorer.chunk
         size = np.nan_to_num(np.abs(measured.values[0, 0] - scorer.unpatched[0, 0, :, None]))
-        for role, criteria in _roles(chunk, grid, cells, size):
+        if measured.ran.shape[1] < len(cells):  # the evidence is of all a sample's cells at once
+            size, cells = size.max(1, keepdims=True), cells[:1]
+        for role, criteria in _roles(chunk, axes, cells, size):
             merits = [measured.ran, *criteria, size]
             sample, cell = _best_place(merits)
             merit = tuple(float(np.broadcast_to(values, size.shape)[sample, cell]) for values in merits)
@@ -58,13 +60,12 @@ class Exhibits:
         return list(distinct.values())
 
 
-def _roles(chunk: Chunk, grid: Cells, cells: Index, size: np.ndarray) -> Iterator[tuple[Hashable, list[np.ndarray]]]:
+def _roles(chunk: Chunk, axes: Axes, cells: Index, size: np.ndarray) -> Iterator[tuple[Hashable, list[np.ndarray]]]:
     """Each role with its criteria, the weightiest first, as arrays that broadcast to [sample, cell]."""
     length = np.array([case.length for case in chunk.cases])[chunk.clean_run, None]
     forks = chunk.answers.reads[chunk.clean_run, None]
     corruption = np.array([sample.corruption for sample in chunk.samples])[:, None]
-    depth = grid.entries(lambda tap: Entry.latest_for(tap).depth)[cells]
-    site = np.array([tap.site for tap in grid.taps])[grid.tap[grid.members.starts[cells]]]
+    depth, kind = axes.depth[cells], axes.kind[cells]
     # Ties go to the sample with the largest effect, so that roles share their clean and corrupted runs.
     peak = size.max(1, keepdims=True)
     for extreme, example in ("longest", length), ("shortest", -length):
@@ -73,8 +74,8 @@ def _roles(chunk: Chunk, grid: Cells, cells: Index, size: np.ndarray) -> Iterato
     yield "most forks", [forks, length, -depth, peak]
     for number in np.unique(corruption).tolist():
         yield ("largest under", number), [corruption == number]
-    for name in np.unique(site).tolist():
-        yield ("largest at", name), [site == name]
+    for name in np.unique(kind).tolist():
+        yield ("largest of kind", name), [kind == name]
 
 
 def _best_place(merits: list[np.ndarray]) -> tuple[int, int]:

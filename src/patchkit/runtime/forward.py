@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -16,11 +17,12 @@ from patchkit.models.hooks import first, hooked, shadowed, with_first
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Activation, Sites
+from patchkit.planning.alignment import Source
 from patchkit.planning.attention_rows import attention_rows
-from patchkit.planning.edits import Edit, Kept, Source
+from patchkit.planning.edits import Edit, Kept
 from patchkit.planning.passes import Pass
-from patchkit.planning.taps import EMBEDDINGS, Entry, Stage, Tap
-from patchkit.runtime import attention, store
+from patchkit.planning.taps import EMBEDDINGS, SITES, Entry, Stage, Tap
+from patchkit.runtime import attention
 from patchkit.runtime.attention import StreamAttention
 from patchkit.runtime.device import Indices
 from patchkit.runtime.store import Editor, Store
@@ -37,6 +39,7 @@ class Order:
     edits: Sequence[Edit]
     kept: Kept  # where the joining tokens' streams are stored
     keeps_keys: bool = False  # the pass is of clean and corrupted runs, whose keys later passes borrow
+    needs_every_token: bool = False  # of the last block, and not just the reads
     held_layers: Collection[int] = ()  # where no token attends, and all have their stored heads
     stop_at: Tap | None = None  # end the pass there, and read nothing
 
@@ -58,7 +61,13 @@ class Forward:
         self.work = work
         self.ids, self.positions = tree.token[work.node], tree.position[work.node]
         self.stream_rows = order.kept.row[work.node]
-        arrays = [self.ids, self.positions, self.stream_rows, work.reads, *store.arrays_of(order.edits)]
+        arrays = [
+            self.ids,
+            self.positions,
+            self.stream_rows,
+            work.reads,
+            *(array for edit in order.edits for array in edit.arrays),
+        ]
         rows = None if work.attention_row is None else attention_rows(work, computes_lenders=order.keeps_keys)
         slots = tree.slot[work.node] if order.keeps_keys else None
         self.indices = Indices(arrays if rows is None else [*arrays, slots, *attention.arrays_of(rows)])
@@ -79,7 +88,7 @@ class Forward:
         if not reads_logits:
             shadows[self.model.get_output_embeddings()] = self._read
         inside_last_mlp = Tap("neuron", len(self.sites.blocks) - 1) in self.editor.at
-        if trims_last_mlp and self.sites.mlp is not None and not inside_last_mlp:
+        if trims_last_mlp and self.sites.mlp is not None and not (inside_last_mlp or self.order.needs_every_token):
             shadows[self.sites.mlp] = self._last_mlp
         with shadowed(shadows), ExitStack() as stack, suppress(_Finished):
             self._hook(stack)
@@ -102,12 +111,14 @@ class Forward:
         """The hooks come after the user's own, as bare hooks would."""
         entries = (Entry.at(depth) for depth in self.work.joins)
         after_blocks = {entry.layer for entry in entries if entry.stage is Stage.AFTER}
-        for tap in self.editor.at:
-            place = self.sites.places[tap]
+        # A projection's own output may be a site's too, and is edited first.
+        for tap in sorted(self.editor.at, key=lambda tap: tap.site in SITES):
+            place = self.sites.places[Tap("pattern", tap.layer) if tap.site == "scores" else tap]
             if tap.site == "resid_post":
                 after_blocks.add(tap.layer)
             elif place.side != "block" and not (place.side == "pattern" and self.attention):
-                stack.enter_context(hooked(place.module, place.side, partial(self._edit, tap)))
+                side, edit = ("scores", self._cut_scores) if tap.site == "scores" else (place.side, self._edit)
+                stack.enter_context(hooked(place.module, side, partial(edit, tap)))
                 self.hooked_in.setdefault(-1 if tap == EMBEDDINGS else tap.layer, set()).add(tap)
         if self.order.stop_at is not None:
             place = self.sites.places[self.order.stop_at]
@@ -147,7 +158,7 @@ class Forward:
         heads = self.editor.apply(tap, self._stored(tap, resting), resting.start)
         projected = self.sites.places[tap].module.forward(heads.view(1, len(resting), -1))
         if not attending:
-            self.unreached -= {Tap(site, layer) for site in ("q", "k", "v", "head")}
+            self.unreached -= {Tap(site, layer) for site in ("q", "k", "v", "q_proj", "k_proj", "v_proj", "head")}
             return projected, None
         args, kwargs = self._cut(args, kwargs, self.joined, attending)
         output = original(*args, **kwargs)
@@ -204,6 +215,13 @@ class Forward:
         if edited is activation:
             return raw
         return place.write(raw, edited[..., :features] if tap.site == "pattern" else edited)
+
+    def _cut_scores(self, tap: Tap, scores: Float[Tensor, "row head query key"]) -> Tensor:
+        self.unreached.discard(tap)
+        rows, heads, queries, keys = scores.shape
+        cuts = self.editor.apply(tap, scores.new_zeros(rows * queries, heads, self.pattern_width))
+        cuts = rearrange(cuts[..., :queries], "(row query) head key -> row head query key", row=rows)
+        return scores + nn.functional.pad(cuts, (0, keys - queries))  # a sink is not cut
 
     def _last_mlp(self, original: Callable[[Tensor], Any], stream: Stream) -> Any:
         """No token sees what another does after the last attention, so only the reads go on."""

@@ -5,53 +5,54 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from patchkit.corruptions import Corruption, GaussianNoise, SymmetricTokenReplacement, standard_noise
+from patchkit.ablations import Ablation
+from patchkit.corruptions import GaussianNoise, SymmetricTokenReplacement, standard_noise
 from patchkit.errors import PatchkitError
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
-from patchkit.planning.ragged import Ids
+from patchkit.planning.ragged import Ids, common_prefix
+from patchkit.runtime.cases import Sample
 from patchkit.runtime.device import download, upload
-from patchkit.tasks.encoding import Encoded, Encoder
+from patchkit.tasks.encoding import Encoded
 
 Embeddings = Float[Tensor, "position width"]
 
-_BUILT_IN = SymmetricTokenReplacement, GaussianNoise
+_BUILT_IN = SymmetricTokenReplacement, GaussianNoise, *get_args(Ablation)
 
 
 class UnalignedError(PatchkitError):
-    """A corruption read a counterfactual that is missing or of another length."""
+    """A corruption read a counterfactual that is missing, or of another length under skip_unaligned."""
 
 
-class Sample(NamedTuple):
-    """One distinct corrupted input of an example."""
+class _Draw(NamedTuple):
+    """What one call of a user's corruption gave."""
 
-    corruption: int
-    weight: float  # its share of the corruption's draws
-    tokens: Ids  # what the model is given
-    changed: Sequence[int]  # the positions at which it is not the clean input, ascending
-    noise: Float[np.ndarray, "changed width"] | None = None  # added to the embeddings there
-    embeddings: Float[Tensor, "changed width"] | None = None  # or put in their place
+    embeddings: Embeddings
+    tokens: Ids
+    is_text: bool  # the embeddings are just those of the tokens
+    is_displaced: bool
 
 
 class Corrupter:
     def __init__(
         self,
         model: Model,
-        encoder: Encoder,
         examples: Sequence[Encoded],
-        corruptions: Mapping[str, Corruption],
+        corruptions: Mapping[str, Any],
         draws: int,
         seed: int,
+        skips_unaligned: bool,
     ) -> None:
-        self.model, self.encoder, self.examples = model, encoder, examples
+        self.model, self.examples = model, examples
         self.corruptions, self.draws, self.seed = corruptions, draws, seed
+        self.skips_unaligned = skips_unaligned
         self.device = input_device(model)
         self.counterfactuals_read = 0
         self._tried: dict[int, list[Sample]] = {}
@@ -89,14 +90,17 @@ class Corrupter:
     def has_users_parts(self) -> bool:
         return any(type(part) not in _BUILT_IN for part in self.corruptions.values())
 
-    def screen(self, *, skip_unaligned: bool) -> dict[int, str]:
+    def screen(self) -> dict[int, str]:
         """Try the corruptions on one example of each kind, so that they fail before any forward pass.
 
         Returns the examples to drop, each with its reason.
         """
         dropped: dict[int, str] = {}
         kinds: dict[object, list[Encoded]] = {}
-        reads_spans = any(type(part) is not SymmetricTokenReplacement for part in self.corruptions.values())
+        reads_spans = any(
+            type(part) is not SymmetricTokenReplacement and not isinstance(part, Ablation)
+            for part in self.corruptions.values()
+        )
         for example in self.examples:
             kind = (example.aligned, example.counterfactual is None, *(example.spans if reads_spans else ()))
             kinds.setdefault(kind, []).append(example)
@@ -104,7 +108,7 @@ class Corrupter:
             try:
                 self._tried[example.index] = self.samples(example)
             except UnalignedError:
-                if not skip_unaligned:
+                if not self.skips_unaligned:
                     raise
                 reason = "no counterfactual" if example.counterfactual is None else "unequal token count"
                 dropped |= {alike.index: reason for alike in (example, *others)}
@@ -120,6 +124,8 @@ class Corrupter:
                 samples.append(self._replaced(example, number, label))
             elif type(corruption) is GaussianNoise:
                 samples += self._noised(example, number, corruption)
+            elif isinstance(corruption, Ablation):
+                samples.append(Sample(number, 1.0, ablation=corruption))
             else:
                 samples += self._called(example, number, label)
         return samples
@@ -131,18 +137,12 @@ class Corrupter:
                 f"{example.name} has no counterfactual, which this corruption reads. Add counterfactual= (in a "
                 f"template, a row that differs only in key and answer), {ways_out}"
             )
-        if not example.aligned:
-            pieces = self.encoder.pieces
-            raise UnalignedError(
-                f"{example.name}: prompt and counterfactual have unequal token counts, so their positions do "
-                f"not correspond.\n  prompt ({len(example.tokens)}): {pieces(example.tokens)}\n"
-                f"  counterfactual ({len(example.counterfactual)}): {pieces(example.counterfactual)}\n"
-                f"Choose a counterfactual of the same token count, {ways_out}"
-            )
+        if self.skips_unaligned and not example.aligned:
+            raise UnalignedError(f"{example.name} is dropped.")
         self.counterfactuals_read += 1
         return example.counterfactual
 
-    def _seeds(self, example: Encoded) -> Iterator[int]:
+    def seeds(self, example: Encoded) -> Iterator[int]:
         occurrence = (self.repeats[example.index],) if example.index in self.repeats else ()
         for draw in range(self.draws):
             content = repr((int(self.seed), example.tokens, example.answers, draw, *occurrence)).encode()
@@ -150,58 +150,90 @@ class Corrupter:
 
     def _replaced(self, example: Encoded, number: int, label: str) -> Sample:
         tokens = self.counterfactual(example)
-        changed = [position for position, token in enumerate(example.tokens) if token != tokens[position]]
+        if example.aligned:
+            changed: Sequence[int] = [
+                position for position, token in enumerate(example.tokens) if token != tokens[position]
+            ]
+        else:
+            changed = _from_first_change(common_prefix(example.tokens, tokens), example, len(tokens))
         if not changed:
             raise _changed_nothing(example, label)
-        return Sample(number, 1.0, tokens, changed)
+        return Sample(number, 1.0, tokens, changed, is_displaced=not example.lines_up)
 
     def _noised(self, example: Encoded, number: int, corruption: GaussianNoise) -> Iterator[Sample]:
         (std, width), rng = self._embedding_statistics, torch.Generator()
-        changed = sorted(position % len(example.tokens) for position in example.positions(corruption.span))
-        for seed in self._seeds(example):
+        changed = list(example.positions(corruption.span))
+        for seed in self.seeds(example):
             noise = standard_noise((len(example.tokens), width), rng.manual_seed(seed)).numpy()[changed]
             yield Sample(number, 1 / self.draws, example.tokens, changed, noise * np.float32(corruption.noise_std(std)))
 
     def _called(self, example: Encoded, number: int, label: str) -> Iterator[Sample]:
         clean = self.embed(torch.tensor(example.tokens))
-        drawn, tokens = zip(*(self._draw(example, clean, label, seed) for seed in self._seeds(example)), strict=True)
-        stacked = torch.stack(drawn)
-        not_finite, distance = download([(stacked - stacked).sum(-1), (stacked - clean).abs().amax(-1)])
-        if (not_finite != 0).any():
+        draws = [self._draw(example, clean, label, seed) for seed in self.seeds(example)]
+        facts = [(draw.embeddings - draw.embeddings).sum(-1) for draw in draws]
+        facts += [(draw.embeddings[: len(clean)] - clean[: len(draw.embeddings)]).abs().amax(-1) for draw in draws]
+        found = download(facts)
+        not_finite, distances = found[: len(draws)], found[len(draws) :]
+        if broken := [np.flatnonzero(flags)[0] for flags in not_finite if flags.any()]:
             raise PatchkitError(
-                f"{example.name}: the corruption {label} returned NaN or infinity at position "
-                f"{np.argwhere(not_finite != 0)[0, 1]}. Return values that are finite in {stacked.dtype}."
+                f"{example.name}: the corruption {label} returned NaN or infinity at position {broken[0]}. Return "
+                f"values that are finite in {clean.dtype}."
             )
-        if not distance.any():
+        if not any(
+            distance.any() or len(draw.embeddings) != len(clean)
+            for draw, distance in zip(draws, distances, strict=True)
+        ):
             raise _changed_nothing(example, label)
         counts = Counter[int]()
-        for draw, embeddings in enumerate(drawn):
-            alike = (d for d in counts if (distance[d] == distance[draw]).all() and drawn[d].equal(embeddings))
-            counts[next(alike, draw)] += 1
-        for draw, count in counts.items():
-            changed = np.flatnonzero(distance[draw]).tolist() or [len(clean) - 1]  # a lone draw may change nothing
-            embeddings = None if tokens[draw] else drawn[draw][changed]
-            yield Sample(number, count / self.draws, tokens[draw] or example.tokens, changed, None, embeddings)
+        for own, draw in enumerate(draws):
+            alike = (
+                d
+                for d in counts
+                if np.array_equal(distances[d], distances[own]) and draws[d].embeddings.equal(draw.embeddings)
+            )
+            counts[next(alike, own)] += 1
+        for own, count in counts.items():
+            embeddings, tokens, is_text, is_displaced = draws[own]
+            changed: Sequence[int] = np.flatnonzero(distances[own]).tolist() or [
+                len(clean) - 1
+            ]  # a lone draw may change nothing
+            if len(embeddings) != len(clean):
+                changed = _from_first_change(
+                    min(changed[0], common_prefix(example.tokens, tokens)), example, len(tokens)
+                )
+            values = None if is_text else embeddings[list(changed)]
+            yield Sample(number, count / self.draws, tokens, changed, None, values, is_displaced)
 
-    def _draw(self, example: Encoded, clean: Embeddings, label: str, seed: int) -> tuple[Embeddings, Ids | None]:
-        """One call's embeddings, and their token ids if the corruption did nothing but embed those."""
+    def _draw(self, example: Encoded, clean: Embeddings, label: str, seed: int) -> _Draw:
         # A corruption that forgets `rng` and uses a global generator is then just as repeatable.
         torch.default_generator.manual_seed(seed + 1)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed + 1)
         random.seed(seed)
         np.random.seed(divmod(seed, 2**32))
-        prompt = _Prompt(self, example, clean)
-        result: object = self.corruptions[label](prompt, torch.Generator().manual_seed(seed))
-        if not isinstance(result, Tensor) or result.shape != clean.shape or not result.is_floating_point():
+        prompt, read_before = _Prompt(self, example, clean), self.counterfactuals_read
+        try:
+            result: object = self.corruptions[label](prompt, torch.Generator().manual_seed(seed))
+        except (RuntimeError, IndexError) as error:
+            if example.aligned or self.counterfactuals_read == read_before:
+                raise
+            raise PatchkitError(
+                f"{example.name}: prompt and counterfactual have unequal token counts, on which the corruption {label} "
+                f"fails ({error}). Let it allow for that, or drop such examples with skip_unaligned=True on the task."
+            ) from error
+        other = example.counterfactual if self.counterfactuals_read > read_before else None
+        shapes = {(len(tokens), clean.shape[1]): tokens for tokens in (other or example.tokens, example.tokens)}
+        if not isinstance(result, Tensor) or result.shape not in shapes or not result.is_floating_point():
             got = f"{result.dtype} of shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result)
             raise PatchkitError(
                 f"{example.name}: the corruption {label} returned {got}. Return embeddings of shape "
-                f"{tuple(clean.shape)}, [position, width]; prompt.embed turns token ids into them."
+                f"{' or '.join(map(str, shapes))}, [position, width]; prompt.embed turns token ids into them."
             )
-        embeddings, tokens = result.detach().to(clean, copy=True), prompt.last_embedded
-        is_text = tokens is not None and self.embed(tokens).equal(embeddings)
-        return embeddings, tuple(tokens.tolist()) if tokens is not None and is_text else None
+        embeddings, embedded = result.detach().to(clean, copy=True), prompt.last_embedded
+        is_displaced = other is not None and len(other) == len(embeddings) and not example.lines_up
+        if embedded is not None and self.embed(embedded).equal(embeddings):
+            return _Draw(embeddings, tuple(embedded.tolist()), True, is_displaced)
+        return _Draw(embeddings, shapes[len(embeddings), clean.shape[1]], False, is_displaced)
 
     def signature(self, example: Encoded, samples: Sequence[Sample], corruption: int) -> float:
         """A number that changes if a user's corruption does, and does not depend on the model's forward."""
@@ -212,9 +244,14 @@ class Corrupter:
             embeddings = self.embed(torch.tensor(sample.tokens)).clone()
             if sample.embeddings is not None:
                 embeddings[list(sample.changed)] = sample.embeddings
-            changes.append((embeddings - clean).flatten())
-        weights = np.cos(np.arange(clean.numel()) * 0.7) + 1.5
-        return float((np.square(np.array(download(changes)) + 1e-3) * weights).sum())
+            changes.append((embeddings - clean if len(embeddings) == len(clean) else embeddings).flatten())
+        squares = (np.square(change + 1e-3) for change in download(changes))
+        return float(sum(own @ (np.cos(np.arange(len(own)) * 0.7) + 1.5) for own in squares))
+
+
+def _from_first_change(first: int, example: Encoded, length: int) -> range:
+    """In an input of another length. A last token is read, so it is never shared."""
+    return range(min(first, length - 1, len(example.tokens) - 1), length)
 
 
 def _changed_nothing(example: Encoded, label: str) -> PatchkitError:

@@ -26,7 +26,7 @@ Evidence = Outputs | Estimates | None
 
 class Measurement(NamedTuple):
     values: Values  # [metric, part, sample, cell]
-    ran: Bool[np.ndarray, "sample cell"]
+    ran: Bool[np.ndarray, "sample #cell"]
     evidence: Callable[[int, int], Evidence]  # of a sample and a cell, counted as in `values`
 
 
@@ -35,6 +35,9 @@ class Method(Protocol):
 
     def needs(self, engine: Engine, cells: Index) -> Needs:
         """What the clean and corrupted runs must store for these cells."""
+
+    def reference(self, chunk: Chunk) -> Outputs | None:
+        """For each sample, a run that metrics see in place of the corrupted one, if the method has such."""
 
     def steps(self, chunk: Chunk, cells: Index, most: int) -> list[Index]:
         """The cells in pieces that are measured together, if possible of at most `most`."""

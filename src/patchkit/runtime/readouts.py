@@ -19,9 +19,16 @@ Sides = Float[Tensor, "run answer_or_foil"]
 
 
 class Reader:
-    """Reads the runs of one chunk. Its answers go to the device once."""
+    """Reads the unpatched runs of one chunk, and after them any `references`, one for each sample."""
 
-    def __init__(self, chunk: Chunk) -> None:
+    def __init__(self, chunk: Chunk, references: Outputs | None = None) -> None:
+        self.outputs, self.run_example = chunk.outputs, chunk.tree.run_example
+        if references is not None:
+            self.outputs, self.run_example = (
+                torch.cat([self.outputs, references]),
+                np.append(self.run_example, chunk.clean_run),
+            )
+        self.reads = Ragged(chunk.answers.reads[self.run_example])
         self.chunk, self.answers = chunk, chunk.answers
         answers = self.answers
         self.first_tokens, column = np.unique(answers.token[..., 0], return_inverse=True)
@@ -43,8 +50,7 @@ class Reader:
         return self.chunk.engine.unembeds_tokens and bool((reads == 1).all())
 
     def base(self, runs: Index) -> "Scores":
-        """Of clean or corrupted runs."""
-        return Scores(self, self.chunk.tree.run_example[runs], self.chunk.outputs_of(runs))
+        return Scores(self, self.run_example[runs], take(self.outputs, self.reads.items(runs)[1]))
 
 
 class Scores:
@@ -184,16 +190,24 @@ class PatchedReadout(RunReadout):
 
 
 class BaseReadout(RunReadout):
-    """Of clean or corrupted runs. Their log-probabilities are known; their logits are too large to keep."""
+    """Of unpatched runs. Their log-probabilities are known; their logits are too large to keep.
 
-    def __init__(self, reader: Reader, logprobs: Sides, runs: Index, scale: np.ndarray | None = None) -> None:
-        super().__init__(reader, reader.chunk.tree.run_example[runs])
+    The last row of `logprobs` is of no run, but of the reference that knows nothing. Its logits are flat.
+    """
+
+    def __init__(
+        self, reader: Reader, logprobs: Sides, example: Index, runs: Index, scale: np.ndarray | None = None
+    ) -> None:
+        super().__init__(reader, example)
         self._logprobs, self._runs, self._scale = logprobs, runs, scale
 
     def _value(self, name: str) -> Tensor:
         if name == "logits":
-            distinct, index = np.unique(self._runs, return_inverse=True)
+            is_flat = self._runs == len(self._logprobs) - 1
+            distinct, index = np.unique(np.where(is_flat, self._example, self._runs), return_inverse=True)
             value = take(self._reader.base(distinct).emitted, index)
+            if is_flat.any():
+                value.masked_fill_(upload(is_flat, value.device)[:, None, None], 0)
         else:
             value = _pick(take(self._logprobs, self._runs), name)
         if self._scale is None:

@@ -1,5 +1,6 @@
 """Calling metrics, and checking what they return."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,27 +33,45 @@ class Habits:
 
 
 class Scorer:
-    """Scores the runs of one chunk. `habits` is known after the first chunk."""
+    """Scores the runs of one chunk. `habits` is known after the first chunk.
 
-    def __init__(self, chunk: Chunk, metrics: Mapping[str, Metric], habits: Habits | None = None) -> None:
-        self.chunk, self.metrics, self.reader = chunk, metrics, Reader(chunk)
+    Metrics see a sample's corrupted run; under an ablation, flat logits; or else one of `references`.
+    """
+
+    def __init__(
+        self,
+        chunk: Chunk,
+        metrics: Mapping[str, Metric],
+        habits: Habits | None = None,
+        references: Outputs | None = None,
+    ) -> None:
+        self.chunk, self.metrics, self.reader = chunk, metrics, Reader(chunk, references)
+        runs, is_ablated = len(self.reader.run_example), [sample.tokens is None for sample in chunk.samples]
+        self.reference_run = (
+            np.where(is_ablated, runs, chunk.corrupted_run)
+            if references is None
+            else np.arange(runs - len(is_ablated), runs)
+        )
+        # Noising asks what a patch takes away. Against a reference run, the metric says what is left.
+        self._subtracts = chunk.needs.direction == "noise" and references is None
         self.logprobs, self._correct = self._read_base_runs()
         self.habits = habits or self._try_metrics()
 
     def _read_base_runs(self) -> tuple[Sides, Bool[Tensor, " run"]]:
         logprobs, correct = [], []
-        tiles = list(self.reader.tiles(self.chunk.tree.run_example, whole_vocabulary=True))
+        tiles = list(self.reader.tiles(self.reader.run_example, whole_vocabulary=True))
         for runs in tiles:
             scores = self.reader.base(runs)
             logprobs.append(scores.logprobs)
             is_clean = runs[0] < len(self.chunk.cases)
             correct.append(scores.correct if is_clean else scores.logprobs.new_zeros(len(runs), dtype=torch.bool))
+        chance = logprobs[0].new_full((1, 2), -math.log(self.chunk.engine.sites.vocabulary))
         order = np.argsort(np.concatenate(tiles))
-        return take(torch.cat(logprobs), order), take(torch.cat(correct), order)
+        return torch.cat([take(torch.cat(logprobs), order), chance]), take(torch.cat(correct), order)
 
     def _try_metrics(self) -> Habits:
         """Give one example's two runs each other's roles and three sizes, so that it makes a mixed batch."""
-        roles = np.array([[0, 1, 0], [0, 1, 1], [1, 0, 1]]) * self.chunk.corrupted_run[0]  # [row, argument]
+        roles = np.array([[0, 1, 0], [0, 1, 1], [1, 0, 1]]) * self.reference_run[0]  # [row, argument]
         sizes = np.array([1, 0.6, 0.3], dtype=np.float32)
         is_ratio, read_patched, read_any = [], set[str](), set[str]()
         for label, metric in self.metrics.items():
@@ -60,7 +79,9 @@ class Scorer:
             batches = [slice(3)] if is_built_in else [slice(3), slice(1), slice(1, 2), slice(2, 3)]
             trials = []
             for rows in batches:
-                readouts = [BaseReadout(self.reader, self.logprobs, runs, sizes[rows]) for runs in roles[rows].T]
+                readouts = [
+                    BaseReadout(self.reader, self.logprobs, 0 * runs, runs, sizes[rows]) for runs in roles[rows].T
+                ]
                 trials.append(self._call(label, readouts, len(sizes[rows])))
                 read_patched |= readouts[-1].read
                 read_any = read_any.union(*(readout.read for readout in readouts))
@@ -74,9 +95,9 @@ class Scorer:
         """The metrics where the patched run is the clean one, and where it is the corrupted one."""
         chunk, calls = self.chunk, []
         sample = np.tile(np.arange(len(chunk.samples)), 2)
-        run = np.concatenate([chunk.clean_run, chunk.corrupted_run])
+        run = np.concatenate([chunk.clean_run, self.reference_run])
         for tile in self.reader.tiles(chunk.clean_run[sample], whole_vocabulary=self.habits.base_logits):
-            parts = [self.parts(label, sample[tile], self._base(run[tile])) for label in self.metrics]
+            parts = [self.parts(label, sample[tile], self._base(sample[tile], run[tile])) for label in self.metrics]
             calls.append((tile, parts))
         return self._collect(calls, len(sample)).reshape(len(self.metrics), 2, 2, -1)
 
@@ -111,11 +132,11 @@ class Scorer:
             yield tile, Scores(self.reader, example[tile], take(outputs, reads.items(tile)[1]))
 
     def parts(self, label: str, samples: Index, patched: RunReadout) -> Parts:
-        base_runs = self.chunk.clean_run[samples], self.chunk.corrupted_run[samples]
-        return self._call(label, [*map(self._base, base_runs), patched], len(samples))
+        base_runs = self.chunk.clean_run[samples], self.reference_run[samples]
+        return self._call(label, [*(self._base(samples, runs) for runs in base_runs), patched], len(samples))
 
-    def _base(self, runs: Index) -> BaseReadout:
-        return BaseReadout(self.reader, self.logprobs, runs)
+    def _base(self, samples: Index, runs: Index) -> BaseReadout:
+        return BaseReadout(self.reader, self.logprobs, self.chunk.clean_run[samples], runs)
 
     def _call(self, label: str, readouts: Sequence[RunReadout], count: int) -> Parts:
         value = self.metrics[label](*readouts)
@@ -131,18 +152,19 @@ class Scorer:
         return values
 
     def _as_effects(self, values: Values, samples: Index) -> Values:
-        if self.chunk.needs.direction == "noise":
+        if self._subtracts:
             values[:, 0] = self.at_clean[:, 0, samples] - values[:, 0]
         return values
 
     def baselines(self) -> dict[str, Float[np.ndarray, " sample"]]:
         chunk = self.chunk
         logprobs, correct = download([self.logprobs, self._correct.to(self.logprobs.dtype)])
-        with np.errstate(invalid="ignore"):
-            gap = np.where(self.reader.has_foil[chunk.tree.run_example], logprobs[:, 0] - logprobs[:, 1], np.nan)
-        measures = {"probability": np.exp(logprobs[:, 0]), "logprob": logprobs[:, 0], "logit_diff": gap}
-        sides = {"clean": chunk.clean_run, "corrupted": chunk.corrupted_run}
-        baselines = {f"{side}_{name}": v[run] for side, run in sides.items() for name, v in measures.items()}
+        baselines: dict[str, np.ndarray] = {}
+        for side, run in {"clean": chunk.clean_run, "corrupted": self.reference_run}.items():
+            answer, foil = logprobs[run].T
+            with np.errstate(invalid="ignore"):
+                gap = np.where(self.reader.has_foil[chunk.clean_run], answer - foil, np.nan)
+            baselines |= {f"{side}_probability": np.exp(answer), f"{side}_logprob": answer, f"{side}_logit_diff": gap}
         return {**baselines, "correct": correct[chunk.clean_run]}
 
 

@@ -17,6 +17,7 @@ from patchkit.tasks.invalid import ExampleError
 from patchkit.tasks.text import Range
 from patchkit.tasks.words import Speller
 
+_ENDS = "first", "last", "next"
 _REMEMBERED_CHARACTERS = 1_000_000
 
 
@@ -110,6 +111,13 @@ def _own_tokens(ids: list[int], sequence: list[int | None]) -> Range:
     return first if ids[first] in ids[:first] else 0, first + typed
 
 
+def _end_of(span: Sequence[int], end: str, count: int) -> Sequence[int]:
+    """A span's first or last token, or the next after it, among `count` tokens."""
+    if end == "next":
+        return [position + 1 for position in span[-1:] if position + 1 < count]
+    return span[:1] if end == "first" else span[-1:]
+
+
 def example_name(index: int, prompt: str) -> str:
     return f"Example {index} ({excerpt(prompt)})"
 
@@ -176,11 +184,13 @@ class Encoded:
             if at in self.spans:
                 return self.spans[at]
             span, _, end = at.rpartition(".")
-            if span in self.spans and end in ("first", "last"):
-                return [self.spans[span][0 if end == "first" else -1]]
+            if span in self.spans and end in _ENDS:
+                if not (found := _end_of(self.spans[span], end, count)):
+                    raise PatchkitError(f"{self.name} has no token after the span {span!r}. Choose another position.")
+                return found
         raise PatchkitError(
             f"{self.name} has no span or position {at!r}. Choose from 'last', 'all', a token index, or one of "
-            f"its spans {list(self.spans)}, also with '.first' or '.last'. Declare a span with "
+            f"its spans {list(self.spans)}, also with '.first', '.last' or '.next'. Declare a span with "
             "Example(..., spans={name: text}); 'key' must be declared where no counterfactual gives it."
         )
 
@@ -195,11 +205,11 @@ class Encoded:
             return [there for _, there in self.pairs(at)]
         span, _, end = (at, "", "") if at in self.spans else at.rpartition(".")
         theirs, clear_first, clear_last = self.counterparts.carry(self.spans[span])
-        if not self.align and not ((clear_first or end == "last") and (clear_last or end == "first")):
+        if not self.align and not ((clear_first or end in ("last", "next")) and (clear_last or end == "first")):
             raise self._unclear(at, "the span begins or ends in the midst of changed words")
         if not self.align and not theirs:
             raise self._unclear(at, "the counterfactual has no words in the span's place")
-        return {"first": theirs[:1], "last": theirs[-1:], "": theirs}[end]
+        return _end_of(theirs, end, size) if end else theirs
 
     def pairs(self, at: Any) -> Sequence[Pair]:
         """The positions of `at` that have a partner in the counterfactual, each with it, ascending."""

@@ -30,14 +30,14 @@ class Speller:
         return self._backend.decode(list(tokens), skip_special_tokens=False)
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
-        return [self._within_text([token]) for token in tokens]
+        return [self.within_text([token]) for token in tokens]
 
     def words(self, tokens: Sequence[int]) -> list[Word]:
         """Every token belongs to one word. A mark or a line break is a word too."""
         words: list[Word] = []
         text, start, spelled = "", 0, 0
         for stop in range(1, len(tokens) + 1):
-            piece = self._within_text(tokens[spelled:stop])
+            piece = self.within_text(tokens[spelled:stop])
             if piece.endswith("\ufffd") and stop < min(len(tokens), spelled + _MOST_FRAGMENTS):
                 continue
             if text.strip(" ") and not splits_word(text + piece, len(text)):
@@ -46,7 +46,7 @@ class Speller:
             text, spelled = text + piece, stop
         return [*words, Word(text.strip(" "), range(start, spelled))]
 
-    def _within_text(self, tokens: Sequence[int]) -> str:
+    def within_text(self, tokens: Sequence[int]) -> str:
         # Decoded after another token, because some tokenizers drop a leading space.
         lead, skip = self._lead
         return self.decode([*lead, *tokens])[skip:]

@@ -1,0 +1,132 @@
+"""Units of the user's own, for `SingleLayer(units=...)`: directions, and the features of an autoencoder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from einops import einsum
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from patchkit.errors import PatchkitError, takes
+
+Rows = Float[Tensor, "token width"]
+Coordinates = Float[Tensor, "token unit"]
+
+
+@dataclass(frozen=True, eq=False)
+class Directions:
+    """A cell swaps the activation's component along one direction.
+
+    Attributes:
+        matrix: A direction in each row, of any length. A vector is one direction.
+    """
+
+    axis: ClassVar[str] = "direction"
+    matrix: Float[Tensor, "direction width"]
+
+    def __post_init__(self) -> None:
+        try:
+            given = self.matrix if isinstance(self.matrix, Tensor) else torch.from_numpy(np.array(self.matrix, float))
+            matrix = torch.atleast_2d(given.detach().to(torch.promote_types(given.dtype, torch.float32), copy=True))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise PatchkitError(f"Directions needs a matrix of numbers, [direction, width]: {error}.") from error
+        if matrix.ndim != 2 or not matrix.numel():
+            raise PatchkitError(f"Directions needs a matrix [direction, width], not the shape {tuple(matrix.shape)}.")
+        if len(bad := (~(matrix.isfinite().all(1) & matrix.any(1))).nonzero()):
+            raise PatchkitError(f"Row {int(bad[0])} of the directions is zero or not finite. Leave it out.")
+        object.__setattr__(self, "matrix", matrix / matrix.norm(dim=1, keepdim=True))
+
+    @property
+    def together(self) -> "Together":
+        """A `Patch`'s value that swaps all that the directions span."""
+        _, sizes, axes = torch.linalg.svd(self.matrix.cpu().double(), full_matrices=False)
+        return Together(Directions(axes[sizes > 1e-6 * sizes[0]].to(self.matrix)))
+
+    def _like(self, rows: Rows) -> Float[Tensor, "direction width"]:
+        if self.matrix.shape[1] != rows.shape[1]:
+            raise PatchkitError(f"the directions have a width of {self.matrix.shape[1]}")
+        if self.matrix.device != rows.device:
+            object.__setattr__(self, "matrix", self.matrix.to(rows.device))
+        return self.matrix.to(torch.promote_types(rows.dtype, torch.float32))
+
+    def coordinates(self, rows: Rows) -> Coordinates:
+        directions = self._like(rows)
+        return rows.to(directions.dtype) @ directions.T
+
+    def slopes(self, current: Rows, gradient: Rows) -> Coordinates:
+        return self.coordinates(gradient)
+
+    def swap(self, current: Rows, other: Rows, unit: Int[Tensor, " token"] | None) -> Rows:
+        """Each token's `unit`, or all of them, which must then be orthogonal."""
+        directions = self._like(current)
+        gap = other.to(directions.dtype) - current
+        if unit is None:
+            return current + gap @ directions.T @ directions
+        own = directions[unit]
+        return current + own * einsum(gap, own, "token width, token width -> token")[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """A cell swaps one feature of a sparse autoencoder, and adds the change in `decode`'s output.
+
+    What the autoencoder fails to reconstruct stays as it is, and a feature that does not differ is not run.
+
+    Attributes:
+        encode: From activations [token, width] to features [token, feature].
+        decode: The way back.
+    """
+
+    axis: ClassVar[str] = "feature"
+    encode: Callable[[Rows], Coordinates]
+    decode: Callable[[Coordinates], Rows]
+
+    def __post_init__(self) -> None:
+        if not (takes(self.encode, 1) and takes(self.decode, 1)):
+            raise PatchkitError("Features needs two functions of one tensor, as in Features(sae.encode, sae.decode).")
+
+    @property
+    def together(self) -> "Together":
+        """A `Patch`'s value that swaps all features."""
+        return Together(self)
+
+    def coordinates(self, rows: Rows) -> Coordinates:
+        return self.encode(rows)
+
+    def slopes(self, current: Rows, gradient: Rows) -> Coordinates:
+        features = self.encode(current).detach().requires_grad_()
+        with torch.enable_grad():
+            decoded = self.decode(features)
+        if not decoded.requires_grad:
+            raise PatchkitError('The features\' decode has no gradient. Take off no_grad, or use method="exact".')
+        return torch.autograd.grad(decoded, features, gradient.to(decoded))[0]
+
+    def swap(self, current: Rows, other: Rows, unit: Int[Tensor, " token"] | None) -> Rows:
+        # An autoencoder may scale by what it last encoded, so the current rows go last.
+        theirs, ours = self.encode(other), self.encode(current)
+        swapped = theirs if unit is None else ours.scatter(1, unit[:, None], theirs.gather(1, unit[:, None]))
+        return current + (self.decode(swapped) - self.decode(ours))
+
+
+Basis = Directions | Features
+
+
+@dataclass(frozen=True, eq=False)
+class Together:
+    """The value that swaps all units of a basis."""
+
+    basis: Basis
+
+
+class Component(NamedTuple):
+    """The value that swaps one."""
+
+    basis: Basis
+    unit: int
+
+
+def basis_of(value: Any) -> Basis | None:
+    return value.basis if isinstance(value, Together) else value if isinstance(value, Basis) else None

@@ -1,0 +1,77 @@
+"""Reading a patch's two sides out of the store, without a pass."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from patchkit.planning.edits import Edit, patch_edits
+from patchkit.planning.passes import Pass
+from patchkit.planning.ragged import Index, Ragged, evenly, groups
+from patchkit.runtime.chunk import Chunk
+from patchkit.runtime.device import Indices
+from patchkit.runtime.store import SWAPPED_AT_ONCE, EditPart
+
+
+def stored_pass(chunk: Chunk, base: Index) -> Pass:
+    """The kept tokens of some bases, laid out as a pass in padded rows. It is never run."""
+    tree, alignment = chunk.tree, chunk.alignment
+    like = alignment.strand[base]
+    start = np.minimum(alignment.start[alignment.strands.owner[base]], tree.prompt_length[like] - 1)
+    strands = chunk.reruns(like, start, np.zeros_like(like))
+    return Pass(tree, strands, Ragged(np.full_like(like, (tree.nodes.counts[like] - strands.start).max())), None)
+
+
+class Sides(NamedTuple):
+    """Some tokens of an edit, with their activations in the unpatched run."""
+
+    part: EditPart
+    current: Tensor
+
+    def flat(self) -> tuple[Tensor, Tensor]:
+        """The current rows and the source's, [token, width]."""
+        current, other = self.current.flatten(1), self.part.other()
+        return current, torch.zeros_like(current) if other is None else other.flatten(1).to(current.dtype)
+
+
+def sides(chunk: Chunk, work: Pass, edit: Edit, *arrays: Index, most: int = 2**30) -> Iterator[Sides]:
+    """In pieces of at most `most` tokens. `arrays` have an item for each token, and go to the device too."""
+    table, rows = chunk.store[chunk.kept.source, edit.tap], chunk.kept.row[work.node[edit.tokens]]
+    indices = Indices([*edit.arrays, rows, *arrays])
+    for piece in evenly(np.arange(len(rows)), most):
+        part = EditPart(edit, slice(piece[0], piece[-1] + 1), chunk.store, indices, table.device)
+        yield Sides(part, part.pick(table, part.index(rows)))
+
+
+def active_components(chunk: Chunk, members: Index) -> Bool[np.ndarray, "sample member"]:
+    """Whether each member's direction or feature differs anywhere that it is swapped."""
+    cells, active = chunk.alignment.cells, np.empty((len(chunk.samples), len(members)), dtype=bool)
+    kinds = np.ravel_multi_index(
+        (cells.tap[members], cells.where[members], cells.value[members]),
+        (len(cells.taps), len(cells.wheres), len(cells.values)),
+    )
+    for kind, alike in groups(kinds):
+        if (key := ("active", kind)) not in chunk.memo:
+            chunk.memo[key] = _active(chunk, members[alike[0]])
+        found = chunk.memo[key]
+        active[:, alike] = False if found is None else found[:, cells.component[members[alike]]]
+    return active
+
+
+def _active(chunk: Chunk, member: int) -> Bool[np.ndarray, "sample component"] | None:
+    alignment, counts = chunk.alignment, None
+    base = np.arange(alignment.strands.total)
+    work = stored_pass(chunk, base)
+    for edit in patch_edits(work, alignment, chunk.kept, base, base, np.full_like(base, member)):
+        sample = alignment.strands.owner[edit.item]
+        for piece in sides(chunk, work, edit, sample, most=SWAPPED_AT_ONCE):
+            with chunk.engine.arithmetic.in_effect():
+                ours, theirs = map(edit.function.coordinates, piece.flat())
+            counts = (
+                ours.new_zeros(len(chunk.samples), ours.shape[1], dtype=torch.float32) if counts is None else counts
+            )
+            counts.index_add_(0, piece.part.index(sample), (ours != theirs).float())
+    return None if counts is None else (counts > 0).cpu().numpy()

@@ -1,0 +1,246 @@
+"""Edges: what the clean run loses when one sender's change reaches one receiver alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from einops import einsum, rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from patchkit.methods.activity import stored_pass
+from patchkit.methods.exact import Exact, Patched
+from patchkit.methods.gradients import Gradients, Probed
+from patchkit.models.linear_parts import Norm
+from patchkit.models.sites import Activation
+from patchkit.models.wiring import PROJECTIONS, Wiring
+from patchkit.planning.alignment import Source
+from patchkit.planning.edits import Edit, Operation, cell_edits
+from patchkit.planning.passes import Pass
+from patchkit.planning.ragged import Index, groups
+from patchkit.planning.taps import Tap
+from patchkit.planning.tree import PADDING
+from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.device import Indices, download, upload
+from patchkit.runtime.engine import Engine
+from patchkit.runtime.forward import Order
+from patchkit.runtime.kernels import linear
+from patchkit.runtime.store import Editor
+from patchkit.runtime.unembedding import wide
+
+SENDERS = 0  # the cell that holds them all
+
+Changes = Float[Tensor, "base sender position width"]
+
+
+def replacer(chunk: Chunk, work: Pass, base: Index) -> Editor:
+    """Gives each sender's corrupted or ablated activation in place of its own."""
+    return Editor.apart(cell_edits(work, chunk.alignment, chunk.kept, base, np.full_like(base, SENDERS)), chunk.store)
+
+
+def sender_changes(chunk: Chunk, wiring: Wiring, base: Index) -> tuple[Changes, Index]:
+    """What each sender's replacement would add to the stream, and each base's first position there."""
+    work = stored_pass(chunk, base)
+    editor, rows = replacer(chunk, work, base), chunk.kept.row[work.node]
+    index, changes = Indices([rows]), None
+    for tap in wiring.senders:
+        table = chunk.store[chunk.kept.source, tap]
+        current = wide(table.index_select(0, index(rows, table.device)))
+        change = rearrange(
+            wiring.change(tap, current, editor.apply(tap, current)),
+            "sender (base position) width -> base sender position width",
+            base=len(base),
+        )
+        if changes is None:
+            changes = change.new_empty(len(base), len(wiring.graph.senders), *change.shape[2:])
+        changes.narrow(1, wiring.first_sender(tap), change.shape[1]).copy_(change)
+    assert changes is not None
+    return changes, work.strands.start
+
+
+def _receiving_taps(wiring: Wiring) -> list[Tap]:
+    """In the order of the graph's receivers."""
+    layers = range(wiring.graph.layers)
+    return [*(Tap(site, layer) for layer in layers for site in (*PROJECTIONS, "mlp_in")), wiring.final_stream]
+
+
+def _streams(wiring: Wiring) -> list[Tap]:
+    return [Tap(site, layer) for layer in range(wiring.graph.layers) for site in ("resid_pre", "attn_out")]
+
+
+@dataclass(frozen=True)
+class ExactEdges(Exact):
+    """Upstream of its receiver an edge's run is the clean one, so what the receiver gets is computed beforehand."""
+
+    wiring: Wiring
+    edges: Index  # of each cell, in the graph
+
+    @cached_property
+    def _receiver(self) -> tuple[Index, Index]:
+        """Of each cell: its tap among the receiving ones, and its unit there."""
+        starts = np.array([self.wiring.receivers(tap).start for tap in _receiving_taps(self.wiring)])
+        receiver = self.wiring.graph.edge_receiver[self.edges]
+        tap = np.searchsorted(starts, receiver, side="right") - 1
+        return tap, receiver - starts[tap]
+
+    def needs(self, engine: Engine, cells: Index) -> Needs:
+        graph, entries = self.wiring.graph, np.unique(self._entries(engine, cells)).tolist()
+        taps = [*self.wiring.senders, *_streams(self.wiring)]
+        return Needs(taps, self.cells, entries, self.direction, values_per_token=len(graph.senders) * graph.width)
+
+    def _entries(self, engine: Engine, cells: Index) -> Index:
+        return np.array([engine.depth_for(tap) for tap in _receiving_taps(self.wiring)])[self._receiver[0][cells]]
+
+    def _starts(self, chunk: Chunk, cells: Index) -> Int[np.ndarray, "sample cell"]:
+        return np.repeat(chunk.alignment.start[:, None], len(cells), axis=1)
+
+    def _edits(self, chunk: Chunk, patched: Patched, work: Pass) -> list[Edit]:
+        if "changes" not in chunk.memo:
+            chunk.memo["changes"] = sender_changes(chunk, self.wiring, np.arange(chunk.alignment.strands.total))
+        (changes, first_position), taps = chunk.memo["changes"], _receiving_taps(self.wiring)
+        token = np.flatnonzero(work.node != PADDING)
+        strand = work.strands.number[work.tokens.owner[token]]
+        base, cell = patched.base[strand], patched.cell[strand]
+        sender, position = self.wiring.graph.edge_sender[self.edges[cell]], work.rank[token] - first_position[base]
+        change_row = np.ravel_multi_index((base, sender, position), changes.shape[:3])
+        stream_row, unit = chunk.kept.row[work.node[token]], self._receiver[1][cell]
+        by_tap = [
+            (taps[tap], chosen, np.stack([change_row[chosen], stream_row[chosen]]))
+            for tap, chosen in groups(self._receiver[0][cell])
+        ]
+        index, edits = Indices(rows for *_, rows in by_tap), []
+        for tap, chosen, rows in by_tap:
+            change_rows, stream_rows = index(rows, changes.device)
+            source = Source("received", len(chosen))
+            chunk.store[source, tap] = self._received(
+                chunk, tap, changes.flatten(0, 2).index_select(0, change_rows), stream_rows
+            )
+            operation = Operation.ADD if tap == self.wiring.final_stream else Operation.REPLACE
+            units = unit[chosen] if tap.site in PROJECTIONS else None
+            edits.append(Edit(tap, operation, source, token[chosen], np.arange(len(chosen)), units))
+        return edits
+
+    def _order(self, chunk: Chunk, patched: Patched, work: Pass) -> Order:
+        chunk.store.drop("received")
+        return super()._order(chunk, patched, work)
+
+    def _received(self, chunk: Chunk, tap: Tap, change: Float[Tensor, "token width"], rows: Tensor) -> Activation:
+        wiring, block = self.wiring, self.wiring.blocks[tap.layer]
+
+        def stored(site: str) -> Float[Tensor, "token width"]:
+            table = chunk.store[chunk.kept.source, Tap(site, tap.layer)]
+            return wide(table.index_select(0, rows.to(table.device))[:, 0])
+
+        if tap == wiring.final_stream:
+            return change[:, None]
+        stream = stored("resid_pre")
+        if tap.site == "mlp_in":
+            return block.mlp_norm(wiring.mlp_stream(stream, stored("attn_out")) + change.to(stream.device))[:, None]
+        weight, bias = wiring.projection(tap, stream)
+        standardized = block.attention_norm.standardized(stream + change.to(stream.device))
+        return linear(standardized, weight.flatten(0, 1), bias.flatten()).unflatten(1, bias.shape)
+
+
+@dataclass(frozen=True)
+class EstimatedEdges(Gradients):
+    """No head needs a copy of the stream: the gradient at its input follows from that at its q, k or v."""
+
+    wiring: Wiring
+    edges: Index
+
+    def _probed_taps(self) -> list[Tap]:
+        return _receiving_taps(self.wiring)
+
+    def _records(self, work: Pass) -> list[Edit]:
+        every = np.arange(work.tokens.total)
+        taps = [*_streams(self.wiring), *(tap for tap in self._probed_taps() if tap.site in PROJECTIONS)]
+        return [Edit(tap, Operation.RECORD, Source("seen", len(every)), every, every) for tap in taps]
+
+    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "slope base cell"]]:
+        work, graph, (bases, own_base) = probed.work, self.wiring.graph, np.unique(probed.base, return_inverse=True)
+        changes, first_position = sender_changes(chunk, self.wiring, bases)
+        strand, steps = work.tokens.owner, self.path.steps if self.path else 1
+        position = np.minimum(work.rank - first_position[own_base[strand]], changes.shape[2] - 1)
+        place = (own_base[strand] * changes.shape[2] + position) * steps + probed.step[strand]
+        by_step = _ByStep(upload(place, changes.device), len(bases) * changes.shape[2], steps)
+        scores = []
+        for gradients, factor in zip(probed.gradients, probed.factors, strict=True):
+            of_receivers = []
+            for receivers, gradient in self._at_receivers(chunk, gradients, factor, by_step):
+                senders = changes[:, : graph.reach[receivers.start]].flatten(2)
+                by_base = rearrange(
+                    gradient.to(senders.device),
+                    "receiver (base position) width -> base receiver (position width)",
+                    base=len(bases),
+                )
+                of_receivers.append((by_base @ senders.mT).flatten(1))
+            scores.append(torch.cat(of_receivers, dim=1))
+        chunk.store.drop("seen")
+        (found,) = download([torch.stack(scores)])
+        return bases, found if len(self.edges) == len(graph) else found[..., self.edges]
+
+    def _at_receivers(
+        self, chunk: Chunk, gradients: dict[Tap, Activation], factor: Float[Tensor, " token"], by_step: "_ByStep"
+    ) -> Iterator[tuple[slice, Float[Tensor, "receiver position width"]]]:
+        """The gradients at the receivers' own streams, before their norms, summed over the steps."""
+        wiring = self.wiring
+
+        def seen(site: str, layer: int) -> Activation:
+            return wide(chunk.store[Source("seen", len(factor)), Tap(site, layer)])
+
+        for tap in self._probed_taps():
+            gradient, block = gradients[tap] * factor.to(gradients[tap].device)[:, None, None], wiring.blocks[tap.layer]
+            if tap.site in PROJECTIONS:
+                stream = seen("resid_pre", tap.layer)[:, 0]
+                weight, bias = wiring.projection(tap, stream)
+                found = _through_norm(block.attention_norm, stream, gradient, seen(*tap) - bias, weight, by_step)
+            elif tap.site == "mlp_in":
+                stream = wiring.mlp_stream(seen("resid_pre", tap.layer), seen("attn_out", tap.layer))[:, 0]
+                gained = block.mlp_norm.centered(gradient * block.mlp_norm.gain)
+                found = _through_norm(
+                    block.mlp_norm, stream, gained, block.mlp_norm.standardized(stream)[:, None], None, by_step
+                )
+            else:
+                found = by_step(gradient).sum(1).transpose(0, 1)
+            yield wiring.receivers(tap), found
+
+
+@dataclass(frozen=True)
+class _ByStep:
+    """Lays a pass's tokens out by position and step. Padding has no gradient, so it may land anywhere."""
+
+    place: Int[Tensor, " token"]
+    positions: int
+    steps: int
+
+    def __call__(self, values: Float[Tensor, "token *rest"]) -> Float[Tensor, "position step *rest"]:
+        table = values.new_zeros(self.positions * self.steps, *values.shape[1:])
+        return table.index_add_(0, self.place.to(values.device), values).unflatten(0, (self.positions, self.steps))
+
+
+def _through_norm(
+    norm: Norm,
+    stream: Float[Tensor, "token width"],
+    gradient: Float[Tensor, "token receiver feature"],
+    output: Float[Tensor, "token receiver feature"],
+    weight: Float[Tensor, "receiver feature width"] | None,
+    by_step: _ByStep,
+) -> Float[Tensor, "receiver position width"]:
+    """From the gradient at `output = weight @ standardized(stream)` to that at the stream.
+
+    Standardizing divides by the spread and takes out the part along the stream itself. Both can be done on the
+    narrow side of the matrix, so that the steps are added up before it.
+    """
+    gradient = gradient / norm.spread(stream)[..., None]
+    summed = by_step(gradient).sum(1).transpose(0, 1)
+    direct = summed if weight is None else summed @ norm.centered(weight)
+    if norm.eps is None:
+        return direct
+    along = by_step((gradient * output).sum(-1) / stream.shape[1])
+    return direct - einsum(
+        along,
+        by_step(norm.standardized(stream)),
+        "position step receiver, position step width -> receiver position width",
+    )

@@ -1,0 +1,68 @@
+"""What a model says in the clean, corrupted and patched runs, side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from patchkit.results.display import Block, Displayed, Table, number
+from patchkit.results.result import optional
+
+_MOST_SHOWN = 10
+
+
+class Prediction(NamedTuple):
+    """One run of one example.
+
+    Attributes:
+        top: The likeliest next tokens, each with its probability.
+        text: The greedy continuation, if one was asked for.
+    """
+
+    top: list[tuple[str, float]]
+    text: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class Predictions(Displayed):
+    """What `predict` returns. `predictions["patched"][i]` is that run's `Prediction` for the i-th kept example.
+
+    Attributes:
+        examples: The kept examples' indices in the task.
+        prompts: Their prompts.
+        answers: Their answers.
+        runs: The predictions under `"clean"`, and under `"corrupted"` and `"patched"` where those ran.
+    """
+
+    examples: list[int]
+    prompts: list[str]
+    answers: list[str]
+    runs: dict[str, list[Prediction]]
+
+    def __getitem__(self, run: str) -> list[Prediction]:
+        return self.runs[run]
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each example, run and token. Needs pandas."""
+        rows = [
+            (self.examples[row], self.prompts[row], run, rank, token, probability, prediction.text)
+            for run, predictions in self.runs.items()
+            for row, prediction in enumerate(predictions)
+            for rank, (token, probability) in enumerate(prediction.top, 1)
+        ]
+        return optional("pandas").DataFrame(
+            rows, columns=["example", "prompt", "run", "rank", "token", "probability", "text"]
+        )
+
+    def _blocks(self) -> Sequence[Block]:
+        blocks: list[Block] = []
+        for row, index in enumerate(self.examples[:_MOST_SHOWN]):
+            own = [predictions[row] for predictions in self.runs.values()]
+            columns = [
+                [f"{token!r} {number(share)}" for token, share in p.top] if p.text is None else [repr(p.text)]
+                for p in own
+            ]
+            blocks.append(f"Example {index}: {self.prompts[row]!r}, with the answer {self.answers[row]!r}")
+            blocks.append(Table(list(self.runs), list(zip(*columns, strict=True))))
+        if (more := len(self.examples) - _MOST_SHOWN) > 0:
+            blocks.append(f"{more:,} more examples are in to_pandas().")
+        return blocks
