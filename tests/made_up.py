@@ -18,11 +18,14 @@ def _real():
     return tiny.sweep(tiny.shared("llama"), tiny.TASK, tiny.STR, pk.Probability())
 
 
-def result(numerator, denominator=None, *, coords=None, baselines=None, prompts=None, metric=None, **info):
+def result(numerator, denominator=None, *, coords=None, baselines=None, prompts=None, metric=None, meta=None, **info):
     numerator = np.array(numerator, dtype=float)
     count, *shape = numerator.shape
     steady = {"clean_probability": 0.6, "corrupted_probability": 0.3, "clean_logit_diff": 2, "corrupted_logit_diff": -1}
-    info = {**_real().info, **steady, "kept": list(range(count)), "layers": shape[0], **info}
+    prompts = prompts or [f"prompt {index}" for index in range(count)]
+    count = len(prompts)  # more than the rows, in a pooled result
+    counts = {"kept": list(range(count)), "examples_kept": count, "examples_drawn": count}
+    info = {**_real().info, **steady, "correct": 1, **counts, "layers": shape[0], **info}
     if metric is not None:
         info |= {"metric": describe(metric), **traits_info(metric)}
     return replace(
@@ -30,10 +33,11 @@ def result(numerator, denominator=None, *, coords=None, baselines=None, prompts=
         numerator=numerator,
         denominator=None if denominator is None else np.broadcast_to(denominator, numerator.shape).astype(float),
         coords=coords or {dim: list(range(size)) for dim, size in zip(DIMS[len(shape)], shape, strict=True)},
-        prompts=prompts or [f"prompt {index}" for index in range(count)],
+        prompts=prompts,
+        meta=meta or {},
         exact=np.ones(shape, dtype=bool),
         baselines={name: np.full(count, info[name]) for name in _real().baselines} | (baselines or {}),
-        info=info,
+        info={name: value for name, value in info.items() if name != "correct"},
     )
 
 

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -32,19 +33,31 @@ def test_a_heat_map_is_centred_and_names_tokens_and_metric(model):
     np.testing.assert_allclose(axes.images[0].get_array(), found.effect)
     assert axes.images[0].get_clim() == (-np.abs(found.effect).max(), np.abs(found.effect).max())
     assert [tick.get_text() for tick in axes.get_xticklabels()] == ["0: the", "1: cat", "2: sat", "3: on"]
-    assert (axes.get_ylabel(), axes.get_xlabel(), bar.get_ylabel()) == ("layer", "position", "Probability")
+    assert (axes.get_ylabel(), axes.get_xlabel(), bar.get_ylabel()) == ("layer", "position", "probability restored")
 
 
-def test_a_title_says_what_was_patched(model):
+def test_a_title_says_what_was_patched_where_and_on_how_many(model):
+    def with_at(found, *at):
+        return replace(found, info={**found.info, "at": list(at)})
+
     titles = {
-        "mlp_out under": sweep(model, TASK, STR, LD),
-        "noising mlp_out across 2 layers under": sweep(model, TASK, STR, LD, pk.SlidingWindow(2), direction="noise"),
-        "paths to logits under": paths(model, TASK, STR, LD, receivers="logits"),
-        "paths to q 2.1, v 1.0 under": paths(model, TASK, STR, LD, receivers=[("q", 2, 1), ("v", 1, 0)]),
+        "MLP outputs at the last token under token replacement 4 examples": with_at(
+            sweep(model, TASK, STR, LD), "last"
+        ),
+        "MLP outputs across 2 layers at key and token 1 under Gaussian noise (scale=1)": with_at(
+            sweep(model, TASK, pk.GaussianNoise(1), LD, pk.SlidingWindow(2)), "key", 1
+        ),
+        "Paths from head outputs at all tokens to q 2.1 and v 1.0 under": with_at(
+            paths(model, TASK, STR, LD, receivers=[("q", 2, 1), ("v", 1, 0)]), "all"
+        ),
+        "to the logits under": paths(model, TASK, STR, LD, receivers="logits"),
+        "to MLP 3 under": result(values(4, 2), receivers=[["mlp", 3, None]]),
+        "4 of 6 examples": result(values(4, 2), dropped={"wrong answer": [4, 5]}),
     }
-    for start, found in titles.items():
-        assert found.plot().axes[0].get_title().startswith(start)
-    assert compare(model, TASK, [GN, STR], [LD], direction="noise").plot().get_suptitle().startswith("noising mlp")
+    for expected, found in titles.items():
+        assert expected in " ".join(found.plot().axes[0].get_title().split())
+    both = compare(model, TASK, [GN, STR], [LD], direction="noise").plot()
+    assert both.get_suptitle().startswith("MLP outputs") and both.axes[0].get_ylabel() == "logit difference lost"
 
 
 def test_three_axes_are_small_multiples_on_one_scale():
@@ -82,8 +95,7 @@ def test_users_text_stays_text(model, at):
         assert "<b>" not in shown._repr_html_() and "&lt;b&gt;$5_^{ &amp; $" in shown._repr_html_()
     assert "<b>" not in task.show(tokenizer())._repr_html_()
     for figure in found.plot(), single.plot():
-        with plt.rc_context({"svg.fonttype": "none"}):
-            figure.savefig(svg := io.StringIO(), format="svg")
+        figure.savefig(svg := io.StringIO(), format="svg")
         assert "&lt;b&gt;$5_^{ &amp; $" in svg.getvalue()
 
 

@@ -26,6 +26,7 @@ def assert_same(loaded, original):
         "info",
         "prompts",
         "baselines",
+        "meta",
         "ticks",
         "exact",
         "estimate",
@@ -66,7 +67,8 @@ def test_sample_files_open_whole(version):
     for loaded, values in zip([result, *(comparison[key] for key in comparison)], expected["results"], strict=True):
         is_probability = loaded.info["metric"] == "Probability()"
         divides_by = "nothing" if is_probability else "mean gap"
-        traits = {"metric_traits": {"is_probability": is_probability, "divides_by": divides_by}}
+        quantity = "probability" if is_probability else "logit difference"
+        traits = {"metric_traits": {"is_probability": is_probability, "divides_by": divides_by, "quantity": quantity}}
         assert loaded.info.items() >= traits.items()
         for name, value in values.items():
             np.testing.assert_equal(getattr(loaded, name), value | traits if name == "info" else value)
@@ -93,7 +95,8 @@ def test_a_result_of_version_1_gets_its_metrics_traits(tmp_path, metric, divides
     header, arrays = read_file(DATA / "result-1.safetensors", "Result")
     header["info"]["metric"] = metric
     write_version_1(tmp_path / "old", "Result", header, arrays)
-    assert pk.Result.load(tmp_path / "old").info["metric_traits"] == {"is_probability": False, "divides_by": divides_by}
+    traits = pk.Result.load(tmp_path / "old").info["metric_traits"]
+    assert (traits["is_probability"], traits["divides_by"]) == (False, divides_by)
 
 
 @pytest.mark.parametrize("write", [write_version_1, write_file])

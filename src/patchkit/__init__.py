@@ -13,6 +13,7 @@ from patchkit.models.families import Layout
 from patchkit.models.loading import load
 from patchkit.patchers import Grid, Patch, Shape, SingleLayer, SlidingWindow
 from patchkit.results.comparison import Comparison
+from patchkit.results.contrasts import contrast
 from patchkit.results.result import Result
 from patchkit.sweep import compare, edge_sweep, faithfulness, patch_sweep, path_sweep
 from patchkit.tasks.example import Example
@@ -54,6 +55,7 @@ __all__ = [
     "compare",
     "edge_sweep",
     "faithfulness",
+    "contrast",
     "load",
     "patch_sweep",
     "path_sweep",

@@ -51,10 +51,12 @@ class Traits:
         is_probability: The effect is a change in P(answer), which has little room near zero and one.
         divides_by: `"mean gap"` or `"gap"` is the logit difference that the corruption removes, over all examples or
             in each. `"probability"` is each example's corrupted P(answer).
+        quantity: What figures call the thing that is restored or lost. By default they use the metric's label.
     """
 
     is_probability: bool = False
     divides_by: Literal["nothing", "mean gap", "gap", "probability", "unknown"] = "unknown"
+    quantity: str | None = None
 
 
 def traits_info(metric: Metric | None) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def traits_info(metric: Metric | None) -> dict[str, Any]:
 class Probability:
     """The gain in the answer's probability. Near zero it has no room to show a harmful component."""
 
-    traits: ClassVar[Traits] = Traits(is_probability=True, divides_by="nothing")
+    traits: ClassVar[Traits] = Traits(is_probability=True, divides_by="nothing", quantity="probability")
 
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
         return patched.logprob.exp() - corrupted.logprob.exp()
@@ -93,8 +95,8 @@ class LogitDifference:
     @property
     def traits(self) -> Traits:
         if self.normalize is None:
-            return Traits(divides_by="nothing")
-        return Traits(divides_by="mean gap" if self.normalize == "mean" else "gap")
+            return Traits(divides_by="nothing", quantity="logit difference")
+        return Traits(divides_by="mean gap" if self.normalize == "mean" else "gap", quantity="logit difference")
 
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Tensor | Ratio:
         gain = patched.logit_diff - corrupted.logit_diff
@@ -111,7 +113,7 @@ class StolfoRelative:
     It divides by the answer's corrupted probability, so a few examples can carry the whole mean.
     """
 
-    traits: ClassVar[Traits] = Traits(divides_by="probability")
+    traits: ClassVar[Traits] = Traits(divides_by="probability", quantity="relative probability")
 
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
         rise = _precise(patched.logprob) - _precise(corrupted.logprob)
@@ -123,7 +125,7 @@ class StolfoRelative:
 class KLDivergence:
     """How much the patch lowers the KL divergence from the clean run, where the answer is emitted."""
 
-    traits: ClassVar[Traits] = Traits(divides_by="nothing")
+    traits: ClassVar[Traits] = Traits(divides_by="nothing", quantity="KL divergence")
 
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
         # The clean run's entropy stands in both divergences and cancels.

@@ -6,12 +6,13 @@ import numpy as np
 
 from patchkit.results.display import number
 from patchkit.results.result import Result
+from patchkit.results.wording import is_loss
 
 
 def tiny_denominators(result: Result) -> Iterator[str]:
     """A metric that divides example by example, and whose peak a few examples carry."""
     info, baselines = result.info, result.baselines
-    if result.denominator is not None or len(result.numerator) < 5:
+    if result.denominator is not None or info.get("pooled") or len(result.numerator) < 5:
         return
     sizes = np.abs(result._effects.per_example(result._effects.peak).ravel())
     carriers = np.argsort(-sizes)[: -(-len(sizes) // 10)]
@@ -41,7 +42,7 @@ def unseen_harm(result: Result, places: str, needed: float) -> Iterator[str]:
     info = result.info
     if not info["metric_traits"]["is_probability"]:
         return
-    denoising = info["direction"] == "denoise"
+    denoising = not is_loss(info)
     start = info["corrupted_probability" if denoising else "clean_probability"]
     # Being found would take at least half of all the room there is.
     if (start if denoising else 1 - start) < 2 * needed:

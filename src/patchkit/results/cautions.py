@@ -1,6 +1,6 @@
 """What a reader must know before trusting a result's numbers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ Baselines = Mapping[str, Float[np.ndarray, " example"]]
 _UNLIKELY = 1e-5
 _KEPT_PROBABILITY = 0.8
 _SMALL_GAP = 0.5
+_ALLOWED_ROUNDING = 0.03  # of the peak
 
 
 def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
@@ -50,6 +51,8 @@ def unlikely_answers(baselines: Baselines) -> Iterator[str]:
 
 def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
     """A corruption that fails to lower the answer on average, or in most examples."""
+    if info.get("ablation"):  # which has no corrupted run
+        return
     clean, corrupted = baselines["clean_probability"], baselines["corrupted_probability"]
     gap = np.nan_to_num(baselines["clean_logit_diff"] - baselines["corrupted_logit_diff"])  # 0 without a foil
     unharmed = (corrupted > _KEPT_PROBABILITY * clean) & (gap < _SMALL_GAP)
@@ -64,7 +67,13 @@ def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
 
 
 def coarse_rounding(info: Info) -> Iterator[str]:
-    """For results from before sweeps chose their own precision."""
+    error = info.get("precision_error") or 0
+    if error > _ALLOWED_ROUNDING and info["precision"] == info.get("model_precision"):
+        yield (
+            f"In {info['precision']}, rounding moves effects by about {error:.0%} of the peak. Confirm the finding "
+            'with precision="float32".'
+        )
+    # For results from before sweeps chose their precision.
     # Against float32, an example's logit difference errs by several times what the self-check sees.
     if "precision" not in info and "16" in info["dtype"] and (rounding := info.get("rounding_error", 0)) > 0.03:
         yield (
@@ -84,6 +93,27 @@ def shifted_words(info: Info, count: int) -> Iterator[str]:
 def estimated_cells(exact: Bool[np.ndarray, "*grid"]) -> Iterator[str]:
     if not exact.all():
         yield f"{(~exact).sum():,} of {exact.size:,} cells are attribution estimates, not measurements."
+
+
+def of_either_side(warnings: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """The warnings of a contrast's sides, each with its side's name unless both have it."""
+    for warning in dict.fromkeys(warning for own in warnings.values() for warning in own):
+        names = [name for name, own in warnings.items() if warning in own]
+        yield warning if len(names) == len(warnings) else f"For {names[0]}: {warning}"
+
+
+def on_other_scales(infos: Sequence[Info]) -> bool:
+    """Whether a metric that may divide by the corruption's gap is under an ablation and under a corruption."""
+    divides = all(info["metric_traits"]["divides_by"] != "nothing" for info in infos)
+    return divides and len({bool(info.get("ablation")) for info in infos}) > 1
+
+
+def other_scales(infos: Sequence[Info]) -> Iterator[str]:
+    if on_other_scales(infos):
+        yield (
+            "One side is measured against chance, under an ablation, and the other against a corrupted run, so they "
+            "may differ in scale alone. LogitDifference(normalize=None) puts both in logits."
+        )
 
 
 def _counted(examples: Bool[np.ndarray, " example"]) -> str:

@@ -3,18 +3,30 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from patchkit.errors import PatchkitError, check_choice, excerpt
+from patchkit.errors import PatchkitError, check_choice
 from patchkit.files import FilePath, read_file, write_file
 from patchkit.naming import describe
-from patchkit.results.display import Block, Displayed, Table, merged_warnings, number
+from patchkit.results.display import (
+    Block,
+    Displayed,
+    Method,
+    Table,
+    UnknownKeyError,
+    merged_warnings,
+    method_name,
+    number,
+)
+from patchkit.results.record import check_one_grid
 from patchkit.results.report import Summary
-from patchkit.results.result import Result, optional
+from patchkit.results.result import Result
+from patchkit.results.storage import pack_all, unpack_all
+from patchkit.results.tables import meta_columns, optional
 
 _KINDS = ("corruption", "metric")
 
 
-class Comparison(Displayed):
-    """A `Result` for each corruption and metric: `comparison[corruption, metric]`, by part or by label."""
+class Comparison(Displayed, Mapping[Method, Result]):
+    """A mapping from each (corruption, metric) pair of labels to a `Result`. The parts themselves work as keys too."""
 
     def __init__(
         self,
@@ -45,8 +57,13 @@ class Comparison(Displayed):
 
     def __getitem__(self, key: tuple[Any, Any]) -> Result:
         if not isinstance(key, tuple) or len(key) != 2:
-            raise PatchkitError(f"Index a Comparison by [corruption, metric], such as {list(self.labels[0])}.")
-        return self._results[self._label(0, key[0]), self._label(1, key[1])]
+            raise UnknownKeyError(f"Index a Comparison by [corruption, metric], such as {list(self.labels[0])}.")
+        try:
+            method = self._label(0, key[0]), self._label(1, key[1])
+            check_choice("pair", method, self.labels)
+        except PatchkitError as error:
+            raise UnknownKeyError(*error.args) from None
+        return self._results[method]
 
     def _label(self, axis: int, part: Any) -> str:
         labels = (self.corruptions, self.metrics)[axis]
@@ -54,7 +71,7 @@ class Comparison(Displayed):
             if self._parts[axis]:
                 matches = [label for label, own in self._parts[axis].items() if own == part][:1]
             else:  # a loaded file knows its parts by description alone
-                matches = [*{k[axis] for k, r in self._results.items() if r.info[_KINDS[axis]] == describe(part)}]
+                matches = [*{k[axis] for k, r in self._results.items() if r.info.get(_KINDS[axis]) == describe(part)}]
             if len(matches) != 1:
                 raise PatchkitError(
                     f"{describe(part)} names no single {_KINDS[axis]} here. Use one of the labels {labels}."
@@ -78,33 +95,34 @@ class Comparison(Displayed):
             seed: Has no effect, since nothing here is random.
         """
         self._check_one_grid()
+        if any(result.sides for result in self.values()):
+            raise PatchkitError("The report compares sweeps, not contrasts. Read each contrast's detected().")
         return Summary(self._results, sd, level)
 
+    def sel(self, /, **labels: Any) -> "Comparison":
+        """The same cells or examples of every result; see `Result.sel`."""
+        return Comparison({method: result.sel(**labels) for method, result in self.items()}, self._parts)
+
     def _check_one_grid(self) -> None:
-        (method, first), *others = self._results.items()
-        for other_method, other in others:
-            if list(other.coords.items()) != list(first.coords.items()):
-                raise PatchkitError(
-                    f"{list(method)} and {list(other_method)} cover different cells, so they cannot be set side by "
-                    f"side: {excerpt(str(first.coords))} against {excerpt(str(other.coords))}. Sweep the same layers, "
-                    "positions and units in both, or read each result by itself."
-                )
+        check_one_grid((str(list(method)), result) for method, result in self.items())
 
     def _warnings(self) -> list[str]:
-        return merged_warnings({method: result.warnings for method, result in self._results.items()})
+        return merged_warnings({method_name(method): result.warnings for method, result in self._results.items()})
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: Any = None, *, vmax: float | None = None, top: int = 20) -> Any:
         """Draw a panel per metric with a line per corruption, or a heat map per corruption and metric.
 
         Args:
             ax: Matplotlib axes to draw on, one per panel.
+            vmax: Every metric's scale runs from minus this to this. By default each fits its effects.
+            top: As in `Result.plot`.
 
         Returns:
             The matplotlib figure.
         """
         from patchkit.results.plots import plot_comparison
 
-        return plot_comparison(self._results, self._warnings(), ax)
+        return plot_comparison(self._results, self._warnings(), ax, vmax, top)
 
     def to_pandas(self, *, per_example: bool = False) -> Any:
         """One DataFrame of all results, with `corruption` and `metric` columns. Needs pandas."""
@@ -116,7 +134,7 @@ class Comparison(Displayed):
     def to_xarray(self, *, per_example: bool = False) -> Any:
         """One DataArray of all results, with `corruption` and `metric` axes first. Needs xarray."""
         self._check_one_grid()
-        examples = {(*result.info["kept"], *result.prompts) for result in self._results.values()}
+        examples = {repr((r.info.get("kept"), r.prompts, meta_columns(r))) for r in self.values()}
         if per_example and len(examples) > 1:
             raise PatchkitError("These results have different examples, so they share no example axis. Use to_pandas.")
         arrays = [
@@ -134,15 +152,14 @@ class Comparison(Displayed):
 
     def save(self, path: FilePath) -> None:
         """Write one safetensors file, atomically. It opens with no model at hand."""
-        packed = [result._pack(f"{index}/") for index, result in enumerate(self._results.values())]
-        header = {"labels": self.labels, "results": [header for header, _ in packed]}
-        write_file(path, "Comparison", header, {name: a for _, arrays in packed for name, a in arrays.items()})
+        headers, arrays = pack_all(self.values())
+        write_file(path, "Comparison", {"labels": self.labels, "results": headers}, arrays)
 
     @staticmethod
     def load(path: FilePath) -> "Comparison":
         """Open a file that `save` wrote."""
         header, arrays = read_file(path, "Comparison")
-        results = (Result._unpack(own, arrays, f"{index}/") for index, own in enumerate(header["results"]))
+        results = unpack_all(Result, header["results"], arrays)
         return Comparison(dict(zip(map(tuple, header["labels"]), results, strict=True)))
 
     def _blocks(self) -> Sequence[Block]:

@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float
 from patchkit.results.display import Method
 from patchkit.results.effects import Cells
 from patchkit.results.findings import Findings, find
+from patchkit.results.record import pairing
 from patchkit.results.result import Result
-from patchkit.results.statistics import Pairing
 
 Mask = Bool[np.ndarray, " cell"]
 
@@ -28,7 +28,7 @@ class Disagreement:
     def __init__(self, results: Mapping[Method, Result], sd: float | None, level: float) -> None:
         self._level = level
         self.findings = {method: find(result._effects, sd, level) for method, result in results.items()}
-        self.pairings = {(a, b): Pairing(results[a].prompts, results[b].prompts) for a, b in combinations(results, 2)}
+        self.pairings = {(a, b): pairing(results[a], results[b]) for a, b in combinations(results, 2)}
         signs = np.array([findings.signs for findings in self.findings.values()])
         strength = sum(np.abs(findings.scores) for findings in self.findings.values())
         strongest_first = np.argsort(-strength, kind="stable")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
+from patchkit.errors import PatchkitError
 from patchkit.tasks.preview import visible
 
 
@@ -16,6 +17,12 @@ class Table:
 
 Block = str | Table
 Method = tuple[str, str]  # the labels of a corruption and a metric
+
+
+class UnknownKeyError(PatchkitError, KeyError):
+    """A refusal that `in` and `get` understand."""
+
+    __str__ = PatchkitError.__str__  # KeyError would put the message in quotes
 
 
 class Displayed:
@@ -40,16 +47,20 @@ def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def merged_warnings(warnings: Mapping[Method, Sequence[str]]) -> list[str]:
-    """Each warning once, with the methods that it concerns unless that is all of them."""
+def merged_warnings(warnings: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each warning once, with the names of the results that it concerns unless that is all of them."""
     concerned: dict[str, list[str]] = {}
-    for (corruption, metric), own in warnings.items():
+    for name, own in warnings.items():
         for warning in own:
-            concerned.setdefault(warning, []).append(f"{metric} under {corruption}")
+            concerned.setdefault(warning, []).append(name)
     return [
         f"Warning{'' if len(names) == len(warnings) else ' for ' + listed(names)}: {warning}"
         for warning, names in concerned.items()
     ]
+
+
+def method_name(method: Method) -> str:
+    return f"{method[1]} under {method[0]}"
 
 
 def _as_text(block: Block) -> str:

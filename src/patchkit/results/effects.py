@@ -1,33 +1,50 @@
 """A result's numbers without its labels, worked through a chunk of cells at a time, since a grid can be huge."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from patchkit.results.statistics import Estimate, PerCell, ratio_interval
+from patchkit.results.statistics import Estimate, Pairing, PerCell, ratio_interval
 
 Cells = Int[np.ndarray, " cell"]  # indices into the flattened grid
 PerExample = Float[np.ndarray, "example cell"]
 
 _VALUES_AT_ONCE = 2**18
+_ROUNDING = 1e-4  # of the peak
 
 
 class Effects:
-    """Every effect as a mean numerator over a mean denominator, which is 1 for a metric that is no `Ratio`."""
+    """Every effect as a mean numerator over a mean denominator, which is 1 for a metric that is no `Ratio`.
+
+    Attributes:
+        count: The number of rows that sampling error is judged from.
+        examples: The number of examples, which is larger where each row pools a batch of them.
+    """
+
+    may_go_untested = True
 
     def __init__(
-        self, numerator: Float[np.ndarray, "example *grid"], denominator: Float[np.ndarray, "example *grid"] | None
+        self,
+        numerator: Float[np.ndarray, "example *grid"],
+        denominator: Float[np.ndarray, "example *grid"] | None,
+        examples: int | None = None,
     ) -> None:
         self.count = len(numerator)
+        self.examples = examples or self.count
         self._above = numerator.reshape(self.count, -1)
-        self._below = np.ones((self.count, 1)) if denominator is None else denominator.reshape(self._above.shape)
+        below = np.ones(1) if denominator is None else compact(denominator)
+        if below.size == len(below):
+            self._below = np.broadcast_to(below.reshape(-1, 1), (self.count, 1)).astype(float)
+        else:
+            self._below = np.broadcast_to(below, numerator.shape).reshape(self._above.shape)
         self.cells: Cells = np.arange(self._above.shape[1])
         self.has_one_denominator = bool((self._below.min(1) == self._below.max(1)).all())
 
     def numerators(self, cells: Cells) -> PerExample:
-        return self._above.take(cells, axis=1)
+        return self._above.take(cells, axis=1).astype(float, copy=False)
 
     def denominators(self, cells: Cells) -> PerExample:
         """One column, if all cells share it."""
@@ -79,5 +96,68 @@ class Effects:
         above, below = self.parts(cells)
         return above / below
 
+    def clearly_not_zero(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
+        """A t test that allows for the number of cells in the grid."""
+        # A ratio is zero exactly where its numerator is.
+        numerator = Estimate.mean(self.numerators(cells))
+        return np.abs(numerator.value) > numerator.margin(level, tests=len(self.cells))
+
     def interval(self, level: float, cells: Cells | None = None) -> Float[np.ndarray, "2 cell"]:
         return self.in_chunks(lambda chunk: ratio_interval(*self.parts(chunk), level), cells)
+
+
+class Difference(Effects):
+    """One result's effects minus another's."""
+
+    may_go_untested = False  # among a few examples, some difference always has a consistent sign
+
+    def __init__(self, first: Effects, second: Effects, pairing: Pairing) -> None:
+        super().__init__((first.values - second.values)[None], None)
+        self._sides, self._pairing = (first, second), pairing
+        self.count, self.examples = min(first.count, second.count), min(first.examples, second.examples)
+
+    def chunks(self, cells: Cells | None = None) -> list[Cells]:
+        return max(self._sides, key=lambda side: side.count).chunks(cells)
+
+    def estimate(self, cells: Cells) -> Estimate:
+        first, second = (side.estimate(cells) for side in self._sides)
+        ours, theirs = self._pairing.join(first, second)
+        difference = ours - theirs
+        if self._pairing.paired or self.count < 2:
+            return difference
+        # A small sample that missed the few examples which carry an effect looks weak and steady, and Welch's error
+        # believes it. The pooled error lends it the spread of the larger sample.
+        sizes = np.array([[side.examples] for side in self._sides])
+        variances = np.array([first.error, second.error]) ** 2 * sizes
+        pooled = np.sqrt(((sizes - 1) * variances).sum(0) / (sizes - 1).sum() * (1 / sizes).sum())
+        welch = difference.error
+        widening = np.maximum(pooled / np.where(welch > 0, welch, 1), 1)
+        return replace(difference, deviations=difference.deviations * widening)
+
+    def parts(self, cells: Cells) -> tuple[Estimate, Estimate]:
+        return self.estimate(cells), Estimate(np.ones(1), np.zeros((1, 1)), self.count)
+
+    def _is_bounded(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
+        """Whether neither side's denominator may be zero."""
+        first, second = (Estimate.mean(side.denominators(cells)) for side in self._sides)
+        bounded = (np.abs(first.value) > first.margin(level)) & (np.abs(second.value) > second.margin(level))
+        return np.broadcast_to(bounded, cells.shape)
+
+    @cached_property
+    def _rounding(self) -> float:
+        """Two runs of one sweep differ by this much, and steadily."""
+        return _ROUNDING * max(float(np.abs(side.values).max()) for side in self._sides)
+
+    def clearly_not_zero(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
+        difference = self.estimate(cells)
+        margin = np.maximum(difference.margin(level, tests=len(self.cells)), self._rounding)
+        return (np.abs(difference.value) > margin) & self._is_bounded(cells, level)
+
+    def interval(self, level: float, cells: Cells | None = None) -> Float[np.ndarray, "2 cell"]:
+        bounded = self.in_chunks(lambda chunk: self._is_bounded(chunk, level), cells)
+        return np.where(bounded, super().interval(level, cells), [[-np.inf], [np.inf]])
+
+
+def compact(values: np.ndarray) -> np.ndarray:
+    """A broadcast view with each of its repeated axes cut to one entry."""
+    return values[tuple(slice(None if stride else 1) for stride in values.strides)]

@@ -12,7 +12,7 @@ from patchkit.results.effects import Cells, Effects
 from patchkit.results.statistics import Estimate, PerCell
 
 _FEWEST_TO_TEST = 20
-_LEAST_SHARE_OF_PEAK = 0.1
+LEAST_SHARE_OF_PEAK = 0.1
 _LEAST_SHARE_WITH_ONE_SIGN = 0.8
 
 
@@ -41,9 +41,7 @@ class Findings(ABC):
         """The scores of these cells, with their sampling error."""
 
     def clearly_not_zero(self, cells: Cells) -> Bool[np.ndarray, " cell"]:
-        # A ratio is zero exactly where its numerator is.
-        numerator = Estimate.mean(self.effects.numerators(cells))
-        return np.abs(numerator.value) > numerator.margin(self._level, tests=len(self.effects.cells))
+        return self.effects.clearly_not_zero(cells, self._level)
 
 
 class ClearAndLarge(Findings):
@@ -55,15 +53,17 @@ class ClearAndLarge(Findings):
         super().__init__(effects, level)
         peak = float(np.abs(effects.values).max())
         self.scores = effects.values / (peak or 1)
-        self.least_harm = _LEAST_SHARE_OF_PEAK * peak
-        large = np.flatnonzero(np.abs(self.scores) >= _LEAST_SHARE_OF_PEAK)
+        self.least_harm = LEAST_SHARE_OF_PEAK * peak
+        large = np.flatnonzero(np.abs(self.scores) >= LEAST_SHARE_OF_PEAK)
         found = effects.in_chunks(self.clearly_not_zero, large)
-        if effects.count < _FEWEST_TO_TEST:
+        if effects.examples < _FEWEST_TO_TEST and effects.may_go_untested:
             found |= effects.in_chunks(self._has_one_sign, large)
             self.caveats = (
                 f"Untested: with fewer than {_FEWEST_TO_TEST} examples, cells are found by their size and a "
                 "consistent sign.",
             )
+        elif effects.count < 2:
+            self.caveats = ("With one example, sampling noise cannot be judged.",)
         self.signs = np.zeros_like(self.scores)
         self.signs[large] = found * np.sign(self.scores[large])
 

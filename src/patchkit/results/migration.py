@@ -16,6 +16,5 @@ _VERSION_1_METRICS: dict[str, Metric] = {
 
 
 def migrated(info: dict[str, Any]) -> dict[str, Any]:
-    if "metric_traits" in info:
-        return info
-    return info | traits_info(_VERSION_1_METRICS.get(info["metric"]))
+    by_name = traits_info(_VERSION_1_METRICS.get(info["metric"]))["metric_traits"]
+    return info | {"metric_traits": by_name | info.get("metric_traits", {})}

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from patchkit.results.causes import tiny_denominators, unseen_harm
-from patchkit.results.cautions import weak_corruption
+from patchkit.results.cautions import on_other_scales, weak_corruption
 from patchkit.results.disagreement import Disagreement
-from patchkit.results.display import Block, Displayed, Method, Table, listed, merged_warnings, number
+from patchkit.results.display import Block, Displayed, Method, Table, listed, merged_warnings, method_name, number
 from patchkit.results.effects import Cells
 from patchkit.results.result import Result
 from patchkit.results.statistics import check_level, cosine, ratio_interval
@@ -37,7 +37,8 @@ class Summary(Displayed):
         sign_changes: Those of `beyond_noise` that help under one method and harm under another.
         agreement: For each pair of methods, the cosine similarity of their effects, which idle cells hardly move.
         peaks: Each method's largest effect, positive or negative.
-        ratios: For each (metric, corruption, earlier corruption), the ratio of their peaks' sizes.
+        ratios: For each (metric, corruption, earlier corruption), the ratio of their peaks' sizes. Where an
+            ablation's share stands beside a corruption's, that is the ratio in logits, or is left out.
         causes: Sentences on what the data shows to be behind a disagreement.
     """
 
@@ -57,7 +58,13 @@ class Summary(Displayed):
             (a, b): cosine(results[a].effect.ravel(), results[b].effect.ravel()) for a, b in cells.pairings
         }
         self.peaks = {method: self._peak(result) for method, result in results.items()}
-        self.ratios = {(a[1], b[0], a[0]): self._ratio(a, b) for a, b in cells.pairings if a[1] == b[1]}
+        alike = [(a, b) for a, b in cells.pairings if a[1] == b[1]]
+        self._on_other_scales = [(a, b) for a, b in alike if on_other_scales([results[a].info, results[b].info])]
+        self.ratios = {
+            (a[1], b[0], a[0]): self._ratio(a, b)
+            for a, b in alike
+            if (a, b) not in self._on_other_scales or results[a].info["metric_traits"]["divides_by"] == "mean gap"
+        }
         self.causes = list(dict.fromkeys(self._causes()))
 
     def _finders(self, cell: int) -> list[Method]:
@@ -72,12 +79,16 @@ class Summary(Displayed):
     def _ratio(self, earlier: Method, later: Method) -> Peak:
         """The size of the later method's peak over that of the earlier one."""
         sides = self._results[earlier]._effects, self._results[later]._effects
-        below, above = self._cells.pairings[earlier, later].join(*(abs(side.estimate(side.peak)) for side in sides))
+        in_logits = (earlier, later) in self._on_other_scales
+        peaks = (side.parts(side.peak)[0] if in_logits else side.estimate(side.peak) for side in sides)
+        below, above = self._cells.pairings[earlier, later].join(*map(abs, peaks))
         with np.errstate(divide="ignore", invalid="ignore"):
             value = float(above.value[0] / below.value[0])
         if not self._sampled:
             return Peak(value, None)
-        if not below.value[0] or np.isinf([side.interval(self._level, side.peak) for side in sides]).any():
+        if not below.value[0] or (
+            not in_logits and np.isinf([side.interval(self._level, side.peak) for side in sides]).any()
+        ):
             return Peak(value, (0.0, np.inf))
         low, high = ratio_interval(above, below, self._level).ravel().tolist()
         return Peak(value, (max(low, 0.0), high))
@@ -106,7 +117,7 @@ class Summary(Displayed):
                 return f"only {'under' if axis == 0 else 'by'} {listed(labels)}"
         missing = [method for method in self._results if method not in methods]
         lead, named = ("by all but", missing) if len(missing) < len(methods) else ("only by", methods)
-        return f"{lead} {listed([f'{metric} under {corruption}' for corruption, metric in named])}"
+        return f"{lead} {listed([method_name(method) for method in named])}"
 
     def _sentences(self) -> Iterator[str]:
         cells = self._cells
@@ -134,7 +145,14 @@ class Summary(Displayed):
                 yield f"Found {how}{noise}: {self._names(cells.disputed[chosen])}."
         yield from dict.fromkeys(caveat for findings in cells.findings.values() for caveat in findings.caveats)
         if not all(pairing.paired for pairing in cells.pairings.values()):
-            yield "Results on different examples are compared as independent samples."
+            pooled = any(result.info.get("pooled") for result in self._results.values())
+            which = "Pooled results" if pooled else "Results on different examples"
+            yield f"{which} are compared as independent samples."
+        if self._on_other_scales:
+            yield (
+                "An ablation is measured against chance and a corruption against its corrupted run, so their peaks "
+                "are on different scales. Findings are compared as shares of each peak, and any ratio is in logits."
+            )
 
     def _blocks(self) -> Sequence[Block]:
         keys = {method: chr(ord("A") + index) for index, method in enumerate(self._results)}
@@ -144,7 +162,7 @@ class Summary(Displayed):
             (cell,) = result._effects.peak
             shown = _with_interval(self.peaks[method], result.exact.flat[cell])
             peaks.append([keys[method], *method, *shown, result._name(cell)])
-        warnings = {method: result.warnings for method, result in self._results.items()}
+        warnings = {method_name(method): result.warnings for method, result in self._results.items()}
         blocks: list[Block] = [
             *self._sentences(),
             *self._similarity(keys),

@@ -1,27 +1,31 @@
 """The result of a sweep."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from importlib import import_module
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.files import FilePath, read_file, write_file
 from patchkit.patchers import window
-from patchkit.results import cautions
-from patchkit.results.display import Block, Displayed, Table, number
-from patchkit.results.effects import Effects
+from patchkit.results import wording
+from patchkit.results.contrasts import contrast
+from patchkit.results.display import Block, number
 from patchkit.results.findings import find
-from patchkit.results.migration import migrated
+from patchkit.results.groups import Groups
+from patchkit.results.paragraph import methods_paragraph
+from patchkit.results.ranking import Ranking
+from patchkit.results.record import Record, described
+from patchkit.results.selecting import select, split
 from patchkit.results.statistics import check_level
+from patchkit.results.storage import pack, unpack
+from patchkit.results.tables import as_array, as_frame
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Result(Displayed):
+class Result(Record):
     """The effect of every cell of a grid, with each example's share.
 
     Attributes:
@@ -31,59 +35,12 @@ class Result(Displayed):
         info: What a methods section needs: model, parts, seed, examples kept, baselines, engine, versions.
         prompts: The kept examples' prompts.
         baselines: Each kept example's clean and corrupted probability, log-probability and logit difference.
+        meta: For each column of the examples' `meta`, each kept example's value.
         ticks: Tokens or span names for the labels of a position axis.
         exact: Which cells are measurements. The others are attribution's estimates.
         estimate: After `verify=`, attribution's estimate of every cell, the verified ones too.
+        sides: For a contrast, the two results. The examples are theirs, and `numerator` is one row of differences.
     """
-
-    numerator: Float[np.ndarray, "example *grid"]
-    denominator: Float[np.ndarray, "example *grid"] | None = None
-    coords: dict[str, list[Any]]
-    info: dict[str, Any]
-    prompts: list[str]
-    baselines: dict[str, Float[np.ndarray, " example"]] = field(default_factory=dict)
-    ticks: dict[str, list[str]] = field(default_factory=dict)
-    exact: Bool[np.ndarray, "*grid"]
-    estimate: Float[np.ndarray, "*grid"] | None = None
-
-    def __post_init__(self) -> None:
-        if self._effects.divides_by_zero:
-            raise PatchkitError(
-                f"The mean denominator of {self.info['metric']} is zero under {self.info['corruption']}: on "
-                "average the corruption does not move what the metric divides by. Use a stronger corruption, or a "
-                "metric that does not divide, such as LogitDifference(normalize=None)."
-            )
-
-    @cached_property
-    def _effects(self) -> Effects:
-        return Effects(self.numerator, self.denominator)
-
-    @property
-    def dims(self) -> tuple[str, ...]:
-        """The names of the grid's axes."""
-        return tuple(self.coords)
-
-    @cached_property
-    def per_example(self) -> Float[np.ndarray, "example *grid"]:
-        """The kept examples' values, in the task's order. For a `Ratio`, over the mean denominator."""
-        return self.numerator if self.denominator is None else self.numerator / self.denominator.mean(0)
-
-    @cached_property
-    def effect(self) -> Float[np.ndarray, "*grid"]:
-        """The mean over examples."""
-        return self._effects.values.reshape(self.numerator.shape[1:])
-
-    @property
-    def warnings(self) -> list[str]:
-        """What a reader must know before trusting the numbers. Every display shows these."""
-        return [
-            *cautions.unclear_denominator(self._effects, self.info),
-            *cautions.unlikely_answers(self.baselines),
-            *cautions.weak_corruption(self.baselines, self.info),
-            *cautions.coarse_rounding(self.info),
-            *cautions.shifted_words(self.info, len(self.numerator)),
-            *cautions.estimated_cells(self.exact),
-        ]
 
     def interval(self, level: float = 0.95, *, seed: int = 0) -> Float[np.ndarray, "2 *grid"]:
         """Lower and upper bounds on `effect`: Student's interval, or Fieller's for a ratio, widened for skew.
@@ -91,16 +48,16 @@ class Result(Displayed):
         The bounds are infinite where a ratio's denominator may be zero. They are not random, so `seed` has no effect.
         """
         check_level(level)
-        if len(self.numerator) < 2:
+        if self._effects.count < 2:
             raise PatchkitError("An interval compares examples, and this result has one. Sweep at least two.")
         return self._effects.interval(level).reshape(2, *self.effect.shape)
 
-    def top(self, k: int = 10) -> "Ranking":
+    def top(self, k: int = 10) -> Ranking:
         """The `k` cells with the largest effects, positive or negative."""
         check_count("k", k)
         return Ranking(self, self._effects.by_size[:k])
 
-    def detected(self, sd: float | None = None) -> "Ranking":
+    def detected(self, sd: float | None = None) -> Ranking:
         """The cells whose effect is clearly not zero and at least a tenth of the peak, largest first.
 
         The test allows for the number of cells. Below 20 examples a consistent sign will do, and the display says so.
@@ -111,24 +68,30 @@ class Result(Displayed):
         findings, by_size = find(self._effects, sd), self._effects.by_size
         return Ranking(self, by_size[findings.signs[by_size] != 0], findings.caveats)
 
-    def _place(self, cell: int) -> tuple[Any, ...]:
-        indices = np.unravel_index(cell, self.effect.shape)
-        return tuple(labels[index] for labels, index in zip(self.coords.values(), indices, strict=True))
+    def sel(self, /, **labels: Any) -> "Result":
+        """Some cells or examples, by label, as in `sel(layer=[9, 10], number="plural")`.
 
-    def _key(self, cell: int) -> Any:
-        place = self._place(cell)
-        return place if len(place) > 1 else place[0]
+        Args:
+            labels: For an axis, a list of its labels, or one label, which drops the axis unless it is the only one.
+                For a `meta` column, a value or a list of them. For `example`, indices in the task, or a boolean for
+                each kept example.
+        """
+        return select(self, labels)
 
-    def _name(self, cell: int) -> str:
-        place = self._place(cell)
-        if self.dims in (("layer", "head"), ("layer", "neuron")):
-            return f"{place[0]}.{place[1]}"
-        name = ", ".join(f"{dim} {label}" for dim, label in zip(self.dims, place, strict=True))
-        return name if len(place) == 1 else f"({name})"
+    def groupby(self, column: str) -> "Groups[Result]":
+        """A result for each value of a `meta` column, with its own denominators, counts and warnings."""
+        return Groups(column, split(self, column))
+
+    def methods(self) -> str:
+        """The methods paragraph of a paper. Any warnings follow it in brackets."""
+        return methods_paragraph(self)
 
     def summed(self, width: int) -> "Result":
         """Add up the single layers that `SlidingWindow(width)` patches together, to set beside that window."""
         check_count("width", width)
+        if self.sides:
+            first, second = (side.summed(width) for side in self.sides)
+            return contrast(first, second)
         layers = self.coords.get("layer", [])
         if (
             self.dims[0] != "layer"
@@ -151,142 +114,85 @@ class Result(Displayed):
             },
         )
 
-    def plot(self, ax: Any = None, *, label: str | None = None) -> Any:
-        """Draw a line with its 95% band, a heat map for two axes, or small multiples for three.
+    def plot(self, ax: Any = None, *, label: str | None = None, vmax: float | None = None, top: int = 20) -> Any:
+        """Draw a line, points or bars with 95% intervals for one axis, a heat map for two, or several for three.
 
         Args:
             ax: Matplotlib axes to draw on; for three axes, one per panel.
             label: A legend entry for a line, to tell several results on one `ax` apart.
+            vmax: The scale runs from minus this to this. By default it fits the effects.
+            top: How many bars to draw, for edges and for a long axis with no order.
 
         Returns:
-            The matplotlib figure.
+            The matplotlib figure. Its `savefig` keeps text as text in PDF and SVG.
         """
         from patchkit.results.plots import plot_result
 
-        return plot_result(self, ax, label)
+        return plot_result(self, ax, label, vmax, top)
 
     def to_pandas(self, *, per_example: bool = False) -> Any:
-        """A DataFrame with a row per cell, or per example and cell. Needs pandas.
+        """A DataFrame with a row per cell, or per example and cell with the `meta` columns. Needs pandas.
 
         The effect of a group of examples is the sum of their `numerator` over the sum of their `denominator`.
         """
-        pandas = optional("pandas")
-        axes = {"example": self.info["kept"], **self.coords} if per_example else self.coords
-        values = self.per_example if per_example else self.effect
-        columns = {"effect": values.ravel(), "exact": np.broadcast_to(self.exact, values.shape).ravel()}
-        if per_example:
-            columns |= {name: part.ravel() for name, part in self._parts().items()}
-        frame = pandas.DataFrame(columns, pandas.MultiIndex.from_product(axes.values(), names=list(axes))).reset_index()
-        if per_example:
-            frame["prompt"] = np.array(self.prompts, dtype=object).repeat(self.effect.size)
-        frame.attrs = {**self.info, "warnings": self.warnings}
-        return frame
+        return as_frame(self, per_example)
 
     def to_xarray(self, *, per_example: bool = False) -> Any:
-        """A DataArray of `effect`, or of `per_example` and its parts, with `exact` as a coordinate. Needs xarray."""
-        axes = {"example": self.info["kept"], **self.coords} if per_example else self.coords
-        # NumPy would turn the numbers on a mixed axis, such as [0, "last"], into text.
-        coords = {d: np.array(v, dtype=object if len({*map(type, v)}) > 1 else None) for d, v in axes.items()}
-        parts = {name: (list(axes), part) for name, part in self._parts().items()} if per_example else {}
-        return optional("xarray").DataArray(
-            self.per_example if per_example else self.effect,
-            dims=list(axes),
-            coords={**coords, "exact": (self.dims, self.exact), **parts},
-            name="effect",
-            attrs={**self.info, "warnings": self.warnings},
-        )
-
-    def _parts(self) -> dict[str, Float[np.ndarray, "example *grid"]]:
-        denominator = np.broadcast_to(1.0, self.numerator.shape) if self.denominator is None else self.denominator
-        return {"numerator": self.numerator, "denominator": denominator}
+        """A DataArray of `effect`, or of `per_example` with its parts and `meta`; `exact` is a coordinate too."""
+        return as_array(self, per_example)
 
     def save(self, path: FilePath) -> None:
         """Write one safetensors file, atomically. It opens with no model at hand."""
-        write_file(path, "Result", *self._pack())
+        write_file(path, "Result", *pack(self))
 
     @staticmethod
     def load(path: FilePath) -> "Result":
         """Open a file that `save` wrote."""
-        return Result._unpack(*read_file(path, "Result"))
-
-    def _pack(self, prefix: str = "") -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        arrays = {name: getattr(self, name) for name in _ARRAYS}
-        arrays |= {f"baselines/{name}": values for name, values in self.baselines.items()}
-        header = {
-            "coords": self.coords,
-            "info": self.info,
-            "prompts": self.prompts,
-            "ticks": self.ticks,
-            "baselines": list(self.baselines),
-        }
-        return header, {prefix + name: array for name, array in arrays.items() if array is not None}
-
-    @staticmethod
-    def _unpack(header: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str = "") -> "Result":
-        baselines = {name: arrays[f"{prefix}baselines/{name}"] for name in header["baselines"]}
-        fields: dict[str, Any] = {
-            **header,
-            "info": migrated(header["info"]),
-            "baselines": baselines,
-            **{n: arrays.get(prefix + n) for n in _ARRAYS},
-        }
-        return Result(**fields)
+        return unpack(Result, *read_file(path, "Result"))
 
     def _setting(self) -> list[str]:
         """What was patched, in which model and on how many examples."""
+        if self.sides:
+            return list(dict.fromkeys(line for side in self.sides for line in side._setting()))
         info = self.info
-        grid = " × ".join(f"{dim} ({len(labels)})" for dim, labels in self.coords.items())
-        receivers = f", paths to {info['receivers']}" if "receivers" in info else ""
-        dropped = "".join(f"; {len(indices)} dropped: {reason}" for reason, indices in info["dropped"].items())
+        grid = " × ".join(f"{dim} ({len(labels):,})" for dim, labels in self.coords.items())
+        grid += f", at {described(info['selected'])}" if info.get("selected") else ""
+        receivers = f", paths to {wording.receivers(info)}" if info.get("receivers") else ""
+        used = info.get("precision", info["dtype"])
+        arithmetic = f", computed in {used}" * (used != info["dtype"])
+        group = f" where {described(info['group'])}" if info.get("group") else ""
+        dropped = [f"; {len(indices)} dropped: {reason}" for reason, indices in info["dropped"].items()]
+        dropped += [
+            f"; {n} dropped from the whole task: {why}" for why, n in info.get("dropped_from_whole", {}).items()
+        ]
+        pooled = f"Values for each example were not kept, but pooled into {info.get('pooled')} random batches."
         return [
             f"{info['patcher']}{receivers}, direction {info['direction']}, over {grid}",
-            f"{info['model']} in {info['dtype']}; "
-            f"{info['examples_kept']} of {info['examples_drawn']} examples kept{dropped}",
+            *(f"{name.capitalize()}: {'; '.join(info[name])}" for name in ("values", "given") if info.get(name)),
+            f"{info['model']} in {info['dtype']}{arithmetic}; "
+            f"{info['examples_kept']} of {info['examples_drawn']} examples kept{group}{''.join(dropped)}",
+            *[pooled] * bool(info.get("pooled")),
         ]
 
     def _blocks(self) -> Sequence[Block]:
         info = self.info
+        if self.sides:
+            names = " minus ".join(info["contrast"]["names"])
+            how = "paired" if info["contrast"]["paired"] else "treated as independent"
+            return [
+                f"Contrast in {wording.quantity(self.sides[0].info)}: {names}; examples are {how}",
+                *self._setting(),
+                f"detected() finds {len(self.detected()):,} of {self.effect.size:,} cells. The largest differences:",
+                *self.top(5)._blocks(),
+            ]
         noise = f"; noise std {number(info['noise_std'])}" if info["noise_std"] else ""
+        other = "with the empty circuit" if info.get("verb") == "faithfulness" else "corrupted"
+        corrupted = "" if wording.is_against_chance(info) else f" and {number(info['corrupted_probability'])} {other}"
+        whole = "In the whole sweep: " * ("group" in info or "selected" in info)
         return [
-            f"Result: {info['labels']['metric']} under {info['labels']['corruption']}",
+            f"Result: {wording.quantity(info)} under {wording.corruption(info)}",
             *self._setting(),
-            f"P(answer) is {number(info['clean_probability'])} clean and "
-            f"{number(info['corrupted_probability'])} corrupted{noise}",
-            *([info["verification"]["verdict"]] if "verification" in info else []),
+            f"P(answer) is {number(info['clean_probability'])} clean{corrupted}{noise}",
+            *([whole + info["verification"]["verdict"]] if "verification" in info else []),
             *self.top(5)._blocks(),
         ]
-
-
-_ARRAYS = ("numerator", "denominator", "exact", "estimate")
-
-
-class Ranking(Displayed, dict[Any, float]):
-    """A dict from a cell's labels, such as `(9, 6)` or on one axis `19`, to its effect, largest first.
-
-    Attributes:
-        estimated: The keys whose values are attribution's estimates.
-    """
-
-    def __init__(self, result: Result, cells: Iterable[int], caveats: Sequence[str] = ()) -> None:
-        self._dims = result.dims
-        self._notes = [*caveats, *(f"Warning: {warning}" for warning in result.warnings)]
-        self._rows: list[list[str]] = []
-        self.estimated: set[Any] = set()
-        all_exact = result.exact.all()
-        for cell in cells:
-            place, key, exact = result._place(cell), result._key(cell), result.exact.flat[cell]
-            self[key] = float(result.effect.flat[cell])
-            self.estimated |= set() if exact else {key}
-            kind = [] if all_exact else ["exact" if exact else "estimate"]
-            self._rows.append([*map(str, place), number(self[key]), *kind])
-
-    def _blocks(self) -> Sequence[Block]:
-        table = Table([*self._dims, "effect", "kind"][: len(self._rows[0])], self._rows) if self._rows else "No cells."
-        return [table, *self._notes]
-
-
-def optional(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise PatchkitError(f"This needs {name}, which is optional. Install it with: pip install {name}") from error

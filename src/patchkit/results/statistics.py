@@ -59,8 +59,8 @@ class Estimate:
 class Pairing:
     """Two results' examples: paired where they have the same prompts, in any order, and otherwise independent."""
 
-    def __init__(self, first: Sequence[str], second: Sequence[str]) -> None:
-        self.paired = sorted(first) == sorted(second)
+    def __init__(self, first: Sequence[str], second: Sequence[str], *, pooled: bool = False) -> None:
+        self.paired = not pooled and sorted(first) == sorted(second)
         self._orders = [sorted(range(len(prompts)), key=prompts.__getitem__) for prompts in (first, second)]
 
     def join(self, first: Estimate, second: Estimate) -> tuple[Estimate, Estimate]:

@@ -1,0 +1,118 @@
+"""Results with two or three axes, as heat maps on one scale."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool
+from matplotlib.collections import LineCollection
+from matplotlib.colors import Normalize
+
+from patchkit.errors import PatchkitError
+from patchkit.results.figures import MOST_TICKS, is_numeric, label_axis, plain, ticks
+from patchkit.results.findings import LEAST_SHARE_OF_PEAK
+from patchkit.results.record import Record
+
+_MOST_COLUMNS = 256
+_CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1], [-1, -1]]) / 2
+
+
+class Panel(NamedTuple):
+    """Two axes of a result; `pick` picks them out of three."""
+
+    result: Record
+    title: str
+    dims: tuple[str, ...]
+    pick: tuple[Any, ...] = ()
+
+
+def panels_of(result: Record, title: str) -> list[Panel]:
+    if len(result.dims) == 2:
+        return [Panel(result, title, result.dims)]
+    if len(result.dims) > 3:
+        raise PatchkitError(f"A plot shows at most three axes, not {result.dims}. Choose a label of one with sel.")
+    rows, split, columns = result.dims
+    return [
+        Panel(result, f"{title}{', ' * bool(title)}{split} {tick}", (rows, columns), (slice(None), index))
+        for index, tick in enumerate(ticks(result, split))
+    ]
+
+
+def panel_size(panel: Panel, *, alone: bool) -> tuple[float, float]:
+    """Inches, with room for labels that are words."""
+    width, height = (6.0, 4.6) if alone else (3.7, 3.5)
+    rows, columns = (None if is_numeric(panel.result, dim) else ticks(panel.result, dim) for dim in panel.dims)
+    if columns:
+        width = max(width, 1.5 + 0.2 * min(len(columns), MOST_TICKS))
+        height += 0.055 * max(map(len, columns))
+    if rows:
+        width += 0.07 * max(map(len, rows))
+        height = max(height, 1.2 + 0.17 * min(len(rows), MOST_TICKS))
+    return width, height
+
+
+def key(results: Sequence[Record]) -> list[str]:
+    """What a title must say of the marks."""
+    tested = any(result._effects.count > 1 for result in results)
+    mixed = any(result.exact.any() and not result.exact.all() for result in results)
+    dots = "dots: clearly not zero" + " and over a tenth of the peak" * _is_crowded(results[0])
+    return [dots] * tested + ["boxes: exact"] * mixed
+
+
+def draw_heat_maps(grid: Sequence[Any], panels: Sequence[Panel], quantity: str, bar: str, vmax: float | None) -> None:
+    peak = max(float(np.abs(panel.result.effect[panel.pick]).max()) for panel in panels)
+    scale = Normalize(-vmax, vmax) if vmax else _shared_scale(grid[0].figure, quantity, peak)
+    for axes, (result, title, dims, pick) in zip(grid, panels, strict=True):
+        effect, exact = result.effect[pick], result.exact[pick]
+        extent = (-0.5, effect.shape[1] - 0.5, effect.shape[0] - 0.5, -0.5)
+        style = {"cmap": "RdBu_r", "aspect": "auto", "interpolation": "nearest", "label": "" if vmax else quantity}
+        image = axes.imshow(_visible_peaks(effect), norm=scale, extent=extent, **style)
+        rows, columns = np.nonzero(_clear(result, pick))
+        dot = 9 if max(effect.shape) <= 24 else 4
+        axes.scatter(columns, rows, s=dot, c="black", edgecolors="white", linewidths=0.4)
+        if not result.exact.all():
+            # A box is no narrower than a shown column.
+            box = _CORNERS * [max(effect.shape[1] / _MOST_COLUMNS * 3, 1), 1]
+            axes.add_collection(LineCollection(np.argwhere(exact)[:, None, ::-1] + box, colors="0.2", linewidths=0.6))
+        axes.set(xlim=extent[:2], ylim=extent[2:])
+        label_axis(axes.yaxis, result, dims[0])
+        label_axis(axes.xaxis, result, dims[1])
+        axes.set_title(plain(title, 36), fontsize="medium")
+    estimated = "" if all(panel.result.exact.all() for panel in panels) else " (estimate)"
+    thin = {"aspect": 25, "pad": 0.02, "shrink": 1 if len(panels) <= 4 or bar == "bottom" else 0.5}
+    beyond = "both" if vmax and peak > vmax else "neither"
+    colorbar = grid[0].figure.colorbar(
+        image, ax=list(grid), label=plain(quantity + estimated, 40), location=bar, extend=beyond, **thin
+    )
+    colorbar.ax.locator_params(nbins=4 if bar == "bottom" else 6)
+
+
+def _shared_scale(figure: Any, quantity: str, peak: float) -> Normalize:
+    """The scale of the figure's earlier maps of this quantity, widened to hold the new ones."""
+    earlier = [image for axes in figure.axes for image in axes.images if image.get_label() == quantity]
+    limit = max([peak, *(float(np.abs(image.get_array()).max()) for image in earlier)]) or 1.0
+    for image in earlier:
+        image.set_clim(-limit, limit)
+    return Normalize(-limit, limit)
+
+
+def _is_crowded(result: Record) -> bool:
+    return max(result.effect.shape) > MOST_TICKS
+
+
+def _clear(result: Record, pick: tuple[Any, ...]) -> Bool[np.ndarray, "row column"]:
+    effects = result._effects
+    cells = effects.cells.reshape(result.effect.shape)[pick]
+    least = LEAST_SHARE_OF_PEAK * np.abs(effects.values).max() if _is_crowded(result) else 0
+    clear = np.abs(effects.values[cells]) >= least
+    clear[clear] = effects.in_chunks(lambda chunk: effects.clearly_not_zero(chunk, 0.95), cells[clear])
+    return clear
+
+
+def _visible_peaks(effect: np.ndarray) -> np.ndarray:
+    """With more columns than pixels, each shown column is the strongest of those it stands for."""
+    if effect.shape[1] <= _MOST_COLUMNS:
+        return effect
+    edges = np.linspace(0, effect.shape[1], _MOST_COLUMNS + 1).round().astype(int)
+    pieces = np.split(effect, edges[1:-1], axis=1)
+    return np.hstack([np.take_along_axis(piece, np.abs(piece).argmax(1)[:, None], 1) for piece in pieces])

@@ -1,0 +1,136 @@
+"""What a result holds. The modules that select, draw and save one know it as a `Record`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from patchkit.errors import PatchkitError, excerpt
+from patchkit.results import cautions
+from patchkit.results.display import Displayed
+from patchkit.results.effects import Difference, Effects
+from patchkit.results.statistics import Pairing
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Record(Displayed):
+    numerator: Float[np.ndarray, "example *grid"]
+    denominator: Float[np.ndarray, "example *grid"] | None = None
+    coords: dict[str, list[Any]]
+    info: dict[str, Any]
+    prompts: list[str]
+    baselines: dict[str, Float[np.ndarray, " example"]] = field(default_factory=dict)
+    meta: dict[str, list[Any]] = field(default_factory=dict)
+    ticks: dict[str, list[str]] = field(default_factory=dict)
+    exact: Bool[np.ndarray, "*grid"]
+    estimate: Float[np.ndarray, "*grid"] | None = None
+    sides: tuple[Any, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self._effects.divides_by_zero:
+            where = f" where {described(self.info['group'])}" if self.info.get("group") else ""
+            remedy = "Leave that group out with sel, or use" if where else "Use a stronger corruption, or"
+            raise PatchkitError(
+                f"The mean denominator of {self.info['metric']} is zero under {self.info['corruption']}{where}: on "
+                f"average the corruption does not move what the metric divides by. {remedy} a "
+                "metric that does not divide, such as LogitDifference(normalize=None)."
+            )
+
+    @cached_property
+    def _effects(self) -> Effects:
+        if self.sides:
+            first, second = self.sides
+            return Difference(first._effects, second._effects, pairing(first, second))
+        return Effects(self.numerator, self.denominator, len(self.prompts) if self.info.get("pooled") else None)
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The names of the grid's axes."""
+        return tuple(self.coords)
+
+    @cached_property
+    def per_example(self) -> Float[np.ndarray, "example *grid"]:
+        """The kept examples' values, in the task's order. For a `Ratio`, over the mean denominator."""
+        self._need_examples("per_example")
+        return self.numerator if self.denominator is None else self.numerator / self.denominator.mean(0)
+
+    @cached_property
+    def effect(self) -> Float[np.ndarray, "*grid"]:
+        """The mean over examples."""
+        return self._effects.values.reshape(self.numerator.shape[1:])
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a reader must know before trusting the numbers. Every display shows these."""
+        if self.sides:
+            named = dict(zip(self.info["contrast"]["names"], self.sides, strict=True))
+            return [
+                *cautions.of_either_side({name: side.warnings for name, side in named.items()}),
+                *cautions.other_scales([side.info for side in self.sides]),
+            ]
+        return [
+            *cautions.unclear_denominator(self._effects, self.info),
+            *cautions.unlikely_answers(self.baselines),
+            *cautions.weak_corruption(self.baselines, self.info),
+            *cautions.coarse_rounding(self.info),
+            *cautions.shifted_words(self.info, len(self.prompts)),
+            *cautions.estimated_cells(self.exact),
+        ]
+
+    @property
+    def _sweeps(self) -> tuple["Record", ...]:
+        """The results that came from a model: this one, or a contrast's two."""
+        return self.sides or (self,)
+
+    def _need_examples(self, what: str) -> None:
+        if self.sides:
+            raise PatchkitError(f"{what} needs each example's values, which a contrast lacks. Use one of its sides.")
+        if self.info.get("pooled"):
+            raise PatchkitError(
+                f"{what} needs each example's values, but this result pooled its {len(self.prompts):,} examples into "
+                f"{self.info['pooled']} batches to save memory. Sweep fewer cells, or each group as a task of its own."
+            )
+
+    def _place(self, cell: int) -> tuple[Any, ...]:
+        indices = np.unravel_index(cell, self.effect.shape)
+        return tuple(labels[index] for labels, index in zip(self.coords.values(), indices, strict=True))
+
+    def _key(self, cell: int) -> Any:
+        place = self._place(cell)
+        return place if len(place) > 1 else place[0]
+
+    def _name(self, cell: int) -> str:
+        place = self._place(cell)
+        if self.dims in (("layer", "head"), ("layer", "neuron")):
+            return f"{place[0]}.{place[1]}"
+        if self.dims == ("edge",):
+            return str(place[0])
+        name = ", ".join(f"{dim} {label}" for dim, label in zip(self.dims, place, strict=True))
+        return name if len(place) == 1 else f"({name})"
+
+
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+
+def pairing(first: Record, second: Record) -> Pairing:
+    return Pairing(first.prompts, second.prompts, pooled=bool(first.info.get("pooled") or second.info.get("pooled")))
+
+
+def described(labels: Mapping[str, Any]) -> str:
+    """Such as "number = plural, layer = 9"."""
+    texts = {name: str(value) for name, value in labels.items()}
+    return ", ".join(f"{name} = {text if len(text) <= 40 else text[:39] + '…'}" for name, text in texts.items())
+
+
+def check_one_grid(named: Iterable[tuple[str, Record]]) -> None:
+    (name, first), *others = named
+    for other_name, other in others:
+        if list(other.coords.items()) != list(first.coords.items()):
+            raise PatchkitError(
+                f"{name} and {other_name} cover different cells, so they cannot be set side by side: "
+                f"{excerpt(str(first.coords))} against {excerpt(str(other.coords))}. Sweep the same layers, "
+                "positions and units in both, or choose those that they share with sel."
+            )
