@@ -86,6 +86,13 @@ def test_the_largest_of_many_are_bars_with_intervals(coords):
         found.plot(axes)
 
 
+def test_the_features_of_one_layer_are_bars():
+    found = result(values(4, 1, 300), coords={"layer": [8], "feature": list(range(300))})
+    (axes,) = found.plot().axes
+    assert [bar.get_width() for bar in axes.patches] == pytest.approx(list(found.top(20).values()))
+    assert "layer = 8" in " ".join(axes.get_title().split())
+
+
 def test_a_title_is_true_of_every_line():
     first = result(values(4, 3))
     second = replace(first, info={**first.info, "labels": {"corruption": "GaussianNoise", "metric": "P"}})

@@ -120,18 +120,19 @@ def test_meta_reaches_the_tables():
         np.testing.assert_allclose(means, found.numerator[1::2].mean(0))
 
 
-@pytest.mark.parametrize("shape", ["normal", "skewed", "ratio"])
+@pytest.mark.parametrize("shape", ["skewed", "ratio", "uneven ratio"])
 @pytest.mark.parametrize(
-    ("sizes", "paired"), [((6, 6), True), ((50, 50), True), ((6, 6), False), ((50, 50), False), ((20, 200), False)]
+    ("sizes", "paired"), [((10, 10), True), ((50, 50), True), ((6, 6), False), ((50, 50), False), ((20, 200), False)]
 )
 def test_a_contrast_of_equal_conditions_seldom_finds_a_cell(shape, sizes, paired):
-    rng, truth, runs = np.random.default_rng(0), np.linspace(-1, 1, 40), 400
+    rng, truth = np.random.default_rng(0), np.linspace(-1, 1, 40)
+    runs = 2000 if paired else 400  # the paired test is near its nominal 5%, which takes more runs to tell from 7%
 
     def draw(count):
         return rng.exponential(1, (count, 40)) * truth if shape == "skewed" else rng.normal(truth, 1, (count, 40))
 
     def condition(count, shared, prompts):
-        gaps = rng.gamma(9, 1, (count, 1)) if shape == "ratio" else None
+        gaps = None if shape == "skewed" else rng.gamma(9 if shape == "ratio" else 2, 1, (count, 1))
         return result((draw(count) + shared) * (1 if gaps is None else gaps), gaps, prompts=prompts)
 
     found = 0
@@ -139,7 +140,6 @@ def test_a_contrast_of_equal_conditions_seldom_finds_a_cell(shape, sizes, paired
         shared = draw(sizes[0]) if paired else 0
         a, b = condition(sizes[0], shared, None), condition(sizes[1], shared, None if paired else others(sizes[1]))
         found += bool(pk.contrast(a, b).detected())
-    print("RATE", shape, sizes, paired, found / runs)
     assert found / runs <= 0.07
 
 

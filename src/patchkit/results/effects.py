@@ -96,6 +96,15 @@ class Effects:
         above, below = self.parts(cells)
         return above / below
 
+    def jackknifed(self, cells: Cells) -> Estimate:
+        """The estimate, with the error that leaving out one example at a time gives.
+
+        An example with a large denominator draws the ratio towards itself, and so hides its own deviation.
+        """
+        estimate, below = self.estimate(cells), self.denominators(cells)
+        share_of_others = np.maximum(1 - below / below.sum(0), 1 / self.count)
+        return replace(estimate, deviations=estimate.deviations * (1 - 1 / self.count) / share_of_others)
+
     def clearly_not_zero(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
         """A t test that allows for the number of cells in the grid."""
         # A ratio is zero exactly where its numerator is.
@@ -120,7 +129,7 @@ class Difference(Effects):
         return max(self._sides, key=lambda side: side.count).chunks(cells)
 
     def estimate(self, cells: Cells) -> Estimate:
-        first, second = (side.estimate(cells) for side in self._sides)
+        first, second = (side.jackknifed(cells) for side in self._sides)
         ours, theirs = self._pairing.join(first, second)
         difference = ours - theirs
         if self._pairing.paired or self.count < 2:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 
@@ -67,9 +66,7 @@ def draw_heat_maps(grid: Sequence[Any], panels: Sequence[Panel], quantity: str, 
         extent = (-0.5, effect.shape[1] - 0.5, effect.shape[0] - 0.5, -0.5)
         style = {"cmap": "RdBu_r", "aspect": "auto", "interpolation": "nearest", "label": "" if vmax else quantity}
         image = axes.imshow(_visible_peaks(effect), norm=scale, extent=extent, **style)
-        rows, columns = np.nonzero(_clear(result, pick))
-        dot = 9 if max(effect.shape) <= 24 else 4
-        axes.scatter(columns, rows, s=dot, c="black", edgecolors="white", linewidths=0.4)
+        _draw_dots(axes, result, pick)
         if not result.exact.all():
             # A box is no narrower than a shown column.
             box = _CORNERS * [max(effect.shape[1] / _MOST_COLUMNS * 3, 1), 1]
@@ -100,13 +97,22 @@ def _is_crowded(result: Record) -> bool:
     return max(result.effect.shape) > MOST_TICKS
 
 
-def _clear(result: Record, pick: tuple[Any, ...]) -> Bool[np.ndarray, "row column"]:
+def _draw_dots(axes: Any, result: Record, pick: tuple[Any, ...]) -> None:
+    """On the cells that are clearly not zero. With many examples most are, so the dots of small effects are faint."""
     effects = result._effects
     cells = effects.cells.reshape(result.effect.shape)[pick]
-    least = LEAST_SHARE_OF_PEAK * np.abs(effects.values).max() if _is_crowded(result) else 0
-    clear = np.abs(effects.values[cells]) >= least
+    large = np.abs(effects.values[cells]) >= LEAST_SHARE_OF_PEAK * np.abs(effects.values).max()
+    clear = large | (not _is_crowded(result))
     clear[clear] = effects.in_chunks(lambda chunk: effects.clearly_not_zero(chunk, 0.95), cells[clear])
-    return clear
+    rows, columns = np.nonzero(clear)
+    bold, size = large[clear], 16 if max(cells.shape) <= 24 else 7
+    colours = {
+        "c": np.where(bold, "white", "0.55").tolist(),
+        "edgecolors": "black",
+        "linewidths": (0.7 * bold).tolist(),
+    }
+    if len(rows):
+        axes.scatter(columns, rows, s=np.where(bold, size, size / 4), **colours)
 
 
 def _visible_peaks(effect: np.ndarray) -> np.ndarray:

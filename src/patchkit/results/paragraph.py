@@ -19,6 +19,10 @@ _CORRUPTIONS = {
     "MeanAblation": "We ablated activations by replacing them with their mean over reference prompts",
     "ResampleAblation": "We ablated activations by replacing them with those of another prompt",
 }
+_UNITS = {
+    "direction": "A cell changed only the component along one direction.",
+    "feature": "A cell changed one feature, and added the resulting change in the decoder's output to the activation.",
+}
 _MEANINGS = {
     "logit difference": "the log-probability of the answer minus that of the foil",
     "probability": "that of the answer",
@@ -120,6 +124,8 @@ def _patch(result: Record) -> Iterator[str]:
         else:
             how = f"We patched {what} from the clean run into the corrupted run (denoising)"
         yield f"{how}, one cell at a time over {grid}."
+        axes = {*result.dims, *info.get("selected", ())}
+        yield from (sentence for dim, sentence in _UNITS.items() if dim in axes)
         if info.get("receivers"):
             yield (
                 f"The change reached only {wording.receivers(info)}, while other heads were held fixed and MLPs "
@@ -143,7 +149,7 @@ def _metric(info: Info) -> str:
         "gap": f"divided by {gap} in each example and then averaged",
     }.get(divides_by, "averaged over examples")
     meaning = f" ({_MEANINGS[name]})" if name in _MEANINGS else ""
-    return f"We report the change in {name}{meaning}, {averaging}; a positive effect means help for the answer."
+    return f"We report the change in {name}{meaning}, {averaging}; what helps the answer has a positive effect."
 
 
 def _estimates(info: Info) -> Iterator[str]:
@@ -177,10 +183,10 @@ def _intervals(result: Record) -> Iterator[str]:
         over = f"{pooled} random batches of examples" if pooled else "examples"
         yield f"Intervals are {kind} 95% intervals over {over}, widened for skew."
     elif result.info["contrast"]["paired"]:
-        yield "Intervals are Student's 95% intervals of the paired differences, to first order and widened for skew."
+        yield "Intervals are Student's 95% intervals from the jackknife over pairs, widened for skew."
     else:
         yield (
-            "Intervals are 95% intervals for independent samples, from the larger of Welch's and the pooled standard "
+            "Intervals are 95% intervals for independent samples, from the larger of Welch's and the pooled jackknife "
             "error, widened for skew."
         )
     yield (

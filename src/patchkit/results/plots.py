@@ -11,6 +11,7 @@ from patchkit.results import heat_maps, series, wording
 from patchkit.results.display import Method, listed
 from patchkit.results.figures import make_axes, plain, warn
 from patchkit.results.record import Record, described
+from patchkit.results.selecting import select
 from patchkit.results.series import Series
 
 # What each of a user's axes shows so far, so that a title is true of every line in it.
@@ -18,6 +19,7 @@ _SHOWN: WeakKeyDictionary[Any, list[Record]] = WeakKeyDictionary()
 
 
 def plot_result(result: Record, ax: Any, label: str | None, vmax: float | None, top: int) -> Any:
+    result = _squeezed(result)
     column = {label if len(result.dims) == 1 else None: result}
     return _plot_column(column, None, [f"Warning: {warning}" for warning in result.warnings], ax, vmax, top)
 
@@ -25,7 +27,7 @@ def plot_result(result: Record, ax: Any, label: str | None, vmax: float | None, 
 def plot_groups(
     name: str, groups: Mapping[Any, Record], warnings: Sequence[str], ax: Any, vmax: float | None, top: int
 ) -> Any:
-    column: Series = {f"{value} ({wording.counted(result)})": result for value, result in groups.items()}
+    column: Series = {f"{value} ({wording.counted(result)})": _squeezed(result) for value, result in groups.items()}
     return _plot_column(column, name, warnings, ax, vmax, top)
 
 
@@ -63,6 +65,7 @@ def plot_comparison(
 ) -> Any:
     """A column per metric. Corruptions share a line plot, or a colour scale."""
     _check(vmax, top)
+    results = {method: _squeezed(result) for method, result in results.items()}
     columns: dict[str, dict[str | None, Record]] = {}
     for (corruption, metric), result in results.items():
         columns.setdefault(metric, {})[wording.in_words(corruption)] = result
@@ -92,6 +95,13 @@ def _check(vmax: object, top: int) -> None:
     check_count("top", top)
     if vmax is not None and not (isinstance(vmax, Real) and 0 < float(vmax) < math.inf):
         raise PatchkitError(f"vmax must be a positive number, the largest effect on the scale, not {vmax!r}.")
+
+
+def _squeezed(result: Record) -> Record:
+    """The features or directions of one layer read better as bars or points than as a map of one row."""
+    if result.dims[-1] not in ("feature", "direction"):
+        return result
+    return select(result, {dim: result.coords[dim][0] for dim in result.dims[:-1] if len(result.coords[dim]) == 1})
 
 
 def _distinct(texts: Iterable[str]) -> list[str]:
@@ -126,6 +136,8 @@ def _quantity(shown: Sequence[Record]) -> str:
 
 def _title(shown: Sequence[Record]) -> str:
     what, how = (_distinct(map(words, _infos(shown))) for words in (wording.experiment, wording.corruption))
+    if len(how) > 1 and all(result.sides for result in shown):  # a contrast's names say which is which
+        return listed(what)
     return f"{listed(what)} under {listed(how)}"
 
 

@@ -95,7 +95,7 @@ def positions(info: Info) -> str:
     names = {"last": "the last token", "all": "all tokens", "each": "each token"}
     if len(at) > _MOST_NAMED:
         return f" at {len(at)} positions"
-    return f" at {listed([f'token {p}' if is_integer(p) else names.get(p, str(p)) for p in at])}" if at else ""
+    return f" at {listed([f'token {p}' if is_integer(p) else names.get(str(p), str(p)) for p in at])}" if at else ""
 
 
 def receivers(info: Info, most: int | None = None) -> str:
