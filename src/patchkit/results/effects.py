@@ -128,10 +128,17 @@ class Difference(Effects):
     def chunks(self, cells: Cells | None = None) -> list[Cells]:
         return max(self._sides, key=lambda side: side.count).chunks(cells)
 
+    @cached_property
+    def _effective_count(self) -> int:
+        """A ratio weighs its examples by their denominators, and uneven weights count as fewer examples (Kish)."""
+        weights = [np.abs(side.denominators(side.peak)) for side in self._sides]
+        fewest = min(round(own.sum() ** 2 / np.square(own).sum()) for own in weights)
+        return min(self.count, max(fewest, 2))
+
     def estimate(self, cells: Cells) -> Estimate:
         first, second = (side.jackknifed(cells) for side in self._sides)
         ours, theirs = self._pairing.join(first, second)
-        difference = ours - theirs
+        difference = replace(ours - theirs, count=self._effective_count)
         if self._pairing.paired or self.count < 2:
             return difference
         # A small sample that missed the few examples which carry an effect looks weak and steady, and Welch's error

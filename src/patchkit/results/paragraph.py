@@ -183,7 +183,7 @@ def _intervals(result: Record) -> Iterator[str]:
         over = f"{pooled} random batches of examples" if pooled else "examples"
         yield f"Intervals are {kind} 95% intervals over {over}, widened for skew."
     elif result.info["contrast"]["paired"]:
-        yield "Intervals are Student's 95% intervals from the jackknife over pairs, widened for skew."
+        yield "Intervals are Student's 95% intervals of the paired differences, by the jackknife and widened for skew."
     else:
         yield (
             "Intervals are 95% intervals for independent samples, from the larger of Welch's and the pooled jackknife "
