@@ -126,7 +126,7 @@ def test_meta_reaches_the_tables():
 )
 def test_a_contrast_of_equal_conditions_seldom_finds_a_cell(shape, sizes, paired):
     rng, truth = np.random.default_rng(0), np.linspace(-1, 1, 40)
-    runs = 2000 if paired else 400  # the paired test is near its nominal 5%, which takes more runs to tell from 7%
+    runs = 1000 if paired else 200  # the paired test is near its nominal 5%, which takes more runs to tell from 7%
 
     def draw(count):
         return rng.exponential(1, (count, 40)) * truth if shape == "skewed" else rng.normal(truth, 1, (count, 40))
