@@ -13,13 +13,13 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
 
-from patchkit.circuits.canvas import panel, plain
 from patchkit.circuits.circuit import Circuit
 from patchkit.circuits.graph import split_edge
 from patchkit.circuits.layout import NODE_HEIGHT, NODE_WIDTH, depth, place
 from patchkit.errors import PatchkitError
 from patchkit.patchers import Patch
 from patchkit.results.display import number
+from patchkit.results.figures import make_axes, plain
 
 _MOST_EDGES = 2000
 _MOST_STACKED = 12
@@ -50,7 +50,7 @@ def _plot_edges(circuit: Circuit, scores: Mapping[Any, float], ax: Any) -> Any:
     xs = np.hstack([[x for x, _ in placement.nodes.values()], *placement.routes])
     middle, width = (xs.min() + xs.max()) / 2, max(np.ptp(xs) + NODE_WIDTH + 0.2, 4.2)
     bottom, top = -0.75, placement.nodes["logits"][1] * step + 0.2  # the legend goes below the input
-    figure, axes = panel(ax, (width + 0.1, top - bottom + 0.35))
+    figure, (axes,) = make_axes(ax, 1, 1, (width + 0.1, top - bottom + 0.35))
     axes.set(xlim=(middle - width / 2, middle + width / 2), ylim=(bottom, top), aspect="equal")
     axes.set_axis_off()
     room = axes.bbox.size / figure.dpi
@@ -133,7 +133,7 @@ def _plot_patches(circuit: Circuit, scores: Mapping[Any, float], ax: Any) -> Any
     layers = [patch.layer for patch in circuit.patches] or [0]
     columns = range(min(layers), max(layers) + 1)
     column_width = 0.2 + 0.07 * max([3, *(len(_chip(patch)) for patch in circuit.patches)])
-    figure, axes = panel(ax, (2.6 + column_width * len(columns), max(0.9 + 0.22 * tops[-1], 1.8)))
+    figure, (axes,) = make_axes(ax, 1, 1, (2.6 + column_width * len(columns), max(0.9 + 0.22 * tops[-1], 1.8)))
     peak = max(map(abs, scores.values()), default=0.0)
     colours = ScalarMappable(Normalize(-peak, peak), colormaps["RdBu_r"])
     for top, band in zip(tops, bands.values(), strict=False):

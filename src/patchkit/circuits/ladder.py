@@ -83,11 +83,11 @@ def area(result: Climbed, level: float = 0.95) -> Area:
 
 def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> Any:
     """Draw faithfulness over size with its 95% band, and return the matplotlib figure."""
-    from patchkit.circuits.canvas import add_warnings, panel, plain
+    from patchkit.results.figures import make_axes, plain, warn
 
     labels, sizes = result.info["labels"], _per_circuit(result, "sizes")
     order = np.argsort(sizes)
-    figure, axes = panel(ax, (6.0, 3.8))
+    figure, (axes,) = make_axes(ax, 1, 1, (6.0, 3.8))
     if not axes.lines:
         for height in (0, 1) if _is_share(result) else (0,):
             axes.axhline(height, color="0.75", linewidth=0.8)
@@ -107,7 +107,7 @@ def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> An
     if label is not None:
         line.set_label(" " * label.startswith("_") + plain(label, 32))
         axes.legend(frameon=False, fontsize="small")
-    add_warnings(axes, result.warnings)
+    warn(figure, axes, ax is None, [f"Warning: {warning}" for warning in result.warnings])
     return figure
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from patchkit.naming import describe
 from patchkit.patchers import Patch
 from patchkit.planning.ragged import Index
 from patchkit.results.result import Result
+from patchkit.results.selecting import baseline_means
 from patchkit.results.verification import verified
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.preview import visible
@@ -35,15 +37,15 @@ def assemble(job: Job, selection: Selection, finding: Finding, **record: Any) ->
     for (c, m), labels in _methods(job):
         numerator, denominator = ledger.values[c, m].reshape(2, -1, *axes.shape)
         baselines = dict(zip(BASELINES, ledger.baselines[c], strict=True))
-        accuracies = _accuracies(job, selection, baselines.pop("correct"), baselines["clean_logit_diff"])
-        means = {name: float(v.mean()) if np.isfinite(v).all() else None for name, v in baselines.items()}
+        means = baseline_means(baselines) | _filter_accuracy(job, selection)
         results[labels] = Result(
             numerator=numerator,
             denominator=denominator if ledger.is_ratio[m] else None,
             coords={dim: list(own) for dim, own in axes.coords.items()},
-            info={**_parts(job, *labels), **shared, **accuracies, **means, "versions": dict(versions())},
+            info={**_parts(job, *labels), **shared, **means, "versions": dict(versions())},
             prompts=list(prompts),
             baselines=baselines,
+            meta=_meta(examples),
             ticks=ticks,
             exact=np.full(axes.shape, request.method == "exact"),
         )
@@ -81,6 +83,7 @@ def _parts(job: Job, corruption: str, metric: str) -> dict[str, Any]:
 
 def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dict[str, Any]:
     request, model, dropped = job.request, job.engine.model, selection.dropped
+    by_index = {example.index: example for example in job.encoded.examples}
     return {
         "model": model.name_or_path or type(model).__name__,
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -103,6 +106,7 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dic
         "examples_kept": len(examples),
         "kept": [example.index for example in examples],
         "dropped": {why: sorted(i for i in dropped if dropped[i] == why) for why in sorted(set(dropped.values()))},
+        "dropped_meta": _meta([by_index.get(index) for index in sorted(dropped)]),
         "merged_alternatives": job.encoded.merged_alternatives,
         "shifted": _shifted(job, examples),
     }
@@ -128,15 +132,15 @@ def _computation(job: Job, finding: Finding) -> dict[str, Any]:
     }
 
 
-def _accuracies(job: Job, selection: Selection, correct: np.ndarray, gaps: np.ndarray) -> dict[str, float | None]:
-    """Of the kept examples, except that a filter's own accuracy is of all that it saw."""
-    found = {
-        "accuracy": float(correct.mean()),
-        "accuracy_over_foil": None if np.isnan(gaps).any() else float((gaps > 0).mean()),
-    }
-    if selection.accuracy is not None:
-        found["accuracy_over_foil" if job.request.task.only_correct == "over_foil" else "accuracy"] = selection.accuracy
-    return found
+def _filter_accuracy(job: Job, selection: Selection) -> dict[str, float]:
+    """A filter's own accuracy is of all the examples that it saw, and not just of those that it kept."""
+    name = "accuracy_over_foil" if job.request.task.only_correct == "over_foil" else "accuracy"
+    return {} if selection.accuracy is None else {name: selection.accuracy}
+
+
+def _meta(examples: Sequence[Encoded | None]) -> dict[str, list[Any]]:
+    rows = [(example and example.example.meta) or {} for example in examples]
+    return {column: [row.get(column) for row in rows] for column in dict.fromkeys(chain.from_iterable(rows))}
 
 
 def _token_ticks(job: Job, examples: Sequence[Encoded]) -> dict[str, list[str]]:

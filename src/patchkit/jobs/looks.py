@@ -20,7 +20,7 @@ from patchkit.patchers import Grid, Patch, Shape, SingleLayer
 from patchkit.planning.ragged import Ids, Ragged
 from patchkit.planning.taps import UNIT_AXIS, Tap
 from patchkit.results.predictions import Prediction, Predictions
-from patchkit.results.result import optional
+from patchkit.results.tables import optional
 from patchkit.runtime import positions
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs

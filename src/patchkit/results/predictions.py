@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from patchkit.results.display import Block, Displayed, Table, number
-from patchkit.results.result import optional
+from patchkit.results.tables import optional
 
 _MOST_SHOWN = 10
 

@@ -1,12 +1,15 @@
 """The result of a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from patchkit.circuits import ladder
+from patchkit.circuits.circuit import Circuit
+from patchkit.circuits.selection import Ladder, circuit_of, ladder_of
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.files import FilePath, read_file, write_file
 from patchkit.patchers import window
@@ -86,6 +89,34 @@ class Result(Record):
         """The methods paragraph of a paper. Any warnings follow it in brackets."""
         return methods_paragraph(self)
 
+    def circuit(self, size: int) -> Circuit:
+        """The `size` cells with the largest effects. Edges on no path from the input to the logits are dropped."""
+        return circuit_of(self._of_one_sweep(), size)
+
+    def circuits(self, sizes: Iterable[float] | None = None, signed: bool = False) -> Ladder:
+        """A dict of ever larger circuits, for `faithfulness`.
+
+        Args:
+            sizes: Numbers of cells, or as floats their share. By default MIB's ten, from 0.1% to 100%.
+            signed: Take the most helpful cells, as CPR does, and not the largest by size, as CMD does.
+        """
+        return ladder_of(self._of_one_sweep(), sizes, signed)
+
+    def _of_one_sweep(self) -> "Result":
+        if self.sides:
+            raise PatchkitError(
+                "A contrast says where two results differ, not what either needs. Choose from one of them."
+            )
+        return self
+
+    def cmd(self, level: float = 0.95) -> ladder.Area:
+        """For the faithfulness of `circuits()`: the area between its curve and 1. Lower is better."""
+        return ladder.cmd(self, level)
+
+    def cpr(self, level: float = 0.95) -> ladder.Area:
+        """For the faithfulness of `circuits(signed=True)`: the area under its curve. Higher is better."""
+        return ladder.cpr(self, level)
+
     def summed(self, width: int) -> "Result":
         """Add up the single layers that `SlidingWindow(width)` patches together, to set beside that window."""
         check_count("width", width)
@@ -128,6 +159,8 @@ class Result(Record):
         """
         from patchkit.results.plots import plot_result
 
+        if "ladder" in self.info and not self.sides:
+            return ladder.plot_ladder(self, ax, label)
         return plot_result(self, ax, label, vmax, top)
 
     def to_pandas(self, *, per_example: bool = False) -> Any:
