@@ -4,14 +4,20 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import numpy as np
 import torch.distributed as dist
 from common import GN, GPT2, HEADS, LD, STR, header, peak_gib, race, row, sums, sweep, timed, warm
+from torch.profiler import ProfilerActivity, profile
 
 import patchkit as pk
+from patchkit.jobs.ledger import Decision
+
+PYTHIA, SMOL = "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M"
 
 
 def time_and_memory(count):
@@ -68,20 +74,53 @@ def processes():
 
 
 def precision():
-    header("sweep", "dtype", "peak effect", "largest error of a cell", "of an example", "top ten kept")
-    smol, sums_kept = "HuggingFaceTB/SmolLM2-360M", pk.tasks.arithmetic("+", 8, only_correct=False)
+    """Errors are of the worst cell, as a share of the peak, beside the same weights loaded as float32."""
+    pairs = {"France": "French", "Italy": "Italian", "Japan": "Japanese", "Poland": "Polish"}
+    rows = [{"country": country, "language": language} for country, language in pairs.items()]
+    languages = pk.Task.from_template("People in {country} mostly speak", "{language}", rows, key="country")
     sweeps = {
         "GPT-2, IOI heads": (GPT2, pk.tasks.ioi(8), HEADS),
-        "Pythia-160M, IOI heads": ("EleutherAI/pythia-160m", pk.tasks.ioi(8), HEADS),
-        "SmolLM2-360M, sums, MLPs": (smol, sums_kept, pk.SingleLayer()),
+        "Pythia-160M, languages, attention": (PYTHIA, languages, pk.SingleLayer("attn_out")),
+        "Pythia-160M, IOI heads": (PYTHIA, pk.tasks.ioi(8), HEADS),
+        "SmolLM2-360M, sums, MLPs": (SMOL, small_sums(8), pk.SingleLayer()),
     }
+    header("sweep", "dtype", "peak", 'error under `"model"`', '`"auto"` chose', "its error", "from rounded weights")
     for title, (name, task, patcher) in sweeps.items():
-        full = sweep(pk.load(name), task, STR, LD, patcher)
+        unrounded = sweep(pk.load(name), task, STR, LD, patcher).effect
         # On a CPU, torch multiplies GPT-2's transposed weights a hundred times slower in float16.
         for dtype in ["float16"] * (name != GPT2) + ["bfloat16"]:
-            half = sweep(pk.load(name, dtype=dtype), task, STR, LD, patcher)
-            errors = [float(np.abs(getattr(half, v) - getattr(full, v)).max()) for v in ("effect", "per_example")]
-            row(title, dtype, float(np.abs(full.effect).max()), *errors, len(set(half.top()) & set(full.top())))
+            model = pk.load(name, dtype=dtype)
+            own, auto = (sweep(model, task, STR, LD, patcher, precision=choice) for choice in ("model", "auto"))
+            full = sweep(model.float(), task, STR, LD, patcher).effect
+            peak = float(np.abs(full).max())
+            errors = [f"{np.abs(effect - full).max() / peak:.1%}" for effect in (own.effect, auto.effect, unrounded)]
+            row(title, dtype, peak, errors[0], auto.info["precision"], *errors[1:])
+    widening()
+
+
+def small_sums(count):
+    return pk.tasks.arithmetic("+", count, only_correct=False)
+
+
+def tensor_peak(call):
+    """The most bytes that a call's own tensors hold at once. Resident memory adds the allocator's whims."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        call()
+    events = sorted(recorded.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return int(np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max())
+
+
+def widening():
+    model = pk.load(SMOL, dtype="bfloat16")
+    calls = {name: partial(sweep, model, small_sums(32), STR, LD, precision=name) for name in ("model", "float32")}
+    # "model" too measures its error in float32, which would count on both sides.
+    with mock.patch("patchkit.jobs.stage.decide", return_value=Decision()):
+        own, wide = map(tensor_peak, calls.values())
+        seconds, _ = race(calls)
+    header("SmolLM2-360M, 32 sums", "bfloat16", "widened", "cost")
+    row("seconds", *seconds.values(), f"{seconds['float32'] / seconds['model']:.1f}×")
+    share = (wide - own) / model.get_memory_footprint()
+    row("peak MiB beside the weights", own // 2**20, wide // 2**20, f"{share:+.0%} of the weights")
 
 
 if __name__ == "__main__":

@@ -145,9 +145,10 @@ class Run:
             span = value.basis.matrix.to(current)
             return current + (theirs - current) @ torch.linalg.pinv(span) @ span
         if patch.keys is not None:
-            named = torch.zeros(len(self.text.ids + self.tail), dtype=torch.bool, device=current.device)
+            heads = self.model.config.num_attention_heads if patch.unit is None else 1
+            named = torch.zeros(len(current) // heads, dtype=torch.bool, device=current.device)
             named[[key for key, _ in counted(self.text, self.tail, self.text.find(patch.keys))]] = True
-            return theirs.where(named.repeat(len(current) // len(named)), current)
+            return theirs.where(named.repeat(heads), current)
         return theirs
 
 

@@ -1,7 +1,11 @@
 """Killing, interrupting and resuming a sweep."""
 
 import multiprocessing
+import random
+import shutil
 import time
+from functools import partial
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -9,9 +13,11 @@ import pytest
 import tiny
 import torch
 from counting import Tokens
+from safetensors.numpy import load_file
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, full_disk, paths, sweep
 
 import patchkit as pk
+from patchkit.jobs.checkpoint import Checkpoint
 
 HEADS = pk.SingleLayer("head", "all")
 WORDS = tiny.WORDS.split()[2:18]
@@ -195,3 +201,183 @@ def test_a_folder_of_other_files_is_not_used(model, tmp_path):
     for path, message in (tmp_path, "holds files but no checkpoint"), (tmp_path / "notes.txt", "is a file"):
         with pytest.raises(pk.PatchkitError, match=message):
             sweep(model, TASK, GN, LD, checkpoint=path)
+
+
+def lose_half(folder):
+    for piece in sorted(folder.glob("patching-*"))[::2]:
+        piece.unlink()
+
+
+def from_position_5(alpha, output, _):
+    output[:, 5:] += alpha * torch.linspace(-1, 1, 32, device=output.device)
+
+
+def at_one_word(alpha, output, ids):
+    output[ids == tiny.tokenizer().encode(" Italy")[0]] *= 1 + alpha  # which is in one counterfactual alone
+
+
+def in_one_answer(alpha, output, ids):
+    output[ids == tiny.tokenizer().encode(" New")[0]] *= 1 + alpha
+
+
+def in_one_foil(alpha, output, ids):
+    output[ids == tiny.tokenizer().encode("3")[0]] *= 1 + alpha
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("steer", [from_position_5, at_one_word, in_one_answer, in_one_foil])
+def test_a_hook_whose_strength_changed_is_noticed(tmp_path, steer, dtype):
+    model, now = tiny.build("llama", dtype=dtype), {"alpha": 0}
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: now.update(ids=args[0]))
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: steer(now["alpha"], output, now["ids"]))
+    arguments = model, TASK, STR, LD, pk.SingleLayer("resid_pre", layers=[0])
+    first = sweep(*arguments, checkpoint=tmp_path, may_fall_back=True)
+    assert (sweep(*arguments, checkpoint=tmp_path, may_fall_back=True).effect == first.effect).all()
+    now["alpha"] = 2
+    with pytest.raises(pk.PatchkitError, match="differs in the model's output"):
+        sweep(*arguments, checkpoint=tmp_path, may_fall_back=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "before", "after"),
+    [
+        ("mistral", "sliding_window", 64, 4),
+        ("mixtral", "num_experts_per_tok", 2, 1),
+        ("gemma2", "final_logit_softcapping", 30.0, 31.0),
+    ],
+)
+def test_a_changed_config_is_named(tmp_path, family, name, before, after):
+    sweep(tiny.build(family, **{name: before}), TASK, STR, LD, checkpoint=tmp_path)
+    with pytest.raises(pk.PatchkitError, match=rf"{name} \(there: {before}; here: {after}\)"):
+        sweep(tiny.build(family, **{name: after}), TASK, STR, LD, checkpoint=tmp_path)
+
+
+def test_autocast_makes_another_sweep(model, tmp_path):
+    sweep(model, TASK, STR, LD, checkpoint=tmp_path)
+    with torch.autocast(tiny.DEVICE, torch.bfloat16), pytest.raises(pk.PatchkitError, match="arithmetic"):
+        sweep(model, TASK, STR, LD, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("other", [{"patcher": pk.SingleLayer("attn_out")}, {"seed": 1}, {"direction": "noise"}])
+def test_of_two_jobs_that_find_a_folder_empty_one_is_refused(model, tmp_path, monkeypatch, other):
+    begin, call = Checkpoint.begin, partial(sweep, model, TASK, GN, LD)
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        call(checkpoint=tmp_path, **other)
+        begin(*arguments)
+
+    monkeypatch.setattr(Checkpoint, "begin", overtaken)
+    with pytest.raises(pk.PatchkitError, match="is from another sweep"):
+        call(checkpoint=tmp_path)
+    np.testing.assert_allclose(call(checkpoint=tmp_path, **other).numerator, call(**other).numerator, atol=1e-5)
+
+
+@pytest.mark.parametrize("copied", ["patching-*", "precision-*", "of version 1"])
+def test_a_file_from_another_folder_is_named(tmp_path, copied):
+    model = tiny.build("llama", dtype=torch.float16)
+    for seed in range(2):
+        sweep(model, TASK, GN, LD, HEADS, seed=seed, checkpoint=tmp_path / str(seed))
+    file = next((RELEASED / "half").glob("patching-*") if copied == "of version 1" else (tmp_path / "1").glob(copied))
+    shutil.copy(file, tmp_path / "0")
+    with pytest.raises(pk.PatchkitError, match=f"{file.name}' is from another sweep"):
+        sweep(model, TASK, GN, LD, HEADS, checkpoint=tmp_path / "0")
+
+
+@pytest.mark.parametrize("name", ["patching-*", "manifest*"])
+def test_zeroed_bytes_are_noticed(model, tmp_path, name):
+    sweep(model, TASK, GN, LD, HEADS, checkpoint=tmp_path)
+    content = bytearray((file := next(tmp_path.glob(name))).read_bytes())
+    data = 8 + int.from_bytes(content[:8], "little")
+    content[data + 48 : data + 96] = bytes(48)
+    file.write_bytes(content)
+    with pytest.raises(pk.PatchkitError, match=f"{file.name}.*damaged"):
+        sweep(model, TASK, GN, LD, HEADS, checkpoint=tmp_path)
+
+
+GLOBAL_DRAWS = {
+    "numpy": lambda: np.random.standard_normal(32).tolist(),
+    "python": lambda: [random.gauss() for _ in range(32)],
+    "a shuffle": lambda: random.sample(np.linspace(-1, 1, 32).tolist(), 32),
+    "all three": lambda: (torch.randn(32).numpy() * np.random.rand() + random.random()).tolist(),
+}
+
+
+@pytest.mark.parametrize("name", GLOBAL_DRAWS)
+def test_global_generators_are_seeded_and_left_as_found(model, tmp_path, name):
+    def careless(prompt, rng):
+        return prompt.embeddings + prompt.embeddings.new_tensor(GLOBAL_DRAWS[name]())
+
+    def states():
+        return random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()
+
+    call, before = partial(sweep, model, TASK, careless, tiny.gap, draws=2), states()
+    first = call(checkpoint=tmp_path)
+    assert states() == before
+    GLOBAL_DRAWS[name]()
+    lose_half(tmp_path)
+    np.testing.assert_allclose(call(checkpoint=tmp_path).per_example, first.per_example, atol=1e-5)
+    for other in {"seed": 1}, {"draws": 1}:
+        assert np.abs(call(**other).per_example - first.per_example).max() > 0.01
+
+
+def jitter(p, rng):
+    return p.embeddings + torch.randn(p.embeddings.shape, generator=rng) * p.mask("key")[:, None]
+
+
+def without_rng(prompt, rng):
+    return prompt.embeddings + torch.randn_like(prompt.embeddings)
+
+
+@pytest.mark.parametrize("corruption", [pk.GaussianNoise(std=1), jitter, without_rng])
+def test_copies_of_an_example_draw_their_own_noise(tmp_path, corruption):
+    call = partial(sweep, tiny.build("llama").cpu(), corruption=corruption, metric=tiny.gap, draws=1)
+    copies = call(pk.Task(EXAMPLES[:1] * 20), checkpoint=tmp_path)
+    values = copies.per_example[:, 0]
+    assert len(np.unique(values.round(4))) == 20
+    assert values[0] == pytest.approx(call(pk.Task(EXAMPLES[:1])).effect[0], abs=1e-4), "the first is as if alone"
+    many = call(pk.Task(EXAMPLES[:1]), draws=400)
+    assert abs(values.mean() - many.effect[0]) < 3 * values.std() / 20**0.5
+    lose_half(tmp_path)
+    resumed = call(pk.Task(EXAMPLES[:1] * 20), checkpoint=tmp_path)
+    np.testing.assert_allclose(resumed.per_example, copies.per_example, atol=1e-4)
+
+
+# Written by patchkit 0.1.0 with these calls. Then every other piece was deleted.
+RELEASED = Path(__file__).parent / "data" / "checkpoints-1"
+RELEASED_CALLS = {
+    "attribution": (torch.float32, GN, {"method": "attribution", "verify": 3}),
+    "half": (torch.float16, jitter, {}),
+}
+
+
+def released_call(name):
+    dtype, corruption, options = RELEASED_CALLS[name]
+    return partial(sweep, tiny.build("llama", dtype=dtype).cpu(), TASK, corruption, LD, HEADS, **options)
+
+
+@pytest.mark.parametrize("name", RELEASED_CALLS)
+def test_a_checkpoint_of_version_1_resumes(tmp_path, name):
+    call, folder = released_call(name), shutil.copytree(RELEASED / name, tmp_path / name)
+    before, resumed, fresh = contents(folder), call(checkpoint=folder), call(precision="model")
+    assert contents(folder).items() > before.items()
+    assert resumed.info["precision"] == fresh.info["precision"]
+    np.testing.assert_allclose(resumed.numerator, fresh.numerator, atol=0.01 if name == "half" else 1e-5)
+    saved = load_file(next((RELEASED / name).glob("attribution-*" if name == "attribution" else "patching-*")))
+    kept = resumed.numerator.reshape(len(EXAMPLES), -1)[np.ix_(saved["examples"], saved["cells"])]
+    estimated = ~resumed.exact.ravel()[saved["cells"]] | (name == "half")
+    assert (kept == saved["values"][0, 0, 0])[:, estimated].all(), "what was saved is not computed again"
+
+
+def test_a_checkpoint_of_version_1_knows_its_model(tmp_path):
+    folder = shutil.copytree(RELEASED / "attribution", tmp_path / "copy")
+    call = released_call("attribution")
+    call.args[0].model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * 0.9)
+    with pytest.raises(pk.PatchkitError, match="config or hooks"):
+        call(checkpoint=folder)
+
+
+def test_a_checkpoint_of_version_1_is_not_passed_off_as_float32(tmp_path):
+    folder = shutil.copytree(RELEASED / "half", tmp_path / "copy")
+    with pytest.raises(pk.PatchkitError, match="differs in the precision"):
+        released_call("half")(checkpoint=folder, precision="float32")

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
+import torch
 from tiny import EXAMPLES, GN, LD, compare, paths, sweep
 
 import patchkit as pk
@@ -31,10 +33,30 @@ CALLS = {
     "odd": lambda model, **options: sweep(model, ODD, GN, LD, HEADS, **options),
     "fewer than ranks": lambda model, **options: sweep(model, pk.Task(EXAMPLES[:1]), GN, LD, HEADS, **options),
     "filtered": lambda model, **options: sweep(model, filtered(model), GN, tiny.answer, **options),
+    "widened": lambda model, **options: sweep(
+        tiny.build("llama", dtype=torch.bfloat16),
+        ODD,
+        pk.GaussianNoise(0.02),
+        pk.LogitDifference(None),
+        HEADS,
+        **options,
+    ),
     "compare": lambda model, **options: compare(model, ODD, [tiny.STR, GN], [LD, tiny.foil], **options)[GN, LD],
     "paths": lambda model, **options: paths(model, ODD, GN, LD, receivers="logits", **options),
     "attribution": lambda model, **options: sweep(model, ODD, GN, LD, HEADS, method="attribution", verify=2, **options),
 }
+
+
+def hooked_at_one_length(**options):
+    """The hook acts on the shortest prompt alone, so the audit fails only on the rank that has it."""
+
+    def steer(_, __, output):
+        return output + (torch.arange(output.shape[1], device=output.device)[:, None] == 3) * (output.shape[1] == 4)
+
+    model = tiny.build("llama")
+    model.model.layers[1].register_forward_hook(steer)
+    task = pk.Task([EXAMPLES[0], *(replace(e, answer="the", foil="a") for e in EXAMPLES[1:3])])
+    return sweep(model, task, tiny.STR, tiny.gap, pk.SingleLayer("attn_out"), may_fall_back=True, **options)
 
 
 def fails_on_rank_1(clean, corrupted, patched):
@@ -49,6 +71,7 @@ def each_rank(folder):
         sweep(model, ODD, GN, LD, seed=int(rank), distributed=True)
     for name, call in CALLS.items():
         call(model, distributed=True).save(folder / f"{name}-{rank}")
+    hooked_at_one_length(distributed=True, checkpoint=folder / "hooked").save(folder / f"hooked-{rank}")
     for name in "begun by one", "begun by two":
         CALLS["odd"](model, distributed=True, checkpoint=folder / name).save(folder / f"{name}-{rank}")
     sweep(model, ODD, GN, fails_on_rank_1, distributed=True)
@@ -71,7 +94,7 @@ def launched(tmp_path_factory):
 
 def assert_equal(found, alone):
     np.testing.assert_allclose(found.per_example, alone.per_example, atol=1e-5, rtol=1e-5)
-    for name in "kept", "dropped", "accuracy", "noise_std", "draws":
+    for name in "kept", "dropped", "accuracy", "noise_std", "draws", "precision":
         assert found.info[name] == alone.info[name]
 
 
@@ -93,6 +116,15 @@ def test_a_checkpoint_resumes_with_another_number_of_processes(launched, model):
     assert_equal(pk.Result.load(folder / "begun by one-0"), alone)
     lose_half(folder / "begun by two")
     assert_equal(CALLS["odd"](model, checkpoint=folder / "begun by two"), alone)
+
+
+@pytest.mark.slow
+def test_an_audit_that_fails_on_one_rank_fails_on_all(launched):
+    plain = hooked_at_one_length(engine="plain")
+    first, second = (pk.Result.load(launched[0] / f"hooked-{rank}") for rank in range(2))
+    assert first.info == second.info and "stream" in first.info["audits_failed"]
+    for found in first, second, hooked_at_one_length(checkpoint=launched[0] / "hooked"):
+        assert_equal(found, plain)
 
 
 @pytest.mark.slow

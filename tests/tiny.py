@@ -167,4 +167,5 @@ def _quietly(verb):
     return call
 
 
-sweep, compare, paths = map(_quietly, (pk.patch_sweep, pk.compare, pk.path_sweep))
+_VERBS = pk.patch_sweep, pk.compare, pk.path_sweep, pk.edge_sweep, pk.faithfulness
+sweep, compare, paths, edges, faithfulness = map(_quietly, _VERBS)

@@ -143,7 +143,7 @@ def check_circuit(
         harmless = (gone for name, gone in groups.items() if all(own.costs_nothing(name) for own in later.values()))
         removal = replace(removal, together=next(harmless, ()))
     seen = sum(digest in circuit.chosen_on for digest in digests(first.prompts)) if circuit.chosen_on else None
-    notes += merged_warnings({method: own.result.warnings for method, own in runs.items()})
+    notes += merged_warnings({f"{metric} under {label}": own.result.warnings for (label, metric), own in runs.items()})
     return CircuitReport(circuit, trials, removal, len(first.prompts), seen, notes)
 
 

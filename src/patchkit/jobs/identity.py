@@ -123,8 +123,13 @@ def _config(settings: Mapping[str, Any], prefix: str) -> Identity:
 
 
 def _behaviour(job: Job) -> Identity:
-    """What the model says to the longest and the shortest prompt; under hooks, which may single one out, to each."""
-    engine, prompts = job.engine, sorted({case.example.tokens for case in job.cases}, key=lambda ids: (len(ids), ids))
+    """What the model says to the longest and the shortest prompt; under hooks, which may single any out, to all."""
+    engine, examples = job.engine, [case.example for case in job.cases]
+    texts = {example.tokens for example in examples}
+    if engine.foreign:
+        texts |= {e.tokens + option[:-1] for e in examples for option in e.answers + e.foils}
+        texts |= {e.counterfactual for e in examples if e.counterfactual and job.reads_counterfactuals}
+    prompts = sorted(texts, key=lambda ids: (len(ids), ids))
     prompts = prompts if engine.foreign else sorted({prompts[0], prompts[-1]})
     kept = max(512 // len(prompts), 8)
     logits = torch.cat([last_logits(engine, ids).log_softmax(-1)[:, :kept] for ids in prompts]).nan_to_num(neginf=0)

@@ -39,6 +39,7 @@ class Job:
     dropped: dict[int, str]  # the examples that their text rules out, by index, each with its reason
     cases: list[Case]  # the others, not yet corrupted
     corrupter: Corrupter
+    reads_counterfactuals: bool
     setting: Setting
     study: Study
     values: Values
@@ -145,7 +146,21 @@ def _prepare(request: Request, draw_up: DrawUp, model: Model, ranks: Ranks, stac
     lengths += [len(e.tokens) for use in values.uses if hasattr(use.origin, "over") for e in reference(use.origin.over)]
     longest_answer = max(len(option) for case in cases for option in case.answers + case.foils)
     tiers = tiers_to_try(engine, min(lengths), max(lengths) + longest_answer + extra_tokens)
-    return Job(request, ranks, encoder, encoded, dropped, cases, corrupter, setting, study, values, engine, tiers)
+    return Job(
+        request,
+        ranks,
+        encoder,
+        encoded,
+        dropped,
+        cases,
+        corrupter,
+        reads_counterfactuals,
+        setting,
+        study,
+        values,
+        engine,
+        tiers,
+    )
 
 
 def _left(encoded: EncodedTask, dropped: dict[int, str]) -> list[Encoded]:

@@ -1,5 +1,6 @@
 """The loop of a sweep: chunks of examples, steps of cells, and the audit between them."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -59,7 +60,8 @@ class Loop:
         rows, cells, ledger = self.share, self.cells, self.ledger
         pieces = _LEAST_PIECES if self.job.request.checkpoint else 1
         most_examples = max(len(rows) // pieces, 1)
-        most_cells = -(-len(cells) // -(-pieces // max(len(rows), 1)))
+        pieces_of_one_example = math.ceil(pieces / max(len(rows), 1))
+        most_cells = math.ceil(len(cells) / pieces_of_one_example)
         needs, missing = self.method.needs(self.engine, cells), ledger.missing(rows, cells)
         row_of = {case.example.index: row for row, case in enumerate(self.cases)}
         left, is_first = int(missing.sum()), True

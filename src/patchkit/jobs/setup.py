@@ -97,8 +97,13 @@ def tiers_to_try(engine: Engine, shortest: int, longest: int) -> list[Tier]:
     """Without those that are known not to fit, where the audit would be too late or could miss it."""
     if engine.tier is PLAIN:
         return [PLAIN]
-    streams = all(map(takes_any_attention, engine.sites.blocks))
-    pads = not _angles_switch(engine.model.config.get_text_config(), shortest, longest)
+    config = engine.model.config.get_text_config()
+    # Llama 4 scales queries by their place in the call, whatever their position ids, and ALiBi counts places too.
+    counts_places = getattr(config, "attn_temperature_tuning", False) or getattr(config, "alibi", False)
+    streams = all(map(takes_any_attention, engine.sites.blocks)) and not counts_places
+    # Then tokens see their padding, and a corruption reaches the tokens before it.
+    looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    pads = not (looks_ahead or _angles_switch(config, shortest, longest))
     return [tier for tier in TIERS if (streams or not tier.tokens) and (pads or not tier.padding)]
 
 

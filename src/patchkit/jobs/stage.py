@@ -54,10 +54,10 @@ class Stage:
         loop_on = partial(Loop, job, method=self.method, cases=cases, cells=self.cells, pools=job.study.pools)
         if not engine.arithmetic.is_reduced:
             return Start(loop_on(engine), decision or Decision())
-        if decision is None and self.checkpoint:
-            decision = next(filter(None, job.ranks.gather(self.checkpoint.decision(self.name))), None)
         if decision is None and job.request.precision == "float32":
             decision = Decision(float32=True)
+        if decision is None and self.checkpoint:
+            decision = next(filter(None, job.ranks.gather(self.checkpoint.decision(self.name))), None)
         loop = loop_on(engine)
         if decision is None:
             decision, pilot = decide(loop)

@@ -28,13 +28,12 @@ def read_clean_runs(
     """For each case, its rows of what `read` gives for the clean runs: one row for each run, or for each read."""
     # Under hooks, the audit would run every example on the plain engine anyway.
     engine = engine.reference if engine.foreign else engine
-    longest = max((case.length for case in cases), default=0)
-    unaudited = {longest}
+    criteria = (lambda case: case.length, lambda case: -case.length, lambda case: case.forks)
+    audited = {max(cases, key=criterion).example.index for criterion in criteria if cases}
 
     def rows(chunk: Chunk) -> list[np.ndarray]:
-        if chunk.cases[0].length in unaudited:
-            Audit(engine).check([Exhibit.of(chunk, example) for example in {0, len(chunk.cases) - 1}])
-            unaudited.clear()
+        if here := [number for number, case in enumerate(chunk.cases) if case.example.index in audited]:
+            Audit(engine).check([Exhibit.of(chunk, example) for example in here])
         reader, found = Reader(chunk), dict[int, np.ndarray]()
         tiles = list(reader.tiles(np.arange(len(chunk.cases)), whole_vocabulary=True))
         for runs, values in zip(tiles, download([read(reader.base(runs)) for runs in tiles]), strict=True):

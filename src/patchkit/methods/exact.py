@@ -91,7 +91,7 @@ class Exact:
         """The first position at which each cell changes anything, or NEVER."""
         _, member = self.cells.members.items(cells)
         first = chunk.alignment.starts(member)
-        if chunk.engine.tier.layers and (is_component := self.cells.component[member] != NONE).any():
+        if chunk.engine.skips_unchanged and (is_component := self.cells.component[member] != NONE).any():
             first[:, is_component] = np.where(
                 active_components(chunk, member[is_component]), first[:, is_component], NEVER
             )

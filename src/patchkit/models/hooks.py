@@ -70,9 +70,14 @@ def hooked(module: nn.Module, side: str, change: Change) -> AbstractContextManag
     return shadowed({module: attend})
 
 
-def observed(module: nn.Module, observer: Callable[..., None]) -> AbstractContextManager[Any]:
-    """Show each call of a module to `observer(module, args, kwargs, output)`."""
-    return module.register_forward_hook(_Hook(observer), with_kwargs=True)
+@contextmanager
+def observed(module: nn.Module, observer: Callable[..., None]) -> Iterator[None]:
+    """Show each call of a module to `observer(module, args, kwargs, output)`, from outside the user's own hooks."""
+    calls = []
+    before = _Hook(lambda _, args, kwargs: calls.append((args, dict(kwargs))))
+    after = _Hook(lambda _, __, output: observer(module, *calls.pop(), output))
+    with module.register_forward_pre_hook(before, prepend=True, with_kwargs=True), module.register_forward_hook(after):
+        yield
 
 
 class _OnScores(TorchFunctionMode):

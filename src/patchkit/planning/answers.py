@@ -42,10 +42,12 @@ class AnswerTree(NamedTuple):
 
 @lru_cache(maxsize=2**14)
 def answer_tree(answers: tuple[Ids, ...], foils: tuple[Ids, ...], forks: Forks) -> AnswerTree:
-    sides = (ANSWER, answers, _continuations(foils)), (FOIL, foils, _continuations(answers))
+    inside_foils = _continuations(foils)
+    sides = (ANSWER, answers, inside_foils), (FOIL, foils, _continuations(answers))
     options = [(side, form) for side, own, longer in sides for option in own for form in _forms(option, longer)]
 
     def context(stem: Ids, size: int) -> tuple[Ids, Ids]:
+        """What tells one read from another: the tokens before it, and when run apart also those after it."""
         return (stem if forks is Forks.APART else ()), stem[:size]
 
     reads: dict[tuple[Ids, Ids], int] = {}
@@ -69,7 +71,7 @@ def answer_tree(answers: tuple[Ids, ...], foils: tuple[Ids, ...], forks: Forks) 
             descendants = bisect_left(prefixes, (*prefix, NEVER)) - index - 1
             read = unread.pop((context(stems[0], 0)[0], prefix), UNREAD)
             nodes.append((prefix[-1] if prefix else 0, len(prefix), descendants, read))
-    deciding = {answer if answer in sides[0][2] else answer[:-1] for answer in answers}
+    deciding = {answer if answer in inside_foils else answer[:-1] for answer in answers}
     emitting = len(min(deciding)) + 1 if len(deciding) == 1 else 0
     tables = np.array(nodes), np.array(steps), np.array(barred, dtype=int).reshape(-1, 2)
     return AnswerTree(tuple(sizes), *tables, len(reads), emitting)

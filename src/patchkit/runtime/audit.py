@@ -103,6 +103,14 @@ class Audit:
         if not (self.engine.foreign and self.is_needed):
             return
         self._check_echo(chunk, min(self.engine.budget.tokens, cells * chunk.tree.nodes.total))
+        if not self.engine.arithmetic.is_reduced:
+            self._check_every_example(chunk)
+            return
+        wide = replace(self.engine, arithmetic=self.engine.arithmetic.in_float32())  # rounding would hide a weak hook
+        for cases in chunks(wide, chunk.cases, Needs(), len(chunk.cases)):
+            Audit(wide)._check_every_example(run_chunk(wide, cases, Needs()))
+
+    def _check_every_example(self, chunk: Chunk) -> None:
         for number in range(len(chunk.cases)):
             samples = range(len(chunk.samples))[chunk.runs.samples_of.span(number)]
             first_draws = {chunk.samples[sample].corruption: sample for sample in reversed(samples)}
@@ -111,9 +119,11 @@ class Audit:
     def _check_echo(self, chunk: Chunk, tokens: int) -> None:
         """Fill a pass with unpatched copies of one run, some of which join at each entry. All must agree with it."""
         tree, entries = chunk.tree, chunk.needs.entries
-        copied = np.arange(tree.strands.counts[0])
-        length = (tree.nodes.counts[copied] - (tree.prompt_length[copied] - 1) * self.engine.tier.tokens).sum()
-        entry = np.array([*entries, *[entries[0]] * max(tokens // length - len(entries), 0)])
+        # A copy is of the first clean run, in a stream from its last token on, so that every token of it is read.
+        own_strands = tree.strands.span(0)
+        left_out = tree.prompt_length[0] - 1 if self.engine.tier.tokens else 0
+        copies = max(tokens // (tree.nodes.counts[own_strands] - left_out).sum(), len(entries))
+        entry = np.array([*entries, *[entries[0]] * (copies - len(entries))])
         copy, like = tree.strands.items(np.zeros_like(entry))
         reads = Ragged(np.full_like(entry, tree.reads.counts[0]))
         strands = chunk.reruns(like, tree.prompt_length[like] - 1, entry[copy])

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from patchkit.ablations import Ablation, ResampleAblation
+from patchkit.planning.answers import Forks, answer_tree
 from patchkit.planning.ragged import Ids
 from patchkit.tasks.encoding import Encoded
 
@@ -42,3 +43,10 @@ class Case(NamedTuple):
     def length(self) -> int:
         """The longest sequence that scoring runs after the clean prompt."""
         return len(self.example.tokens) + max(map(len, self.answers + self.foils)) - 1
+
+    @property
+    def forks(self) -> int:
+        """How often its answers and foils part ways before their last token."""
+        if max(map(len, self.answers + self.foils)) == 1:
+            return 0
+        return len(answer_tree(self.answers, self.foils, Forks.LEAVES).strand_sizes) - 1

@@ -101,7 +101,7 @@ class Chunk:
         """Of the method's cells, on each sample's base run."""
         assert self.needs.cells is not None
         tree, runs, (changes, position) = self.tree, self.runs, self._changes
-        denoising, skips = self.needs.direction == "denoise", self.engine.tier.layers
+        denoising, skips = self.needs.direction == "denoise", self.engine.skips_unchanged
         examples = [self.cases[example].example for example in self.clean_run]
         patched = PatchedRuns(
             tree=tree,
@@ -182,7 +182,7 @@ class Chunk:
         """Strands that run those of the tree again, from `start` and `entry` as far as the tier can leave work out."""
         tier = self.engine.tier
         entry = entry if tier.layers else np.full_like(entry, FROM_EMBEDDINGS)
-        return Strands(like, like, start * tier.tokens, entry, np.arange(len(like)))
+        return Strands(like, like, start if tier.tokens else np.zeros_like(start), entry, np.arange(len(like)))
 
     def run(self, strands: Strands, first_read: Index, order: Callable[[Pass], Order]) -> Outputs:
         return self.run_passes(self.engine.passes(self.tree, strands), first_read, order)

@@ -64,6 +64,11 @@ class Engine:
         """Whether parts of a block may be left out, which needs it to be what it seems."""
         return self.tier.layers and not self.foreign
 
+    @property
+    def skips_unchanged(self) -> bool:
+        """Whether a patch that attention cannot carry to the answer is left out. In rows, a hook might carry it."""
+        return self.tier.tokens or self._trims_blocks
+
     @cached_property
     def unembedding(self) -> Unembedding:
         return Unembedding(self.model, self.sites, self.arithmetic.in_float32(), bool(self.foreign))
@@ -79,7 +84,7 @@ class Engine:
             "kernels": bool(self.product_kernels or self.fused_kernels),
             "batch": tier.batch,
             "padding": tier.padding,
-            "unchanged": tier.layers,
+            "unchanged": self.skips_unchanged,
             "layers": tier.layers,
             "first_block": self._trims_blocks and self.sites.residual_scale is not None,
             "tokens": tier.tokens,

@@ -63,7 +63,7 @@ class Exhibits:
 def _roles(chunk: Chunk, axes: Axes, cells: Index, size: np.ndarray) -> Iterator[tuple[Hashable, list[np.ndarray]]]:
     """Each role with its criteria, the weightiest first, as arrays that broadcast to [sample, cell]."""
     length = np.array([case.length for case in chunk.cases])[chunk.clean_run, None]
-    forks = chunk.answers.reads[chunk.clean_run, None]
+    forks = np.array([case.forks for case in chunk.cases])[chunk.clean_run, None]
     corruption = np.array([sample.corruption for sample in chunk.samples])[:, None]
     depth, kind = axes.depth[cells], axes.kind[cells]
     # Ties go to the sample with the largest effect, so that roles share their clean and corrupted runs.

@@ -47,6 +47,7 @@ def fused_kernels(model: Model) -> Replacements:
         elif (
             kind.__name__.endswith("RMSNorm")
             and "variance_epsilon" in own
+            and hasattr(module, "weight")
             and kind.__module__.startswith("transformers.")
         ):
             kernels[module] = partial(_fused, (kind, module.weight.dtype), [partial(_rms_norm, module)])
