@@ -34,7 +34,7 @@ def _locate(model, site, layer):
     whole = lambda x: [x.view(-1, x.shape[-1])]  # noqa: E731
     if site.startswith("resid"):
         return block, site == "resid_pre", whole
-    mlp = block if family == "opt" else _child(block, "mlp", "feed_forward")
+    mlp = block if family in ("opt", "mamba") else _child(block, "mlp", "feed_forward")
     if site == "neuron" or (site == "mlp_out" and family in ("opt", "bloom")):
         down = _child(mlp, "down_proj", "c_proj", "fc_out", "dense_4h_to_h", "fc2", "w2")
         return down, site == "neuron", whole if site == "mlp_out" else lambda x: whole(x)[0].T
@@ -42,7 +42,7 @@ def _locate(model, site, layer):
     if site == "mlp_out":
         return block.post_feedforward_layernorm if post_norm else mlp, False, whole
     attention = block.get_submodule(ATTENTION[family]) if family in ATTENTION else None
-    attention = attention or _child(block, "self_attn", "conv", "linear_attn")
+    attention = attention or _child(block, "self_attn", "conv", "linear_attn", "mixer")
     if site == "pattern":
         return attention, False, lambda x: x[0]
     out = _child(attention, "o_proj", "c_proj", "out_proj", "dense")

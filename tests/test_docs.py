@@ -4,9 +4,10 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import families
 import pytest
-import tiny
 import torch
+from shrink import tiny_model
 
 import patchkit as pk
 from patchkit.models.families import FAMILIES
@@ -35,17 +36,12 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
 
 
 def test_the_table_of_families_is_true():
-    documented = {}
-    for line in (ROOT / "docs/models.md").read_text("utf-8").splitlines():
-        if "✓" in line:
-            families, *marks = line.strip("| ").split("|")
-            sites = {site for site, mark in zip(SITES, marks, strict=True) if "✓" in mark}
-            documented |= dict.fromkeys(re.findall(r"`(\w+)`", families), sites)
-    assert documented.keys() == FAMILIES.keys()
-    for family in FAMILIES.keys() - {"gemma3"}:  # the wrapper of gemma3_text
+    documented = families.documented()
+    assert documented.keys() >= FAMILIES.keys()
+    for family in FAMILIES:
         with torch.no_grad():
-            sites = inspect_model(tiny.build(family).eval(), None, [(2, 3, 4)])
-        assert {tap.site for tap in sites.places} & set(SITES) == documented[family], family
+            found = {tap.site for tap in inspect_model(tiny_model(family), None, [(2, 3, 4)]).places}
+        assert {site: "✓" if site in found else "–" for site in SITES} == documented[family], family
 
 
 def test_the_reference_lists_every_public_name():

@@ -2,17 +2,22 @@
 
 from itertools import product
 
+import families
 import numpy as np
 import pytest
 import reference
 import tiny
 import torch
+import transformers
+from shrink import tiny_model
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, foil, gap, sweep
 
 import patchkit as pk
-from patchkit.planning.taps import SITES, UNIT_AXIS
+from patchkit.models.families import FAMILIES
+from patchkit.models.inspection import inspect_model
+from patchkit.planning.taps import SITES, UNIT_AXIS, Tap
 
-LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"], "mamba": SITES[2:]}
+LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"], "mamba": SITES[3:]}
 EAGER_ONLY = ("gptj", "gpt_neo", "bloom", "gpt_oss", "gemma2")
 
 
@@ -105,12 +110,11 @@ def renamed(model):
     return model
 
 
-def test_unknown_layout_is_refused_and_can_be_described(model):
+def test_unknown_names_are_found_or_can_be_described(model):
     patcher = pk.SingleLayer("head", "all")
     expected = sweep(model, TASK, STR, LD, patcher).effect
     model = renamed(model)
-    with pytest.raises(pk.PatchkitError, match=r"(?s)'homemade'.*patchkit\.Layout\("):
-        sweep(model, TASK, STR, LD, patcher)
+    np.testing.assert_allclose(sweep(model, TASK, STR, LD, patcher).effect, expected, atol=1e-5)
     layout = pk.Layout(blocks="model.layers", attn_out="mixer", mlp_out="ffn", head="mixer.o_proj")
     np.testing.assert_allclose(sweep(model, TASK, STR, LD, patcher, layout=layout).effect, expected, atol=1e-5)
 
@@ -145,3 +149,122 @@ def test_gemma3_with_a_vision_tower():
     for site in ("mlp_out", "pattern"):
         found, expected = (sweep(m, TASK, STR, answer, pk.SingleLayer(site, "all")) for m in (model, text))
         torch.testing.assert_close(found.per_example, expected.per_example, atol=1e-4, rtol=0)
+
+
+def inspected(model):
+    with torch.no_grad():
+        return inspect_model(model.eval(), None, [(11, 12, 13, 14, 15)])
+
+
+@pytest.mark.parametrize("attention", [None, "eager"])
+@pytest.mark.parametrize("family", [*tiny.CONFIGS, "lfm2", "qwen3_next"])
+def test_discovery_agrees_with_the_table(family, attention, monkeypatch):
+    def described(sites):
+        modules = {tap: place.module for tap, place in sites.places.items()}
+        if family == "gpt_neo":  # its attention lies in a wrapper that adds nothing
+            modules = {tap: getattr(module, "attention", module) for tap, module in modules.items()}
+        return {
+            tap: (modules[tap], p.side, p.units, p.features, p.heads_first, p.columns is None or p.columns.tolist())
+            for tap, p in sites.places.items()
+            if family != "bloom" or tap.site != "pattern"  # its heads are folded into the batch
+        }
+
+    model = tiny.shared(family, attention)
+    listed = inspected(model)
+    monkeypatch.delitem(FAMILIES, model.config.model_type)
+    found = inspected(model)
+    assert described(found) == described(listed)
+    assert found.residual_scale == listed.residual_scale
+
+
+# Modules as the model's source has them, in one layer: attn_out, mlp_out, head and neuron.
+BY_NAME = {
+    "glm4": (1, "post_self_attn_layernorm", "post_mlp_layernorm", "self_attn.o_proj", "mlp.down_proj"),
+    "llama4_text": (1, "self_attn", "feed_forward", "self_attn.o_proj", None),
+    "granitemoe": (1, "self_attn", "block_sparse_moe", "self_attn.o_proj", None),
+    "olmo_hybrid": (0, "linear_attn", "mlp", None, "mlp.down_proj"),
+    "falcon_h1": (1, "self_attn", "feed_forward", "self_attn.o_proj", "feed_forward.down_proj"),
+    "jamba": (0, "mamba", "feed_forward", None, "feed_forward.down_proj"),
+    "mamba2": (1, "mixer", None, None, None),
+    "mpt": (1, "attn", "ffn.down_proj", "attn.out_proj", "ffn.down_proj"),
+    "openai-gpt": (1, "attn", "mlp", "attn.c_proj", "mlp.c_proj"),
+    "granitemoeshared": (1, "self_attn", None, "self_attn.o_proj", None),  # two MLPs, and no module for their sum
+}
+
+
+@pytest.mark.parametrize("family", BY_NAME)
+def test_discovery_finds_the_modules_that_the_source_names(family):
+    layer, *expected = BY_NAME[family]
+    sites = inspected(tiny_model(family))
+    names = {module: name for name, module in sites.blocks[layer].named_modules()}
+    places = [sites.places.get((site, layer)) for site in ("attn_out", "mlp_out", "head", "neuron")]
+    assert [place and names[place.module] for place in places] == expected
+
+
+POPULAR = """gemma4_text qwen3_moe qwen3_5_text qwen4_text glm4 llama4_text deepseek_v3 granitemoe olmo_hybrid
+nemotron_h falcon_h1 jamba mamba2 mpt gpt_bigcode mllama openai-gpt dots3_note_text"""
+# They mix tokens by more than attention.
+SLOWER = ("qwen4_text", "falcon_h1")
+
+
+@pytest.mark.parametrize("family", POPULAR.split())
+def test_popular_families_are_as_the_docs_say(family):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("This release of transformers does not have it.")
+    documented = families.documented()[family]
+    marks, failed_tiers = families.check_family(family, ["resid_pre", "mlp_out", "head", "k"])
+    assert marks.items() <= documented.items()
+    found = {tap.site for tap in inspected(tiny_model(family)).places}
+    assert {site: "✓" if site in found else "–" for site in SITES} == documented
+    assert family in SLOWER or not failed_tiers
+
+
+@pytest.mark.parametrize(("site", "other"), [("q", "k"), ("v", "q"), ("mlp_out", "attn_out"), ("attn_out", "mlp_out")])
+def test_the_benchmark_notices_a_wrong_site(site, other):
+    model = tiny.build("gpt2", "eager").cpu().eval()
+    places = inspected(model).places
+    assert families.Probe(model, places).means_what_it_says(Tap(site, 1))
+    swapped = places | {Tap(site, 1): places[other, 1], Tap(other, 1): places[site, 1]}
+    assert not families.Probe(model, swapped).means_what_it_says(Tap(site, 1))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "expected"),
+    [
+        ("gemma4_text", {}, True),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0}, False),
+        ("gemma4", {}, True),
+        ("deepseek_v4", {}, True),  # its first layers choose experts by a table of ids
+        ("gemma3", {}, False),  # it only looks for the id of an image
+        ("roberta", {}, False),  # it only looks for padding
+        ("gpt2", {}, False),
+    ],
+)
+def test_whether_a_model_reads_token_ids(family, settings, expected):
+    assert inspected(tiny_model(family, **settings)).reads_token_ids == expected
+
+
+def test_a_hook_that_reads_token_ids_does_not_count(model):
+    table, seen = torch.nn.Embedding(tiny.VOCABULARY, 2, device=tiny.DEVICE), []
+    model.register_forward_pre_hook(lambda _, args: seen.append(table(args[0]) + table.weight[args[0]]))
+    assert not inspected(model).reads_token_ids
+    assert seen
+
+
+def test_a_hook_that_replaces_an_output_hides_no_site():
+    model = tiny.build("smollm3")
+    expected = inspected(model).places.keys()
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: torch.zeros_like(output))
+    model.model.layers[2].self_attn.q_proj.register_forward_hook(lambda _, __, output: torch.ones_like(output))
+    assert inspected(model).places.keys() == expected
+
+
+@pytest.mark.parametrize(("family", "layers"), [("llama", 4), ("glm4", 4), ("bloom", 0), ("bert", 0)])
+def test_attention_is_skipped_only_where_its_projection_is_last(family, layers):
+    assert inspected(tiny_model(family)).projection_is_last == set(range(layers))
+
+
+@pytest.mark.parametrize("family", ["reformer", "gemma3n_text"])
+def test_blocks_without_one_stream_are_refused(family):
+    with pytest.raises(pk.PatchkitError, match="do not each run once"):
+        sweep(tiny_model(family), TASK, STR, LD, pk.SingleLayer("resid_pre"))

@@ -13,7 +13,9 @@ MOST_TOKENS = 32_768
 
 
 def check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
+    config = model.config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None) or MOST_TOKENS
+    reads_both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
     for example in examples:
         length = (
@@ -27,6 +29,11 @@ def check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
                 f"the model's context length of {context}" if context < MOST_TOKENS else f"the limit of {MOST_TOKENS}"
             )
             raise PatchkitError(f"{example.name} runs to {length} tokens, past {limit}. Shorten the prompt.")
+        if reads_both_ways and length > len(example.tokens):
+            raise PatchkitError(
+                f"{example.name} runs on past its prompt, and this model attends to later tokens, so it would see "
+                "the answer that it is to predict. Use answers and foils of one token, without only_correct=True."
+            )
         largest = max(map(max, (example.tokens, example.counterfactual or (0,), *example.answers, *example.foils)))
         if largest >= vocabulary:
             raise PatchkitError(
@@ -36,13 +43,13 @@ def check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
 
 
 def check_tokenizer(model: Model, given: Tokenizer, examples: Sequence[Encoded]) -> None:
-    """Another model's tokenizer gives valid ids that mean other words."""
-    if not model.name_or_path or given.name_or_path == model.name_or_path:
-        return
+    """Another model's tokenizer gives valid ids that mean other words. So may one of the same name."""
     try:
         own = tokenizer_of(model)
     except PatchkitError:
         return  # which is why the user gave one
+    if own is given or not own.is_fast:
+        return
     added = {*own.added_tokens_decoder, *given.added_tokens_decoder}
     for token in sorted({token for example in examples for token in example.tokens} - added):
         ours, theirs = (tokenizer.backend_tokenizer.id_to_token(token) for tokenizer in (own, given))

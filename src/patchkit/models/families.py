@@ -1,4 +1,4 @@
-"""The table of where each model family keeps its sites."""
+"""Layouts: where a model keeps its sites, by name."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -68,6 +68,8 @@ _EXPERTS = replace(_LLAMA, neuron=())
 _POST_NORM = replace(_LLAMA, attn_out="post_attention_layernorm", mlp_out="post_feedforward_layernorm")
 _FALCON = _fused(_layout("self_attention", "dense", "mlp.dense_4h_to_h"), "query_key_value", "grouped")
 
+# By the text model's type. Any other model's sites are discovered, and so would most of these be; but a name
+# also holds where a fused kernel or a wrapper hides what a module does.
 FAMILIES: dict[str, Layout] = {
     "gpt2": _fused(_layout("attn", "c_proj", "mlp.c_proj"), "c_attn", "stacked"),
     "gptj": _layout("attn", "out_proj", "mlp.fc_out"),
@@ -87,24 +89,15 @@ FAMILIES: dict[str, Layout] = {
     "gemma": _LLAMA,
     "gemma2": _POST_NORM,
     "gemma3_text": _POST_NORM,
-    "gemma3": _POST_NORM,
+    # Its blocks add a third branch, from the token's own embedding for that layer.
+    "gemma4_text": replace(_POST_NORM, v="self_attn.v_norm"),
     "olmo2": _POST_NORM,
     "cohere": _LLAMA,
     "granite": _LLAMA,
     "gpt_oss": _EXPERTS,
-    "mamba": Layout(),
     "lfm2": replace(
         _layout("self_attn", "out_proj", "feed_forward.w2", mlp="feed_forward"),
         attn_out=("self_attn", "conv"),
     ),
     "qwen3_next": replace(_LLAMA, attn_out=("self_attn", "linear_attn")),
 }
-
-# For unlisted models. The order inside a fused projection cannot be checked, so it is never guessed.
-GUESSES: tuple[Layout, ...] = tuple(
-    dict.fromkeys(
-        replace(layout, q=(), k=(), v=(), fused=None) if layout.fused else layout
-        for layout in FAMILIES.values()
-        if layout.mlp_out
-    )
-)

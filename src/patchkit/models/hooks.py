@@ -25,7 +25,9 @@ def first(output: Any) -> Tensor:
 
 
 def with_first(output: Any, tensor: Tensor) -> Any:
-    return (tensor, *output[1:]) if isinstance(output, tuple | list) else tensor
+    if isinstance(output, list):
+        return [tensor, *output[1:]]
+    return (tensor, *output[1:]) if isinstance(output, tuple) else tensor
 
 
 @contextmanager

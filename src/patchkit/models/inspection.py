@@ -1,216 +1,120 @@
 """Finding a model's sites, and checking them on one short forward pass."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Sequence
+from contextlib import nullcontext
 from inspect import signature
-from typing import Any, Literal
 
 import torch
-from jaxtyping import Int
-from torch import Tensor, nn
+from torch import nn
 
 from patchkit.errors import PatchkitError, check_choice
-from patchkit.models.families import FAMILIES, GUESSES, Layout, Path
-from patchkit.models.hooks import first, hooked, observed, shadowed
+from patchkit.models.described import check_described, described
+from patchkit.models.discovery import discover
+from patchkit.models.families import FAMILIES, Layout
+from patchkit.models.hooks import attention_set_to
 from patchkit.models.loading import Model
 from patchkit.models.sites import LAYOUT_HELP, Place, Sites
+from patchkit.models.tracing import Trace
 from patchkit.planning.taps import EMBEDDINGS, Tap
 
-_SIDES: dict[str, Literal["input", "output"]] = {
-    **dict.fromkeys(("attn_out", "mlp_out", "q", "k", "v"), "output"),
-    **dict.fromkeys(("head", "neuron"), "input"),
-}
+Places = dict[Tap, Place]
 
 
 def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequence[int]]) -> Sites:
     """The model sees one of `prompts`: the first whose length is no number of heads, if there is one."""
-    config = model.config.get_text_config()
-    family = model.config.model_type
-    listed = layout is None and family in FAMILIES
+    config, family = model.config.get_text_config(), model.config.model_type
     if layout is not None and not isinstance(layout, Layout):
         raise PatchkitError(f"layout must be a patchkit.Layout, not {layout!r}. {LAYOUT_HELP}")
-    candidates = [layout] if layout else [FAMILIES[family]] if listed else list(GUESSES)
-    check_choice("fused order", candidates[0].fused, ("stacked", "grouped", None))
-    blocks = _find_blocks(model, candidates[0].blocks)
+    named = layout or FAMILIES.get(config.model_type)
+    check_choice("fused order", named and named.fused, ("stacked", "grouped", None))
+    listed = _find_blocks(model, named.blocks if named else None)
+    blocks = [getattr(block, "_orig_mod", block) for block in listed]  # inside torch.compile's wrappers
     heads = getattr(config, "num_attention_heads", 0)
     # Such a length tells [head, position] from [position, head].
-    ambiguous = heads, getattr(config, "num_key_value_heads", heads)
-    trace = _Trace(model, blocks, candidates, next((p for p in prompts if len(p) not in ambiguous), prompts[0]))
+    ambiguous = 1, heads, getattr(config, "num_key_value_heads", heads)
+    prompt = next((prompt for prompt in prompts if len(prompt) not in ambiguous), prompts[0])
+    # Flash and flex attention hide their operations.
+    is_hidden = named is None and config._attn_implementation not in ("eager", "sdpa")
+    with attention_set_to(model, "eager") if is_hidden else nullcontext():
+        trace = Trace(model, blocks, torch.tensor([prompt], device=input_device(model)))
+
+    places = {EMBEDDINGS: Place(model.get_input_embeddings(), "output", 1, trace.embedding_width)}
+    for layer, run in trace.runs.items():
+        inside = described(trace, layer, named, heads) if named else discover(trace, layer)
+        stream = dict.fromkeys(("resid_pre", "resid_post"), Place(blocks[layer], "block", 1, run.width))
+        places |= {Tap(site, layer): place for site, place in (stream | inside).items()}
     scale = float(getattr(config, "residual_multiplier", 1.0))
-
-    found = [(candidate, trace.places(candidate, heads)) for candidate in candidates]
-    additive = [pair for pair in found if trace.adds_up(pair[1], scale)]
+    adds_up = _adds_up(trace, places, scale)
     if layout is not None:
-        _check_described(layout, found[0][1], adds_up=bool(additive))
-    elif not listed and not additive:
+        check_described(layout, places, adds_up=adds_up)
+    elif named is None and not adds_up and not all(run.output and run.output.is_stream for run in trace.runs.values()):
         raise PatchkitError(
-            f"patchkit does not know the {family!r} family, and under no known layout does a block's "
-            f"input plus its attention and MLP outputs give its output. {LAYOUT_HELP}"
+            f"A block of this {family!r} model does not carry its input on to its first output, so that is not "
+            f"the residual stream. If patchkit took the wrong list for the blocks: {LAYOUT_HELP}"
         )
-    chosen, places = max(additive or found, key=lambda pair: len(pair[1]))
-    mlp = _module(blocks[-1], ("mlp", "feed_forward")) if chosen.mlp_out else None
-    if mlp is not None and len(signature(mlp.forward).parameters) != 1:
-        mlp = None
-    places[EMBEDDINGS] = Place(model.get_input_embeddings(), "output", 1, trace.embedding_width)
-    added = scale if additive else None
-    return Sites(family, blocks, places, trace.extra_outputs, added, mlp, trace.logits.shape[-1], trace.head_is_last)
-
-
-def _check_described(layout: Layout, places: dict[Tap, Place], *, adds_up: bool) -> None:
-    for site in (*_SIDES, "pattern"):
-        if getattr(layout, site) and not any(tap.site == site for tap in places):
-            raise PatchkitError(
-                f"The layout's {site}={getattr(layout, site)!r} is not a module that runs once in a block, "
-                "with a shape that fits the site (q, k, v and pattern also need head=). "
-                "Give names relative to one block, as print(model) shows them."
-            )
-    if layout.additive and (layout.attn_out or layout.mlp_out) and not adds_up:
-        raise PatchkitError(
-            "Under this layout a block's input plus attn_out and mlp_out does not give its output. Name the "
-            "two modules whose outputs join the residual stream, after any norm that follows them. If the "
-            "block normalizes the stream itself, set additive=False."
-        )
+    return Sites(
+        family=family,
+        blocks=blocks,
+        places=places,
+        extra_outputs=[trace.runs.get(layer, trace.runs[0]).extra_outputs for layer in range(len(blocks))],
+        residual_scale=scale if adds_up else None,
+        mlp=_last_mlp(trace, places),
+        vocabulary=trace.vocabulary,
+        head_is_last=trace.head_is_last,
+        reads_token_ids=trace.reads_token_ids,
+        projection_is_last=frozenset(n for n in range(len(blocks)) if _projection_is_last(trace, places, n)),
+    )
 
 
 def _find_blocks(model: Model, path: str | None) -> list[nn.Module]:
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
     if path is not None:
         check_choice("list of blocks", path, lists)
         return list(lists[path])
+    config = model.config.get_text_config()
     decoder = set(model.get_decoder().modules())
-    matching = [blocks for blocks in lists.values() if len(blocks) == depth and blocks in decoder]
-    if not matching:
-        raise PatchkitError(f"The model has no list of {depth} blocks. {LAYOUT_HELP}")
-    return list(max(matching, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters())))
+    lists = {name: blocks for name, blocks in lists.items() if blocks in decoder} or lists
+    depth, own_configs = getattr(config, "num_hidden_layers", 0), (type(config), type(model.config))
+    # A tower for images or sound has a list of blocks too, and a config of another kind.
+    candidates = [
+        blocks
+        for name, blocks in lists.items()
+        if isinstance(getattr(model.get_submodule(name.rpartition(".")[0]), "config", config), own_configs)
+    ] or list(lists.values())
+    if not candidates:
+        raise PatchkitError(f"The model has no list of blocks. {LAYOUT_HELP}")
+    return list(max(candidates, key=lambda blocks: (len(blocks) == depth, sum(w.numel() for w in blocks.parameters()))))
 
 
-def _module(block: nn.Module, path: Path) -> nn.Module | None:
-    for name in [path] if isinstance(path, str) else path:
-        module: Any = block
-        for step in name.split("."):
-            module = getattr(module, step, None)
-        if isinstance(module, nn.Module):
-            return module
-    return None
+def _last_mlp(trace: Trace, places: Places) -> nn.Module | None:
+    block = trace.blocks[-1]
+    mlp = getattr(block, "mlp", None) or getattr(block, "feed_forward", None)
+    if Tap("mlp_out", len(trace.blocks) - 1) not in places or mlp is None or (call := trace.once(mlp)) is None:
+        return None
+    takes_stream = call.shapes["input"][:-1] == (1, trace.length) and len(signature(mlp.forward).parameters) == 1
+    return mlp if takes_stream else None
 
 
-class _Trace:
-    """What the blocks, and every module that a candidate layout names, saw in one forward pass."""
+def _projection_is_last(trace: Trace, places: Places, layer: int) -> bool:
+    if Tap("pattern", layer) not in places:
+        return False
+    attention, projection = (trace.once(places[Tap(site, layer)].module) for site in ("pattern", "head"))
+    return bool(attention and projection and attention.extra_outputs == 1 and attention.output.equal(projection.output))
 
-    def __init__(self, model: Model, blocks: list[nn.Module], layouts: list[Layout], prompt: Sequence[int]) -> None:
-        self.blocks, self.length = blocks, (length := len(prompt))
-        self.seen: dict[tuple[nn.Module, str], list[Tensor]] = {}
-        self.streams: list[tuple[Tensor, Tensor]] = []
-        self.extra_outputs: list[int | None] = []
-        watched = {
-            (module, side)
-            for layout in layouts
-            for site, side in _SIDES.items()
-            for block in blocks
-            if (module := _module(block, getattr(layout, site))) is not None
-        }
-        ends = (model.get_input_embeddings(), "output"), (model.get_output_embeddings(), "output")
-        outputs: list[Tensor] = []
-        tokens = torch.tensor([prompt], device=input_device(model))
-        with shadowed(dict.fromkeys(blocks, self._run_block)), ExitStack() as stack:
-            for key in {*watched, *ends}:
-                stack.enter_context(hooked(*key, partial(self._note, key)))
-            stack.enter_context(observed(ends[1][0], lambda *call: outputs.append(call[-1])))
-            self.logits = model(tokens, use_cache=False, return_dict=True).logits
-        if not all(key in self.seen for key in ends):
-            raise PatchkitError(
-                "The model's forward does not call its input and output embeddings, so it cannot be read."
-            )
-        self.embedding_width, head_output = self.seen[ends[0]][0].shape[-1], outputs[0]
-        self.head_is_last = head_output.data_ptr() == self.logits.data_ptr() and self.seen[ends[1]][0].equal(
-            self.logits
-        )
-        if len(self.streams) != len(blocks) or any(s.shape[:-1] != (1, length) for s, _ in self.streams):
-            raise PatchkitError(
-                "The model's blocks do not each run once on a [batch, position, width] stream, so they "
-                f"cannot be patched. If patchkit took the wrong list for the blocks: {LAYOUT_HELP}"
-            )
 
-    def _note(self, key: tuple[nn.Module, str], tensor: Tensor) -> Tensor:
-        self.seen.setdefault(key, []).append(tensor.clone())  # Falcon adds into its MLP's output
-        return tensor
-
-    def _run_block(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before = (args[0] if args else kwargs["hidden_states"]).clone()
-        output = original(*args, **kwargs)
-        self.streams.append((before, first(output).clone()))
-        self.extra_outputs.append(None if isinstance(output, Tensor) else len(output) - 1)
-        return output
-
-    def places(self, layout: Layout, heads: int) -> dict[Tap, Place]:
-        return {
-            Tap(site, layer): place
-            for layer in range(len(self.blocks))
-            for site, place in self._block_places(layout, layer, heads).items()
-        }
-
-    def _block_places(self, layout: Layout, layer: int, heads: int) -> dict[str, Place]:
-        block, width = self.blocks[layer], self.streams[layer][0].shape[-1]
-        places = dict.fromkeys(("resid_pre", "resid_post"), Place(block, "block", 1, width))
-        for site, side in _SIDES.items():
-            if (place := self._place(layout, block, site, side, width, heads)) is not None:
-                places[site] = place
-        if "head" in places and (attention := _module(block, layout.pattern)) is not None:
-            places["pattern"] = Place(attention, "pattern", heads, 0, heads_first=True)
-        return places
-
-    def _once(self, block: nn.Module, path: Path, side: str) -> tuple[nn.Module, Tensor] | None:
-        module = _module(block, path)
-        tensors = self.seen.get((module, side), []) if module is not None else []
-        return (module, tensors[0]) if module is not None and len(tensors) == 1 else None
-
-    def _place(self, layout: Layout, block: nn.Module, site: str, side: Any, width: int, heads: int) -> Place | None:
-        if (found := self._once(block, getattr(layout, site), side)) is None:
-            return None
-        module, tensor = found
-        size = tensor.numel() // self.length
-        if site in ("attn_out", "mlp_out"):
-            return Place(module, side, 1, width) if size == width else None
-        if site == "neuron":
-            return Place(module, side, size, 1) if size == tensor.shape[-1] else None
-        merged = self._once(block, layout.head, "input")
-        if merged is None or not heads or merged[1].shape[-1] % heads:
-            return None
-        features = merged[1].shape[-1] // heads
-        units = size // features
-        if site != "head" and layout.fused:
-            columns = _fused_columns(layout.fused, site, heads, (units - heads) // 2, features).to(tensor.device)
-            return Place(module, side, len(columns) // features, features, columns=columns)
-        if size % features or (units != heads if site in ("head", "q") else heads % units):
-            return None
-        return Place(module, side, units, features, heads_first=tensor.ndim == 4 and tensor.shape[1] == units)
-
-    def adds_up(self, places: dict[Tap, Place], scale: float) -> bool:
-        """Whether each block's output is its input plus `scale` times its contributions, up to rounding."""
-        before, after = zip(*self.streams, strict=True)
-        nothing = torch.zeros_like(after[0])
-        contributions = [
-            self.seen[places[tap].module, "output"][0] if (tap := Tap(site, layer)) in places else nothing
-            for site in ("attn_out", "mlp_out")
-            for layer in range(len(self.blocks))
-        ]
-        terms = [*before, *after, *contributions]
-        if len({term.numel() for term in terms}) > 1:
+def _adds_up(trace: Trace, places: Places, scale: float) -> bool:
+    """Whether each block's output is its input plus `scale` times its contributions, up to rounding."""
+    for layer, run in trace.runs.items():
+        modules = [places[tap].module for site in ("attn_out", "mlp_out") if (tap := Tap(site, layer)) in places]
+        terms = [run.before, run.after, *(call.output for module in modules if (call := trace.once(module)))]
+        if len({term.shape for term in terms}) > 1:
             return False
         precision = max(torch.finfo(term.dtype).eps for term in terms)
-        stacked = torch.stack([term.reshape(nothing.shape).to(nothing.device) for term in terms]).cpu().double()
-        factors = stacked.new_tensor([1, -1, scale, scale])[:, None, None]
-        signed = factors * stacked.view(4, -1, nothing.shape[-1])
-        return bool((signed.sum(0).norm(dim=-1) <= 2 * precision * signed.norm(dim=-1).sum(0)).all())
-
-
-def _fused_columns(order: str, site: str, heads: int, shared: int, features: int) -> Int[Tensor, " column"]:
-    groups = shared if order == "grouped" else 1
-    columns = torch.arange((heads + 2 * shared) * features).view(groups, -1, features)
-    parts = columns.split([heads // groups, shared // groups, shared // groups], dim=1)
-    return parts["qkv".index(site)].flatten()
+        stacked = torch.stack([term.to(run.after.device) for term in terms]).cpu().double()
+        signed = stacked.new_tensor([1, -1, scale, scale])[: len(terms), None, None] * stacked
+        if not (signed.sum(0).norm(dim=-1) <= 2 * precision * signed.norm(dim=-1).sum(0)).all():
+            return False
+    return True
 
 
 def input_device(model: Model) -> torch.device:

@@ -61,7 +61,8 @@ class Sites:
     mlp: nn.Module | None  # the last block's MLP, if it is a function of the stream alone
     vocabulary: int
     head_is_last: bool  # whether the output embeddings give the logits, with no cap or scale after them
-    reads_token_ids: bool = False
+    reads_token_ids: bool  # elsewhere than in the embedding module, where a change of embeddings does not reach
+    projection_is_last: frozenset[int]  # the layers whose attention module returns (its projection's output, _)
 
     @property
     def width(self) -> int:

@@ -110,7 +110,7 @@ class Engine:
         return self.given is not None and tap in self.given.taps
 
     def can_skip_attention(self, layer: int) -> bool:
-        is_known = Tap("pattern", layer) in self.sites.places and layer < self.first_lending_layer
+        is_known = layer in self.sites.projection_is_last and layer < self.first_lending_layer
         return self.tier.tokens and self._trims_blocks and is_known
 
     @cached_property

@@ -196,7 +196,7 @@ class Forward:
             before = self._stored(mlp, tokens)
             change = self.editor.apply(mlp, before, tokens.start) - before
             joining.add_(change.to(joining.device), alpha=self.sites.residual_scale)
-        joining = joining.view(-1, len(tokens) if self.attention else self.work.shape[1], joining.shape[-1])
+        joining = joining.view(-1, len(tokens) if self.attention else self.work.shape[1], *stream.shape[2:])
         is_first, self.joined = not self.joined, tokens.stop
         return joining if is_first else torch.cat([stream.to(joining.device), joining], 1 if self.attention else 0)
 

@@ -1,0 +1,237 @@
+"""Every causal model type of the installed transformers, shrunk, with each site checked three ways.
+
+    python benchmarks/families.py [TYPE ...] [--docs]
+
+The default engine must give what the plain one does; the plain one what bare hooks do; and the site must be what
+its name says. `--docs` writes the table in docs/models.md.
+"""
+
+import argparse
+import re
+import sys
+import warnings
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from shrink import tiny_model
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import patchkit as pk
+from patchkit.models.hooks import attention_set_to, hooked
+from patchkit.models.inspection import inspect_model
+from patchkit.planning.taps import SITES, UNIT_AXIS, Tap
+
+PAGE = Path(__file__).parent.parent / "docs/models.md"
+TABLE = re.compile(r"^\| `model_type`.*\n(\|.*\n)*", re.MULTILINE)
+# A prompt, its counterfactual and the answer.
+PAIRS = [
+    ([11, 12, 13, 14, 15, 16, 17], [11, 12, 33, 14, 15, 16, 17], 40),
+    ([21, 22, 23, 24, 25], [21, 32, 23, 24, 25], 41),
+]
+TASK = pk.Task(pk.Example(pk.Tokens(a), pk.Tokens([answer]), counterfactual=pk.Tokens(b)) for a, b, answer in PAIRS)
+CLEAN, CORRUPTED, ANSWER = PAIRS[0]
+WORKS, ABSENT = "✓", "–"
+TOLERANCE = 2e-4
+# Where an architecture breaks a rule by which a site is recognized, that rule alone is waived.
+SECOND_MIXER = {"falcon_h1"}  # Mamba runs beside attention
+SIDE_STREAM = {"gemma4_text", "zamba", "zamba2", "zaya"}  # blocks also get embeddings, or an earlier router's state
+COUPLED_HEADS = {"bitnet", "doge"}  # by a norm over all heads, or a mask that is computed from all values
+
+
+def word_tokenizer():
+    backend = Tokenizer(models.WordLevel({f"w{n}": n for n in range(50)}, unk_token="w0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def logprob(clean, corrupted, patched):
+    return patched.logprob
+
+
+@torch.no_grad()
+def run(model, tokens, changes=()):
+    """Log-probabilities under hooks, each a place and what it does to a [token, unit, feature] activation."""
+    with ExitStack() as stack:
+        for site, place, change in changes:
+            side = {"resid_pre": "input", "resid_post": "output"}.get(site, place.side)
+
+            def apply(raw, place=place, change=change):
+                return place.write(raw, change(place.read(raw).clone()))
+
+            if site == "resid_pre":  # some models pass the stream by name
+                hook = place.module.register_forward_pre_hook(on_stream(apply), with_kwargs=True)
+            stack.enter_context(hook if site == "resid_pre" else hooked(place.module, side, apply))
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+
+
+def on_stream(change):
+    def hook(_, args, kwargs):
+        if args:
+            return (change(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": change(kwargs["hidden_states"])}
+
+    return hook
+
+
+class Probe:
+    """Patching by hooks, one whole prompt at a time."""
+
+    def __init__(self, model, places):
+        self.model, self.places, self.family = model, places, model.config.get_text_config().model_type
+
+    def read(self, tokens, tap, changes=()):
+        found = []
+        run(self.model, tokens, [*changes, (tap.site, self.places[tap], lambda x: found.append(x.clone()) or x)])
+        return found[0]
+
+    def restore(self, tap, tokens=slice(None), unit=slice(None)):
+        source = self.read(CLEAN, tap)
+
+        def change(activation):
+            activation[tokens, unit] = source[tokens, unit]
+            return activation
+
+        return tap.site, self.places[tap], change
+
+    def restores(self, layer, causes, effect):
+        """Whether the clean values of `causes`, in the corrupted run, give the clean value of `effect`."""
+        taps = [Tap(site, layer) for site in (*causes, effect)]
+        if not all(tap in self.places for tap in taps):
+            return True
+        found = self.read(CORRUPTED, taps[-1], [self.restore(tap) for tap in taps[:-1]])
+        return torch.allclose(found, self.read(CLEAN, taps[-1]), 1e-3, TOLERANCE)
+
+    def moved(self, cause, effect, tokens=slice(None), unit=slice(None)):
+        """Which [token, unit] of `effect` a change at `cause` reaches."""
+
+        def change(activation):
+            part = activation[tokens, unit]
+            part += torch.arange(part.numel()).sin().view_as(part)
+            return activation
+
+        changed = self.read(CLEAN, effect, [(cause.site, self.places[cause], change)])
+        return (changed - self.read(CLEAN, effect)).abs().amax(-1) > 1e-6
+
+    def means_what_it_says(self, tap):
+        site, layer = tap
+        before, after, head = (Tap(name, layer) for name in ("resid_pre", "resid_post", "head"))
+        if site in ("q", "k", "v", "pattern"):  # the last unit reaches its own heads and no others
+            reached = self.moved(tap, head, unit=-1).any(0).view(self.places[tap].units, -1)
+            # A query belongs to one token, and a key or a value is seen by later ones.
+            spreads = bool(self.moved(tap, head, tokens=2)[3:].any())
+            is_alone = not reached[:-1].any() and (site != "k" or self.restores(layer, "qk", "pattern"))
+            return reached[-1].all() and spreads == (site in ("k", "v")) and (is_alone or self.family in COUPLED_HEADS)
+        if site in ("head", "neuron"):
+            return self.restores(layer, [site], "attn_out" if site == "head" else "mlp_out")
+        if site == "attn_out":  # it mixes tokens, joins the stream, and does not follow the MLP
+            is_late = (mlp := Tap("mlp_out", layer)) in self.places and self.moved(mlp, tap).any()
+            return (
+                not is_late
+                and self.moved(before, tap, tokens=2)[3:].any()
+                and self.moved(tap, after, tokens=2)[2].any()
+            )
+        if site == "mlp_out":  # it does not, once attention is held
+            held = [self.restore(mixer)] if (mixer := Tap("attn_out", layer)) in self.places else []
+            nudge = "resid_pre", self.places[before], lambda x: x.index_fill(0, torch.tensor([2]), 0.3)
+            is_local = torch.allclose(self.read(CLEAN, tap, [nudge, *held])[3:], self.read(CLEAN, tap)[3:], 1e-3, 1e-5)
+            return (is_local or self.family in SECOND_MIXER) and self.moved(tap, after, tokens=2)[2].any()
+        # The whole stream decides the output, unless the model also reads what came before it.
+        restored = run(self.model, CORRUPTED, [self.restore(tap)])
+        return self.family in SIDE_STREAM or torch.allclose(restored, run(self.model, CLEAN), 0, TOLERANCE)
+
+
+def check_site(model, site, tokenizer):
+    """A mark, or the fault; and the tiers that failed their audit."""
+    sites = inspect_model(model, None, [CLEAN])
+    layers = sites.layers(site)
+    layers = sorted({layers[0], layers[-1]})
+    units = {layer: sites.place(site, layer).units - 1 if site in UNIT_AXIS else None for layer in layers}
+    grid = pk.Grid({"layer": layers, "at": ["all", -2]}, lambda n, at: [pk.Patch(site, n, at=at, unit=units[n])])
+    arguments = model, TASK, pk.SymmetricTokenReplacement(), logprob, grid
+    fast, plain = (
+        pk.patch_sweep(*arguments, engine=engine, tokenizer=tokenizer, progress=False) for engine in ("auto", "plain")
+    )
+    failed = list(fast.info["audits_failed"])
+    if not np.allclose(fast.per_example, plain.per_example, 0, TOLERANCE):
+        return "WRONG: the engines differ", failed
+    probe = Probe(model, sites.places)
+    with attention_set_to(model, "eager"):
+        for layer, values in zip(layers, plain.per_example[0], strict=True):
+            for tokens, value in zip((slice(None), -2), values, strict=True):
+                patch = probe.restore(Tap(site, layer), tokens, units[layer] or slice(None))
+                if abs(run(model, CORRUPTED, [patch])[-1, ANSWER] - value) > TOLERANCE:
+                    return f"WRONG: hooks differ in layer {layer}", failed
+            if not probe.means_what_it_says(Tap(site, layer)):
+                return f"WRONG: it is something else in layer {layer}", failed
+    return WORKS, failed
+
+
+def check_family(family, sites=SITES, **settings):
+    """The marks by site, and the failed tiers. None for a type that does not build, or is not causal."""
+    try:
+        model = tiny_model(family, **settings)
+        if not torch.allclose(run(model, CLEAN)[:2], run(model, CORRUPTED)[:2], 0, TOLERANCE):
+            return None
+    except Exception:
+        return None
+    marks, failed, tokenizer = {}, set(), word_tokenizer()
+    for site in sites:
+        try:
+            marks[site], tiers = check_site(model, site, tokenizer)
+            failed.update(tiers)
+        except pk.PatchkitError:
+            marks[site] = ABSENT
+        except Exception as error:
+            marks[site] = f"RAISES {error!r:.150}"
+    return marks, sorted(failed)
+
+
+def table(rows):
+    alike = defaultdict(list)
+    for family, marks in rows.items():
+        alike[tuple(marks.values())].append(f"`{family}`")
+    lines = [["`model_type`", *(site.replace("_", " ") for site in SITES)], ["---"] * (len(SITES) + 1)]
+    lines += [[", ".join(alike[marks]), *marks] for marks in sorted(alike, key=lambda m: (m.count(ABSENT), m))]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def documented():
+    """The marks of each family in the docs' table."""
+    rows = [line.strip("| ").split(" | ") for line in TABLE.search(PAGE.read_text("utf-8")).group().splitlines()[2:]]
+    return {
+        name.strip("`"): dict(zip(SITES, marks, strict=True)) for names, *marks in rows for name in names.split(", ")
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--docs", action="store_true")
+    options, rows = parser.parse_args(), {}
+    if options.docs and len(options.types) < len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        parser.error("--docs writes the table of all types.")
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    for family in options.types:
+        if (found := check_family(family)) is None:
+            print(f"{family:28} does not build, or is not causal", flush=True)
+            continue
+        rows[family], failed = found
+        print(f"{family:28}", *rows[family].values(), *(f"(not {tier})" for tier in failed), flush=True)
+    print(f"\ntransformers {transformers.__version__}: {len(rows)} of {len(options.types)} types build and are causal.")
+    for site in SITES:
+        count = sum(marks[site] == WORKS for marks in rows.values())
+        print(f"{site:12}{count:4} {count / max(len(rows), 1):4.0%}")
+    if faulty := [family for family, marks in rows.items() if set(marks.values()) - {WORKS, ABSENT}]:
+        sys.exit(f"Wrong, or an error that is no refusal: {', '.join(faulty)}")
+    if options.docs:
+        PAGE.write_text(TABLE.sub(table(rows), PAGE.read_text("utf-8")), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

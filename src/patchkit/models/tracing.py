@@ -1,0 +1,158 @@
+"""One forward pass, and what every block and every module in a block did in it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from inspect import signature, unwrap
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from patchkit.errors import PatchkitError
+from patchkit.models.flow import Flow, Value, tensors_in
+from patchkit.models.hooks import first, observed, shadowed
+from patchkit.models.loading import Model
+from patchkit.models.sites import LAYOUT_HELP
+
+Edges = Float[Tensor, "token feature"]  # at the first and the last token, which keeps a long prompt's trace small
+
+_UNWATCHED = nn.Dropout, nn.Identity, torch.jit.ScriptModule
+_NO_STREAM = (
+    "The model's blocks do not each run once on a [batch, position, width] stream, so they "
+    f"cannot be patched. If patchkit took the wrong list for the blocks: {LAYOUT_HELP}"
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A module's input and first output, after the user's hooks."""
+
+    shapes: dict[str, tuple[int, ...]]  # by side
+    output: Edges
+    extra_outputs: int | None  # how many values follow the first in a tuple, if it is in one
+
+
+@dataclass(frozen=True)
+class BlockRun:
+    shape: tuple[int, ...]
+    before: Edges
+    after: Edges
+    output: Value | None
+    extra_outputs: int | None
+
+    @property
+    def width(self) -> int:
+        return self.before.shape[-1]
+
+
+class Trace:
+    def __init__(self, model: Model, blocks: list[nn.Module], tokens: Tensor) -> None:
+        self.blocks, self.length = blocks, tokens.shape[-1]
+        self.runs: dict[int, BlockRun] = {}  # by layer; one that attends to images alone does not run on text
+        self._calls: dict[nn.Module, list[Call | None]] = {}
+        self._outputs: dict[nn.Module, Value] = {}  # of modules whose hooks have yet to run
+        forwards = {getattr(unwrap(type(module).forward), "__code__", None) for module in model.modules()}
+        self._flow = Flow(tokens, forwards)
+        self._run(model, tokens)
+        self.reads_token_ids = self._flow.reads_token_ids
+        if 0 not in self.runs or list(self.runs) != sorted(self.runs):
+            raise PatchkitError(_NO_STREAM)
+
+    def once(self, module: nn.Module | None) -> Call | None:
+        """A module's call, if it has one in the whole pass, and so can hold a site."""
+        calls = self._calls.get(module, []) if module is not None else []
+        return calls[0] if len(calls) == 1 else None
+
+    def _run(self, model: Model, tokens: Tensor) -> None:
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        inner = {m for block in self.blocks for m in block.modules() if m is not block}
+        shadows: dict[nn.Module, Callable[..., Any]] = {
+            **{module: partial(self._run_module, module) for module in inner if not isinstance(module, _UNWATCHED)},
+            **{block: partial(self._run_block, layer) for layer, block in enumerate(self.blocks)},
+            embedding: self._run_embedding,
+        }
+        unembedded: list[tuple[Tensor, Tensor]] = []
+        with shadowed(shadows), ExitStack() as stack:
+            for module in shadows:
+                stack.enter_context(observed(module, self._note))
+            stack.enter_context(observed(head, lambda *call: unembedded.append((call[-1], call[-1].clone()))))
+            with self._flow:
+                logits = model(tokens, use_cache=False, return_dict=True).logits
+        if embedding not in self._calls or not unembedded:
+            raise PatchkitError(
+                "The model's forward does not call its input and output embeddings, so it cannot be read."
+            )
+        embedded, (head_output, copy) = self._calls[embedding][0], unembedded[0]
+        if embedded is None or embedded.shapes["output"][:-1] != (1, self.length):
+            raise PatchkitError("The model does not embed each token as one vector, so it cannot be patched.")
+        self.embedding_width, self.vocabulary = embedded.shapes["output"][-1], logits.shape[-1]
+        self.head_is_last = head_output.data_ptr() == logits.data_ptr() and copy.equal(logits)
+
+    def _run_embedding(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._flow.is_embedding = True
+        output = original(*args, **kwargs)
+        self._flow.is_embedding = False
+        return output
+
+    def _run_block(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stream = args[0] if args else kwargs.get("hidden_states") if _takes_stream_first(original) else None
+        if layer in self.runs or not isinstance(stream, Tensor) or stream.shape[:-1][:2] != (1, self.length):
+            raise PatchkitError(_NO_STREAM)
+        before = self._edges(stream)
+        self._flow.begin(stream)
+        output = original(*args, **kwargs)
+        if not isinstance(after := first(output), Tensor) or after.shape != stream.shape:
+            raise PatchkitError(_NO_STREAM)
+        value = self._flow.values.get(after)
+        self.runs[layer] = BlockRun(stream.shape, before, self._edges(after), value, _extra_outputs(output))
+        return output
+
+    def _run_module(self, module: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        flow = self._flow
+        inputs = [flow.values[tensor] for tensor in tensors_in((args, kwargs)) if tensor in flow.values]
+        flow.running.append(module)
+        output = original(*args, **kwargs)
+        inside = flow.values.get(tensor) if (tensor := _first_tensor(output)) is not None else None
+        # A projection counts as one step, whatever adapter or quantized kernel does its work.
+        is_projected = _is_projection(module)
+        # A fused kernel hides its steps too. But rotary angles, made from buffers alone, ignore their input.
+        is_hidden = inside is None and (bool(module._parameters) or not module._buffers)
+        if parents := inputs if is_projected or is_hidden else [inside] if inside else []:
+            self._outputs[module] = flow.derive(parents, is_projected=is_projected, module=module)
+        flow.running.pop()
+        return output
+
+    def _note(self, module: nn.Module, args: Sequence[Any], _: Any, output: Any) -> None:
+        """Whatever the user's hooks have made of an output is still the module's."""
+        value, tensor, call = self._outputs.pop(module, None), _first_tensor(output), None
+        if tensor is not None and value is not None and tensor.is_floating_point():
+            self._flow.values[tensor] = value
+        if tensor is not None and tensor.numel() and tensor.numel() % self.length == 0:
+            shapes = {"input": getattr(args[0], "shape", ()) if args else (), "output": tensor.shape}
+            call = Call(shapes, self._edges(tensor), _extra_outputs(output))
+        self._calls.setdefault(module, []).append(call)
+
+    def _edges(self, tensor: Tensor) -> Edges:
+        return tensor.reshape(self.length, -1)[:: max(self.length - 1, 1)].clone()  # Falcon adds in place
+
+
+def _takes_stream_first(forward: Callable[..., Any]) -> bool:
+    """A reversible block, such as Reformer's, takes another stream before it."""
+    return "hidden_states" not in list(signature(forward).parameters)[1:]
+
+
+def _first_tensor(output: Any) -> Tensor | None:
+    found = output[0] if isinstance(output, tuple | list) and output else output
+    return found if isinstance(found, Tensor) else None
+
+
+def _extra_outputs(output: Any) -> int | None:
+    return None if isinstance(output, Tensor) else len(output) - 1
+
+
+def _is_projection(module: nn.Module) -> bool:
+    """Linear layers, GPT-2's Conv1D, and what adapters and quantizers put in their place."""
+    return hasattr(module, "in_features") or hasattr(module, "nf")
