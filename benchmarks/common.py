@@ -9,10 +9,13 @@ import torch
 import transformers
 
 import patchkit as pk
+from patchkit.models.hooks import shadowed
+from patchkit.runtime.kernels import fused_kernels, product_kernels
 
 STR, GN, LD = pk.SymmetricTokenReplacement(), pk.GaussianNoise(), pk.LogitDifference()
 GPT2, HEADS = "openai-community/gpt2", pk.SingleLayer("head", "all")
 NAMES = ["Mary", "John", "Paul", "Kate", "Mark", "Anna", "James", "Laura", "David", "Sarah"]
+NAME_MOVERS = [(9, 9), (9, 6), (10, 0)]
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -53,6 +56,28 @@ def stories(lengths):
         template = f"{before} met {{}} {after}".rstrip() + " The name was"
         examples.append(pk.Example(template.format(a), a, counterfactual=template.format(b), foil=b))
     return pk.Task(examples)
+
+
+def ragged(n=64):
+    """Stories of 8 to 80 tokens."""
+    return stories([Random(index).randint(8, 80) for index in range(n)])
+
+
+def autoencoder(features, width=768):
+    """Random weights, with the 64 largest features of a token active."""
+    weights = torch.randn(features, width, generator=torch.Generator().manual_seed(0)) / width**0.5
+
+    def encode(rows):
+        scores = rows @ weights.T
+        largest = scores.topk(64)
+        return torch.zeros_like(scores).scatter(1, largest.indices, largest.values)
+
+    return pk.Features(encode, lambda active: active @ weights)
+
+
+def with_kernels(model):
+    """Gives a plain call of the model the kernels that patchkit would use."""
+    return shadowed(product_kernels(model) | fused_kernels(model))
 
 
 def sweep(*arguments, **options):

@@ -1,70 +1,185 @@
-"""The appendix on GPT-J and causal tracing on GPT-2 XL, with random weights of the real shapes. Downloads nothing."""
+"""Sweeps, edges and reproductions on a GPU, beside the peers, with random weights of the real shapes.
+
+Downloads nothing. Pass section names to run only those. The peers need the `benchmarks` extra.
+"""
 
 import argparse
+from copy import deepcopy
+from functools import partial
+from statistics import geometric_mean
 
+import numpy as np
 import torch
-from common import GN, LD, STR, header, peak_gib, race, row, sweep
+from common import GN, HEADS, LD, STR, cities, header, ioi, peak_gib, race, ragged, row, stories, sums, sweep, timed
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, GPT2Config, GPTJConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, GPT2Config, GPTJConfig, LlamaConfig, PreTrainedTokenizerFast
 
 import patchkit as pk
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SMALL = {"n_layer": 4, "n_embd": 256, "n_head": 4}
 FACT = pk.Example("The Space Need le is in downtown", "Seattle", spans={"key": "The Space Need le"})
+GPT2_XL = {"n_layer": 48, "n_embd": 1600, "n_head": 25}
+LLAMA_3_8B = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8}
+MLP, RESIDUAL = pk.SingleLayer(), pk.SingleLayer("resid_pre", "each")
+AT_KEY_AND_LAST = pk.SingleLayer("resid_pre", ["key", "last"])
+COLUMNS = "first call, s", "later calls, s", "peak GiB", "shortcuts that failed"
 
 
 def word_tokenizer():
     """A token for each word and number, which gives these prompts the lengths that GPT-2's tokenizer gives."""
-    words = [*map(str, range(530)), *"+-*=\n", *FACT.prompt.split(), FACT.answer]
+    examples = [FACT, *ioi(256), *cities(), *stories([80] * 64)]
+    texts = [text for e in examples for text in (e.prompt, e.counterfactual or "", *e.answers, *e.foils)]
+    words = dict.fromkeys([*map(str, range(530)), *"+-*=,\n", *" ".join(texts).replace(",", " ").split()])
     vocabulary = {form: index for index, form in enumerate(lead + word for word in words for lead in ("", " "))}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token="\n"))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(r" ?\S+|\n"), "isolated"), decoders.Fuse()
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?[^\s,]+|\n|,"), "isolated")
+    backend.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
-def random_model(config, dtype):
+TOKENIZER = word_tokenizer()
+SETTINGS = {"tokenizer": TOKENIZER, "progress": False}
+
+
+def random_model(options, kind, dtype, **shape):
+    if options.small:
+        narrow = {"intermediate_size": 128, "num_key_value_heads": 2} if kind is LlamaConfig else {}
+        shape = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "vocab_size": 2048, **narrow}
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+        return AutoModelForCausalLM.from_config(kind(**shape), dtype=getattr(torch, options.dtype or dtype)).eval()
+
+
+def title(name, model, *more):
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    header(f"{name}, {model.config.num_hidden_layers} × {model.config.hidden_size} in {model.dtype}, {device}", *more)
+
+
+def measure(options, call, peers=None):
+    """A row's cells, and how many times as long each peer takes. `call` returns a result."""
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    first, result = timed(call)
+    memory = torch.cuda.max_memory_allocated() / 2**30 if DEVICE == "cuda" else peak_gib()
+    for peer in (peers or {}).values():
+        values = peer()  # and warms it up
+        if result.info["model_precision"] == "float32":
+            np.testing.assert_allclose(values, result.effect, atol=0.01 * np.abs(result.effect).max())
+    seconds, _ = race({"patchkit": call, **(peers or {})}, options.runs)
+    own = seconds.pop("patchkit")
+    cells = first, own, memory, ", ".join(result.info["shortcuts_failed"]) or "none"
+    return cells, [taken / own for taken in seconds.values()]
+
+
+@torch.no_grad()
+def beside_peers(options, name, model, shared, own):
+    """`shared` are the sweeps that the peers can do too, and `own` the calls that they cannot."""
+    if options.peers:
+        from rivals import Tokens, TunedNnsight, transformer_lens
+        from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+        tuned = TunedNnsight(deepcopy(model))
+        lens = build_bridge_from_module(
+            deepcopy(model), type(model).__name__, hf_config=model.config, dtype=model.dtype
+        )
+    title(name, model, *COLUMNS, *["TransformerLens", "tuned nnsight"] * options.peers)
+    gains = []
+    for job, (task, patcher) in shared.items():
+        peers = {}
+        if options.peers:
+            tokens = Tokens.of(task, TOKENIZER, DEVICE)
+            peers["lens"] = partial(transformer_lens, lens, tokens, patcher.site)
+            peers["nnsight"] = partial(tuned, tokens, patcher.site)
+        cells, gain = measure(options, partial(sweep, model, task, STR, LD, patcher, tokenizer=TOKENIZER), peers)
+        row(job, *cells, *(f"{times:.1f}×" for times in gain))
+        gains.append(gain)
+    for job, call in own.items():
+        row(job, *measure(options, partial(call, **SETTINGS))[0])
+    if options.peers:
+        print("\nGeometric means: {:.1f}× and {:.1f}×".format(*map(geometric_mean, zip(*gains, strict=True))))
+
+
+def gpt2(options):
+    model, n = random_model(options, GPT2Config, "float32"), options.size
+    shared = {
+        "last-token MLP, one prompt": (ioi(1), MLP),
+        "last-token MLP, 1,000 sums": (sums(n(1000)), MLP),
+        "heads, 256 × 14 tokens": (ioi(n(256)), HEADS),
+        "residual by position, 128 × 14": (cities(n(128)), RESIDUAL),
+    }
+    patch, paths = partial(pk.patch_sweep, model), partial(pk.path_sweep, model, receivers="logits")
+    own = {
+        "residual at key and last, 64 ragged prompts": partial(patch, ragged(n(64)), STR, LD, AT_KEY_AND_LAST),
+        "paths to the logits, 5,000 prompts": partial(paths, ioi(n(5000)), STR, LD),
+        "attribution of heads, 500 prompts": partial(patch, ioi(n(500)), STR, LD, HEADS, method="attribution"),
+    }
+    beside_peers(options, "GPT-2 small", model, shared, own)
+
+
+def llama(options):
+    model, n = random_model(options, LlamaConfig, "bfloat16", **LLAMA_3_8B), options.size
+    shared = {
+        "last-token MLP, one prompt": (ioi(1), MLP),
+        "last-token MLP, 200 sums": (sums(n(200)), MLP),
+        "heads, 32 × 14": (ioi(n(32)), HEADS),
+    }
+    patch, long_prompts = partial(pk.patch_sweep, model), stories([100 if options.small else 2000] * 4)
+    own = {
+        "residual at key and last, 64 ragged prompts": partial(patch, ragged(n(64)), STR, LD, AT_KEY_AND_LAST),
+        "heads at the last token, 4 × 2,000 tokens": partial(patch, long_prompts, STR, LD, pk.SingleLayer("head")),
+    }
+    beside_peers(options, "Llama 3 8B", model, shared, own)
+
+
+def edges(options):
+    model = random_model(options, GPT2Config, "float32")
+    many, few = ((model, ioi(options.size(count)), STR, LD) for count in (1000, 100))
+    title("GPT-2 small", model, *COLUMNS)
+    scores = partial(pk.edge_sweep, *many, **SETTINGS)
+    row("integrated scores, 1,000 pairs", *measure(options, scores)[0])
+    ladder = partial(pk.faithfulness, *many, scores().circuits(), **SETTINGS)
+    row("a ladder of ten circuits, 1,000 pairs", *measure(options, ladder)[0])
+    row("every edge exactly, 100 pairs", *measure(options, partial(pk.edge_sweep, *few, method="exact", **SETTINGS))[0])
 
 
 def appendix(options):
-    model = random_model(GPTJConfig(**SMALL if options.small else {}), options.dtype or "float16")
-    metrics, tokenizer = [LD, pk.Probability(), pk.StolfoRelative()], word_tokenizer()
-    tasks = [pk.tasks.arithmetic(op, options.n, only_correct=False) for op in "+-*"]
-    settings = {"tokenizer": tokenizer, "draws": 1, "progress": False}
-    return model, lambda: [pk.compare(model, task, [GN, STR], metrics, **settings)[STR, LD] for task in tasks]
+    model = random_model(options, GPTJConfig, "float16")
+    metrics = [LD, pk.Probability(), pk.StolfoRelative()]
+    tasks = [pk.tasks.arithmetic(op, options.size(200), only_correct=False) for op in "+-*"]
+
+    def run():
+        *_, last = (pk.compare(model, task, [GN, STR], metrics, draws=1, **SETTINGS) for task in tasks)
+        return last[STR, LD]
+
+    title("GPT-J", model, *COLUMNS)
+    row("the arithmetic appendix, 3 × 200 prompts", *measure(options, run)[0])
 
 
 def tracing(options):
-    shape = SMALL if options.small else {"n_layer": 48, "n_embd": 1600, "n_head": 25}
-    model, tokenizer = random_model(GPT2Config(**shape), options.dtype or "float32"), word_tokenizer()
+    model = random_model(options, GPT2Config, "float32", **GPT2_XL)
     maps = [pk.SingleLayer("resid_post", "each"), *(pk.SlidingWindow(10, s, "each") for s in ("mlp_out", "attn_out"))]
-    return model, lambda: [sweep(model, pk.Task([FACT]), GN, pk.Probability(), m, tokenizer=tokenizer) for m in maps]
+
+    def run():
+        *_, last = (pk.patch_sweep(model, pk.Task([FACT]), GN, pk.Probability(), m, **SETTINGS) for m in maps)
+        return last
+
+    title("GPT-2 XL", model, *COLUMNS)
+    row("three causal-tracing maps", *measure(options, run)[0])
 
 
 def main():
+    sections = {section.__name__: section for section in (gpt2, llama, edges, appendix, tracing)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("benchmark", choices=["appendix", "tracing"])
+    parser.add_argument("sections", nargs="*", help=", ".join(sections))
     parser.add_argument("--small", action="store_true", help="four layers of width 256, for a CPU")
-    parser.add_argument("--n", type=int, default=200, help="prompts per operator")
-    parser.add_argument("--dtype", help="by default float16 for the appendix, float32 for tracing")
+    parser.add_argument("--n", type=int, default=5000, help="the most prompts in a task")
+    parser.add_argument("--dtype", help="by default float32 for GPT-2, bfloat16 for Llama and float16 for GPT-J")
+    parser.add_argument("--no-peers", dest="peers", action="store_false")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    model, call = globals()[options.benchmark](options)
-    seconds, results = race({"all": call}, options.runs)
-    info, on_gpu = results["all"][0].info, DEVICE == "cuda"
-    header("benchmark", "device", "layers × width", "dtype", "seconds", "peak GiB", "shortcuts that failed")
-    row(
-        options.benchmark,
-        torch.cuda.get_device_name() if on_gpu else "CPU",
-        f"{model.config.n_layer} × {model.config.n_embd}",
-        info["dtype"],
-        seconds["all"],
-        torch.cuda.max_memory_allocated() / 2**30 if on_gpu else peak_gib(),
-        ", ".join(info["shortcuts_failed"]) or "none",
-    )
+    options.size = partial(min, options.n)
+    for name in options.sections or sections:
+        sections[name](options)
 
 
 if __name__ == "__main__":

@@ -2,18 +2,15 @@
 
 import sys
 from functools import partial
-from random import Random
 from unittest import mock
 
 import torch
-from common import GPT2, LD, STR, header, race, row, stories, sums, sweep, timed, warm
+from common import GPT2, LD, STR, header, race, ragged, row, stories, sums, sweep, timed, warm, with_kernels
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import patchkit as pk
-from patchkit.models.hooks import shadowed
 from patchkit.runtime.forward import Forward
-from patchkit.runtime.kernels import fused_kernels, product_kernels
 
 TOKENIZER = AutoTokenizer.from_pretrained(GPT2)
 
@@ -40,10 +37,9 @@ def count(call):
 def operations():
     model = thin_llama()
     unit = count(lambda: model(torch.arange(8)[None], use_cache=False))
-    ragged = stories([Random(index).randint(8, 80) for index in range(64)])
     jobs = {
         "one prompt": (stories([14]), pk.SingleLayer()),
-        "64 ragged prompts, residual at key and last": (ragged, pk.SingleLayer("resid_pre", ["key", "last"])),
+        "64 ragged prompts, residual at key and last": (ragged(), pk.SingleLayer("resid_pre", ["key", "last"])),
         "1,000 sums, last-token MLP": (sums(1000), pk.SingleLayer()),
     }
     header("second call", "tensor operations, in plain forward passes")
@@ -93,7 +89,7 @@ def long_prompts():
 
     def forward():
         """With patchkit's kernels, and a prompt at a time, which is faster on a CPU."""
-        with shadowed(product_kernels(model) | fused_kernels(model)):
+        with with_kernels(model):
             return [model(prompt[None], use_cache=False, logits_to_keep=1) for prompt in tokens]
 
     seconds, _ = race({"sweep": partial(sweep, model, task, STR, LD, pk.SingleLayer("head")), "forward": forward})

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 import numpy as np
 import torch
-from common import GPT2, LD, STR, cities, header, ioi, race, row, sums, sweep, timed, warm
+from common import GPT2, LD, NAME_MOVERS, STR, cities, header, ioi, race, row, sums, sweep, timed, warm
 from rivals import Tokens, TunedNnsight, share_matrix_kernel, transformer_lens, transformer_lens_paths
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer
@@ -14,7 +14,6 @@ from transformers import AutoTokenizer
 import patchkit as pk
 
 LAYERS, HEADS, WIDTH = 12, 12, 768
-NAME_MOVERS = [(9, 9), (9, 6), (10, 0)]
 
 
 def needed_flops(tokens, site):

@@ -7,7 +7,27 @@ from random import Random
 
 import numpy as np
 import torch
-from common import GN, GPT2, HEADS, LD, STR, header, ioi, peak_gib, race, row, stories, sums, sweep, timed, warm
+from common import (
+    GN,
+    GPT2,
+    HEADS,
+    LD,
+    NAME_MOVERS,
+    STR,
+    autoencoder,
+    header,
+    ioi,
+    peak_gib,
+    race,
+    ragged,
+    row,
+    stories,
+    sums,
+    sweep,
+    timed,
+    warm,
+    with_kernels,
+)
 from transformers import AutoTokenizer
 
 import patchkit as pk
@@ -94,9 +114,8 @@ def inputs(model):
     beside_plain("one prompt of 500 tokens", model, stories([500]))
     beside_plain("16 prompts of 500 tokens", model, stories([500] * 16), sample=1)
     beside_plain("500 tokens, heads at the last", model, stories([500] * 2), patcher=pk.SingleLayer("head"), sample=1)
-    ragged = stories([Random(index).randint(8, 80) for index in range(64)])
-    beside_plain("8 to 80 tokens", model, ragged, sample=6)
-    beside_plain("8 to 80 tokens, at the key", model, ragged, patcher=pk.SingleLayer(at="key"), sample=6)
+    beside_plain("8 to 80 tokens", model, ragged(), sample=6)
+    beside_plain("8 to 80 tokens, at the key", model, ragged(), patcher=pk.SingleLayer(at="key"), sample=6)
     beside_plain("windows of 5", model, pk.tasks.ioi(64), patcher=pk.SlidingWindow(5))
     beside_plain("ten noise draws", model, pk.tasks.ioi(16), GN, sample=1)
     beside_plain("custom corruption and metric", model, pk.tasks.ioi(64), erase_key, logprob_gain)
@@ -133,25 +152,65 @@ def features(model):
     print(f"\n{found} of the exact top ten heads are in attribution's top twenty. Peak memory: {peak_gib():.2f} GiB")
 
 
-def report(model):
-    small = pk.compare(model, ioi(20), [GN, STR], [LD, pk.Probability(), pk.KLDivergence()], HEADS, progress=False)
-    # The time depends on the size alone, so 20 examples stand for 500.
-    large = pk.Comparison({key: replace(small[key], **grown(small[key])) for key in small})
-    seconds, _ = race({"all": lambda: ([large[key].interval() for key in large], repr(large.summary()))})
-    print(f"\nSix intervals and the report, 500 examples × 144 cells: {seconds['all']:.2f} s")
+def every_call(model, task):
+    """Each verb and option once, where it patches at the last token or else at the heads of one late layer."""
+    patch, look = partial(sweep, model, task, metric=LD, draws=1), {"model": model, "task": task, "progress": False}
+    measure = {**look, "corruption": STR, "metric": LD}
+    movers = [pk.Patch("head", layer, unit=head, value=pk.MeanAblation()) for layer, head in NAME_MOVERS]
+    vector, directions = torch.ones(model.config.hidden_size), pk.Directions(torch.eye(model.config.hidden_size)[:12])
+    longer = pk.Task((replace(e, counterfactual=f"So, {e.counterfactual}") for e in task), align=True)
 
+    def by_layer(site, **value):
+        return pk.Grid({"layer": range(12)}, lambda layer: [pk.Patch(site, layer, **value)])
 
-def grown(result):
-    parts = {name: getattr(result, name) for name in ("numerator", "denominator")}
-    baselines = {name: values.repeat(25) for name, values in result.baselines.items()}
+    def units(basis):
+        return pk.SingleLayer("resid_pre", layers=[8], units=basis)
+
+    scores = pk.edge_sweep(**measure, method="attribution")
     return {
-        "baselines": baselines,
-        "prompts": result.prompts * 25,
-        **{name: v.repeat(25, axis=0) for name, v in parts.items() if v is not None},
+        "token replacement": partial(patch, STR),
+        "zero ablation": partial(patch, pk.ZeroAblation()),
+        "mean ablation": partial(patch, pk.MeanAblation()),
+        "resample ablation": partial(patch, pk.ResampleAblation()),
+        "`given`": partial(patch, STR, given=movers),
+        "unequal pairs": partial(sweep, model, longer, STR, LD),
+        "a tensor": partial(patch, STR, patcher=by_layer("mlp_out", value=vector)),
+        "a function": partial(patch, STR, patcher=by_layer("mlp_out", value=lambda own, other: (own + other) / 2)),
+        "attention knockout": partial(patch, pk.ZeroAblation(), patcher=by_layer("pattern", keys="key")),
+        "12 directions": partial(patch, STR, patcher=units(directions)),
+        "4,096 features by attribution": partial(patch, STR, patcher=units(autoencoder(4096)), method="attribution"),
+        "heads by integrated gradients": partial(patch, STR, patcher=HEADS, method="integrated"),
+        "paths to the logits": partial(pk.path_sweep, **measure, receivers="logits"),
+        "paths to an MLP": partial(pk.path_sweep, **measure, receivers=[("mlp", 11)], at="last"),
+        "edges by attribution": partial(pk.edge_sweep, **measure, method="attribution"),
+        "edges by integrated gradients": partial(pk.edge_sweep, **measure),
+        "157 edges to the logits, exactly": partial(pk.edge_sweep, **measure, method="exact", receivers=["logits"]),
+        "a circuit of 300 edges": partial(pk.faithfulness, **measure, circuits=scores.circuit(300)),
+        "`check_circuit`, one method": partial(
+            pk.check_circuit, **look, circuit=scores.circuit(300), corruptions=[STR], leave_out=4
+        ),
+        "`activations`": partial(pk.activations, **look, site="head"),
+        "`predict`": partial(pk.predict, **look, corruption=STR, patches=[pk.Patch("mlp_out", 6)]),
+        "`predict`, 8 new tokens": partial(pk.predict, **look, new_tokens=8),
     }
+
+
+@torch.no_grad()
+def calls(model):
+    tokenizer, columns = AutoTokenizer.from_pretrained(GPT2), {}
+    for task in ioi(2), ioi(64):
+        tokens = tokenizer([example.prompt for example in task], return_tensors="pt").input_ids
+        with with_kernels(model):
+            unit, _ = race({"pass": partial(model, tokens, use_cache=False, logits_to_keep=1)}, 5)
+        for name, call in every_call(model, task).items():
+            seconds, _ = timed(call)
+            columns.setdefault(name, []).extend([seconds, seconds / unit["pass"]])
+    header("prompts of 14 tokens", "2 prompts, s", "in forward passes", "64 prompts, s", "in forward passes")
+    for name, cells in columns.items():
+        row(name, *cells)
 
 
 if __name__ == "__main__":
     gpt2 = warm(GPT2)
-    for section in sys.argv[1:] or ["hooks", "features", "report", "sites", "inputs"]:
+    for section in sys.argv[1:] or ["hooks", "features", "sites", "inputs", "calls"]:
         globals()[section](gpt2)

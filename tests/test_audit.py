@@ -177,7 +177,7 @@ def test_gemma_4_reads_token_ids_in_every_layer_and_shares_keys(depth, sharing, 
         np.testing.assert_allclose(found.per_example, by_hooks(model, examples, site, at, layers), atol=1e-3)
 
 
-@pytest.mark.parametrize("examples", [EXAMPLES, ALIKE], ids=["ragged", "alike"])
+@pytest.mark.parametrize("examples", [[EXAMPLES[0], *ALIKE], ALIKE], ids=["ragged", "alike"])
 def test_attention_in_both_directions(examples):
     model = tiny.build("gemma3_text", use_bidirectional_attention=True, sliding_window=64)
     found = sweep(model, pk.Task(examples), STR, gap, pk.SingleLayer("resid_post", [1, "last"]))

@@ -47,7 +47,8 @@ def trees(draw, forks):
     change = np.array([draw(st.integers(0, len(prompts[e]) - 1)) for e in example], dtype=int)
     prompts += [(*prompts[e][:c], 10 + n, *prompts[e][c + 1 :]) for n, (e, c) in enumerate(np.c_[example, change])]
     answers = Answers.of([answer_tree(*own, forks) for own in options])
-    tree = grow_tree(prompts, example, change, answers, share=forks is Forks.TREE)
+    run_example, shareable = np.r_[: len(options), example], np.r_[[*map(len, prompts[: len(options)])], change]
+    tree = grow_tree(prompts, run_example, shareable, answers, share=forks is Forks.TREE)
     return tree, prompts, answers
 
 
