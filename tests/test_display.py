@@ -1,7 +1,6 @@
 """Plots, notebook output and tables."""
 
 import io
-import sys
 from dataclasses import replace
 
 import matplotlib.pyplot as plt
@@ -121,9 +120,3 @@ def test_tables_carry_the_parts_from_which_a_groups_effect_follows():
     assert (sums.numerator / sums.denominator).tolist() == [1.5, 4.5, 1, 1]
     group = both.to_xarray(per_example=True).sel(example=[0, 1])
     assert (group.numerator.sum("example") / group.denominator.sum("example")).values.ravel().tolist() == [1, 4.5]
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "xarray", None)
-    with pytest.raises(pk.PatchkitError, match="pip install xarray"):
-        result([[1.0]]).to_xarray()

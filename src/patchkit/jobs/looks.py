@@ -20,7 +20,6 @@ from patchkit.patchers import Grid, Patch, Shape, SingleLayer
 from patchkit.planning.ragged import Ids, Ragged
 from patchkit.planning.taps import UNIT_AXIS, Tap
 from patchkit.results.predictions import Prediction, Predictions
-from patchkit.results.tables import optional
 from patchkit.runtime import positions
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs
@@ -85,6 +84,8 @@ def activations(request: Request, site: str, at: Any, layers: Any) -> Any:
 def _labelled(
     array: np.ndarray, site: str, cases: Sequence[Case], layers: Any, labels: list[Any] | None, engine: Engine
 ) -> Any:
+    import xarray
+
     coords = {
         "example": [case.example.index for case in cases],
         "layer": list(layers),
@@ -96,7 +97,7 @@ def _labelled(
         coords["head"] = np.arange(array.shape[3])
     else:
         array, dims = array.reshape(*array.shape[:3], -1), [*dims[:3], "feature"]
-    labelled = optional("xarray").DataArray(array, coords, dims, site, {"precision": engine.arithmetic.name})
+    labelled = xarray.DataArray(array, coords, dims, site, {"precision": engine.arithmetic.name})
     return labelled.squeeze("position", drop=True) if labels is None and array.shape[2] == 1 else labelled
 
 

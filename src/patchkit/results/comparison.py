@@ -20,7 +20,7 @@ from patchkit.results.record import check_one_grid
 from patchkit.results.report import Summary
 from patchkit.results.result import Result
 from patchkit.results.storage import pack_all, unpack_all
-from patchkit.results.tables import meta_columns, optional
+from patchkit.results.tables import meta_columns
 
 _KINDS = ("corruption", "metric")
 
@@ -125,14 +125,18 @@ class Comparison(Displayed, Mapping[Method, Result]):
         return plot_comparison(self._results, self._warnings(), ax, vmax, top)
 
     def to_pandas(self, *, per_example: bool = False) -> Any:
-        """One DataFrame of all results, with `corruption` and `metric` columns. Needs pandas."""
+        """One DataFrame of all results, with `corruption` and `metric` columns."""
+        import pandas
+
         frames = {key: result.to_pandas(per_example=per_example) for key, result in self._results.items()}
-        frame = optional("pandas").concat(frames, names=_KINDS).reset_index(list(_KINDS)).reset_index(drop=True)
+        frame = pandas.concat(frames, names=_KINDS).reset_index(list(_KINDS)).reset_index(drop=True)
         frame.attrs = {"warnings": self._warnings()}
         return frame
 
     def to_xarray(self, *, per_example: bool = False) -> Any:
-        """One DataArray of all results, with `corruption` and `metric` axes first. Needs xarray."""
+        """One DataArray of all results, with `corruption` and `metric` axes first."""
+        import xarray
+
         self._check_one_grid()
         examples = {repr((r.info.get("kept"), r.prompts, meta_columns(r))) for r in self.values()}
         if per_example and len(examples) > 1:
@@ -145,9 +149,7 @@ class Comparison(Displayed, Mapping[Method, Result]):
             for c in self.corruptions
         ]
         own_coords = ["exact", "numerator", "denominator"] if per_example else ["exact"]
-        combined = optional("xarray").combine_nested(
-            arrays, list(_KINDS), coords=own_coords, compat="equals", join="exact"
-        )
+        combined = xarray.combine_nested(arrays, list(_KINDS), coords=own_coords, compat="equals", join="exact")
         return combined.assign_attrs(warnings=self._warnings())
 
     def save(self, path: FilePath) -> None:

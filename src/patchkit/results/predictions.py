@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from patchkit.results.display import Block, Displayed, Table, number
-from patchkit.results.tables import optional
 
 _MOST_SHOWN = 10
 
@@ -42,16 +41,16 @@ class Predictions(Displayed):
         return self.runs[run]
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each example, run and token. Needs pandas."""
+        """A DataFrame with a row for each example, run and token."""
+        import pandas
+
         rows = [
             (self.examples[row], self.prompts[row], run, rank, token, probability, prediction.text)
             for run, predictions in self.runs.items()
             for row, prediction in enumerate(predictions)
             for rank, (token, probability) in enumerate(prediction.top, 1)
         ]
-        return optional("pandas").DataFrame(
-            rows, columns=["example", "prompt", "run", "rank", "token", "probability", "text"]
-        )
+        return pandas.DataFrame(rows, columns=["example", "prompt", "run", "rank", "token", "probability", "text"])
 
     def _blocks(self) -> Sequence[Block]:
         blocks: list[Block] = []

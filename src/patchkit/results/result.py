@@ -164,7 +164,7 @@ class Result(Record):
         return plot_result(self, ax, label, vmax, top)
 
     def to_pandas(self, *, per_example: bool = False) -> Any:
-        """A DataFrame with a row per cell, or per example and cell with the `meta` columns. Needs pandas.
+        """A DataFrame with a row per cell, or per example and cell with the `meta` columns.
 
         The effect of a group of examples is the sum of their `numerator` over the sum of their `denominator`.
         """

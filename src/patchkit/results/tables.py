@@ -1,19 +1,18 @@
 """A result as a table of pandas or xarray."""
 
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from patchkit.errors import PatchkitError
 from patchkit.results.record import Record
 
 _OWN_COLUMNS = ("example", "corruption", "metric", "effect", "exact", "prompt", "numerator", "denominator")
 
 
 def as_frame(result: Record, per_example: bool) -> Any:
-    pandas = optional("pandas")
+    import pandas
+
     axes, values = _layout(result, per_example)
     columns = {"effect": values.ravel(), "exact": np.broadcast_to(result.exact, values.shape).ravel()}
     if per_example:
@@ -27,6 +26,8 @@ def as_frame(result: Record, per_example: bool) -> Any:
 
 
 def as_array(result: Record, per_example: bool) -> Any:
+    import xarray
+
     axes, values = _layout(result, per_example)
     coords: dict[str, Any] = {dim: _array(labels) for dim, labels in axes.items()}
     coords["exact"] = (result.dims, result.exact)
@@ -34,7 +35,7 @@ def as_array(result: Record, per_example: bool) -> Any:
         coords |= {name: (list(axes), part) for name, part in _parts(result).items()}
         coords |= {name: ("example", _array(own)) for name, own in meta_columns(result).items()}
     attrs = {**result.info, "warnings": result.warnings}
-    return optional("xarray").DataArray(values, dims=list(axes), coords=coords, name="effect", attrs=attrs)
+    return xarray.DataArray(values, dims=list(axes), coords=coords, name="effect", attrs=attrs)
 
 
 def _layout(result: Record, per_example: bool) -> tuple[dict[str, list[Any]], np.ndarray]:
@@ -60,10 +61,3 @@ def _array(labels: list[Any], text: type = str) -> np.ndarray:
 def _parts(result: Record) -> dict[str, Float[np.ndarray, "example *grid"]]:
     denominator = np.broadcast_to(1.0, result.numerator.shape) if result.denominator is None else result.denominator
     return {"numerator": result.numerator, "denominator": denominator}
-
-
-def optional(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise PatchkitError(f"This needs {name}, which is optional. Install it with: pip install {name}") from error
