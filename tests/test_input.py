@@ -3,6 +3,7 @@
 import copy
 import unicodedata
 
+import counting
 import numpy as np
 import pytest
 import reference
@@ -62,12 +63,11 @@ UNALIGNED = [
 ]
 
 
-def test_unequal_token_counts_are_refused_before_any_forward_pass(model):
-    calls = []
-    model.register_forward_pre_hook(lambda *_: calls.append(1))
-    with refused(r"Example 4 .*prompt \(5\): \['the', ' cat'.*counterfactual \(7\).*skip_unaligned"):
-        sweep(model, pk.Task(EXAMPLES + UNALIGNED), STR, LD)
-    assert not calls
+def test_an_unclear_position_of_an_unequal_pair_is_refused_before_the_task_runs(model):
+    counted = counting.Tokens(model)
+    with refused(r"Example 4 .*align=True"):
+        sweep(model, pk.Task(EXAMPLES + UNALIGNED), STR, LD, pk.SingleLayer(at="all"))
+    assert not counted.counts
 
 
 def test_unequal_token_counts_are_counted_or_harmless(model):
@@ -247,7 +247,7 @@ def test_gpt2_cannot_add(gpt2):
         (lambda m: sweep(m, EXAMPLES, STR, LD), "must be a Task"),
         (lambda m: sweep("gpt2", TASK, STR, LD), "patchkit.load"),
         (lambda m: sweep(m, TASK, STR, LD, pk.SingleLayer(layers=[3])), "no layer 3.*0 to 2"),
-        (lambda m: sweep(m, TASK, STR, LD, pk.SingleLayer(layers=[-1])), "no layer -1"),
+        (lambda m: sweep(m, TASK, STR, LD, pk.SingleLayer(layers=[-4])), "no layer -4"),
         (lambda m: sweep(m, TASK, STR, LD, pk.SingleLayer(layers=[])), "at least one"),
         (lambda m: sweep(m, TASK, STR, LD, pk.SingleLayer(layers=[1, 1])), "repeats"),
         (lambda m: sweep(m, TASK, STR, LD, pk.SingleLayer(at="subject")), r"'subject'.*\['key'\]"),

@@ -52,8 +52,7 @@ SWAPPED = pk.Example(
 
 def test_a_span_is_not_patched_onto_other_words(model):
     verb = pk.SingleLayer("resid_pre", "verb", layers=[0])
-    with refused("Example 1 .*'verb' would be patched onto other words"):
-        sweep(model, pk.Task([SWAPPED, SHIFTED]), STR, LD, verb)
+    assert np.abs(sweep(model, pk.Task([SWAPPED, SHIFTED]), STR, LD, verb).per_example).max() < 1e-5, "met is met"
     result = sweep(model, pk.Task([SWAPPED, SHIFTED], skip_unaligned=True), STR, LD, verb)
     assert result.info["dropped"] == {"shifted words": [1]} and result.effect == 0
 

@@ -65,7 +65,7 @@ def test_every_value_equals_bare_hooks(family, site):
             torch.randn(2, size_of(model, site), generator=rng),
         )
         span = pk.Directions(torch.randn(3, size_of(model, site), generator=rng)).together
-        values += [(MEAN, unit), (RESAMPLE, None), (tensors[0], unit), (tensors[1], None), (blend, unit), (span, None)]
+        values += [(MEAN, None), (RESAMPLE, unit), (tensors[0], unit), (tensors[1], None), (blend, unit), (span, None)]
     cells = [[pk.Patch(site, 1, at="all", unit=own, value=value)] for value, own in values]
     cells.append([pk.Patch("resid_pre", 0, at="key"), pk.Patch(site, 1, at="all", unit=unit, value="corrupted")])
     assert (check(model, ALIGNED, cells)[:-1] > 1e-4).all()

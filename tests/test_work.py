@@ -34,6 +34,31 @@ def test_a_cell_runs_nothing_below_its_layer_or_before_its_position(model, count
     assert counted("mlp")[-1] == 3, "the last MLP runs only where the answer is read"
 
 
+LONGER = pk.Task([pk.Example(PROMPT, "tree", counterfactual=OTHER.replace("ate", "ate a"), foil="house")], align=True)
+HELD = [pk.Patch("head", 0, at="all", unit=1, value=pk.MeanAblation())]
+
+
+@pytest.mark.parametrize(
+    ("task", "corruption", "given"),
+    [
+        (ONE, pk.ZeroAblation(), []),
+        (ONE, pk.MeanAblation(TASK), []),
+        (ONE, pk.ResampleAblation(TASK), []),
+        (ONE, STR, HELD),
+        (LONGER, STR, []),
+    ],
+    ids=["zero", "mean", "resample", "given", "unequal"],
+)
+def test_nor_does_a_cell_of_any_other_intervention(model, counted, task, corruption, given):
+    counts = []
+    for heads in (1, 4):
+        counted.counts.clear()
+        grid = pk.Grid({"head": range(heads)}, lambda head: [pk.Patch("head", 1, at=-3, unit=head)])
+        sweep(model, task, corruption, answer, grid, given=given, draws=1)
+        counts.append(counted())
+    assert np.subtract(*counts[::-1]).tolist() == [0, 0, 3 * 3], "three more cells, of three tokens each"
+
+
 def test_the_prefix_runs_once_for_all_corruptions_draws_and_metrics(model, counted):
     compare(model, ONE, [STR, GN], [LD, pk.Probability(), pk.KLDivergence()], pk.SingleLayer("resid_post", layers=[2]))
     assert counted() == [10 + 6 * (1 + 10)] * 3

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 import torch
-from einops import einsum
+from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -105,11 +105,13 @@ class _Rewiring:
         self.wiring, self.is_cut, self.replacements = wiring, is_cut, replacements
         self.changes: Float[Tensor, "sender token width"] = torch.empty(0)
         self.stream = self.attention = torch.empty(0)
+        self.head_streams: dict[str, Float[Tensor, "head token width"]] = {}
 
     def steps(self) -> Iterator[tuple[Tap, Callable[[Tap, Activation], Activation]]]:
         yield from ((tap, self._send) for tap in self.wiring.senders)
         for layer in range(self.wiring.graph.layers):
-            yield from ((Tap(site, layer), self._note) for site in ("resid_pre", "attn_out"))
+            yield Tap("resid_pre", layer), self._enter_block
+            yield Tap("attn_out", layer), self._note_attention
             yield from ((Tap(site, layer), self._receive_heads) for site in PROJECTIONS)
             yield Tap("mlp_in", layer), self._receive_mlp
         yield self.wiring.final_stream, lambda tap, stream: (stream + self._gathered(tap).transpose(0, 1)).to(stream)
@@ -122,23 +124,29 @@ class _Rewiring:
         self.changes.narrow(0, self.wiring.first_sender(tap), len(change)).copy_(change)
         return activation
 
-    def _note(self, tap: Tap, activation: Activation) -> Activation:
-        setattr(self, "stream" if tap.site == "resid_pre" else "attention", wide(activation)[:, 0].clone())
+    def _enter_block(self, tap: Tap, activation: Activation) -> Activation:
+        """The streams of q, k and v come from one product, since reading the changes is most of its cost."""
+        self.stream = wide(activation)[:, 0].clone()
+        streams = self._gathered(*(Tap(site, tap.layer) for site in PROJECTIONS)).add_(self.stream)
+        self.head_streams = dict(zip(PROJECTIONS, streams.chunk(len(PROJECTIONS)), strict=True))
         return activation
 
-    def _gathered(self, tap: Tap) -> Float[Tensor, "receiver token width"]:
-        """What the cut edges add to the stream of each of a tap's receivers."""
-        receivers = self.wiring.receivers(tap)
+    def _note_attention(self, tap: Tap, activation: Activation) -> Activation:
+        self.attention = wide(activation)[:, 0].clone()
+        return activation
+
+    def _gathered(self, *taps: Tap) -> Float[Tensor, "receiver token width"]:
+        """What the cut edges add to the stream of each receiver, at taps that follow one another."""
+        receivers = slice(self.wiring.receivers(taps[0]).start, self.wiring.receivers(taps[-1]).stop)
         senders = self.changes[: self.wiring.graph.reach[receivers.start]]
         weights = self.is_cut[receivers, : len(senders)].to(senders)
         return (weights @ senders.flatten(1)).unflatten(1, senders.shape[1:]).to(self.stream.device)
 
     def _receive_heads(self, tap: Tap, activation: Activation) -> Activation:
-        streams = self.wiring.blocks[tap.layer].attention_norm.standardized(self._gathered(tap).add_(self.stream))
+        streams = self.wiring.blocks[tap.layer].attention_norm.standardized(self.head_streams[tap.site])
         weight, bias = self.wiring.projection(tap, self.stream)
-        return (einsum(streams, weight, "head token width, head feature width -> token head feature") + bias).to(
-            activation
-        )
+        projected = torch.baddbmm(bias[:, None], streams, weight.mT)
+        return rearrange(projected, "head token feature -> token head feature").to(activation)
 
     def _receive_mlp(self, tap: Tap, activation: Activation) -> Activation:
         stream = self.wiring.mlp_stream(self.stream, self.attention) + self._gathered(tap)[0]

@@ -42,7 +42,10 @@ def adapter_config(name: str, source: Mapping[str, Any]) -> Any:
     """None unless `name` holds an adapter."""
     from transformers.utils import find_adapter_config_file, is_peft_available
 
-    if find_adapter_config_file(name, **source) is None:
+    try:
+        if find_adapter_config_file(name, **source) is None:
+            return None
+    except OSError:  # nothing at all goes by that name
         return None
     if not is_peft_available():
         raise PatchkitError(f"{name!r} holds a PEFT adapter. To load it, run: pip install peft")
