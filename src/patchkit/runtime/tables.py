@@ -18,7 +18,7 @@ from patchkit.naming import describe
 from patchkit.planning.alignment import Source
 from patchkit.planning.cells import Outside, Where
 from patchkit.planning.ragged import Index
-from patchkit.planning.taps import Tap
+from patchkit.planning.taps import UNIT_AXIS, Tap
 from patchkit.runtime import positions
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs
@@ -35,6 +35,13 @@ def tensor_rows(value: Any, tap: Tap, place: Place, *, by_unit: bool, examples: 
     tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     tensor, shape = wide(tensor if tensor.is_floating_point() else tensor.float()), tuple(tensor.shape)
     forms = [(place.units * place.features,), (place.units, place.features), *[(place.features,)] * by_unit]
+    forms += [(1, place.features)] * by_unit
+    if by_unit and examples > 1 and shape == (examples, place.features) == (place.units, place.features):
+        raise PatchkitError(
+            f"The value for {tap.site} of layer {tap.layer} has the shape {shape}, which may be a row for each "
+            f"example or for each {UNIT_AXIS[tap.site]}. Give {(examples, 1, place.features)} for the first, or "
+            f"{(1, *shape)} for the second."
+        )
     for count, lead in (1, ()), (1, (1,)), (examples, (examples,)):
         if any(shape == (*lead, *form) for form in forms):
             if not tensor.isfinite().all():

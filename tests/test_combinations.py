@@ -1,0 +1,29 @@
+"""Features that are each right alone, used together. The audit shares the plan, so it cannot see a fault here."""
+
+from dataclasses import replace
+
+import interventions
+import numpy as np
+import pytest
+import reference
+import tiny
+import torch
+from test_values import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO, cell
+from tiny import LD, STR, TASK, faithfulness, gap, sweep
+
+import patchkit as pk
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def test_a_tensor_with_as_many_examples_as_heads_must_say_which_it_means(model):
+    def effects(value, task=TASK):
+        return sweep(model, task, STR, gap, cell(pk.Patch("head", 1, unit=2, value=value))).per_example
+
+    rows = randn(len(TASK), 12)
+    with pytest.raises(pk.PatchkitError, match=r"each example or for each head.*\(4, 1, 12\).*\(1, 4, 12\)"):
+        effects(rows)
+    np.testing.assert_allclose(effects(rows[:, None])[3], effects(rows[3], TASK[3:])[0], atol=1e-4)
+    np.testing.assert_allclose(effects(rows[None]), effects(rows[2]), atol=1e-4)
