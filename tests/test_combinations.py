@@ -27,3 +27,14 @@ def test_a_tensor_with_as_many_examples_as_heads_must_say_which_it_means(model):
         effects(rows)
     np.testing.assert_allclose(effects(rows[:, None])[3], effects(rows[3], TASK[3:])[0], atol=1e-4)
     np.testing.assert_allclose(effects(rows[None]), effects(rows[2]), atol=1e-4)
+
+
+@pytest.mark.parametrize("ablation", [MEAN, RESAMPLE], ids=["mean", "resample"])
+def test_a_complement_equals_the_same_circuit_written_out(model, ablation):
+    last = pk.Circuit([pk.Patch("mlp_out", 1, at=at) for at in ("key", -2)])
+    rest = [pk.Patch("mlp_out", layer, at="all") for layer in (0, 2)]
+    rest += [pk.Patch("mlp_out", 1, at=position) for position in (0, 1, 2, 4, 5, 6, 8)]
+    circuits = {"complement": last.complement(), "written out": pk.Circuit(rest)}
+    over = replace(ablation, over=ablation.over or pk.Task(ALIGNED))
+    found = faithfulness(model, pk.Task(ALIGNED[:1]), over, gap, circuits, draws=1)
+    assert found.effect[0] == pytest.approx(found.effect[1], abs=1e-5)

@@ -41,7 +41,7 @@ def patches_outside(circuit: Circuit, shape: Shape) -> list[Patch]:
         for unit in range(shape.units(site, layer)) if by_unit else [None]:
             kept = tuple(dict.fromkeys([*members.get(None, ()), *members.get(unit, ())]))
             if circuit.inverted and kept:
-                patches.append(Patch(site, layer, at=kept, unit=unit))
+                patches.append(Patch(site, layer, at=Outside(Outside(kept)), unit=unit))  # type: ignore[arg-type]
             elif not circuit.inverted and "all" not in kept:
                 patches.append(Patch(site, layer, at=Outside(kept), unit=unit))  # type: ignore[arg-type]
     # The whole model is a circuit too. A cell needs a member, so it gets one that changes nothing.

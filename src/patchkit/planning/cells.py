@@ -21,12 +21,16 @@ NONE = -1  # in place of keys or a component
 
 @dataclass(frozen=True)
 class Outside:
-    """Every position but these."""
+    """Every position but these. Each gets what a patch of all positions would give it."""
 
-    inside: tuple[Position, ...]
+    inside: "Where"
 
 
 Where = tuple[Position, ...] | Outside  # positions that are patched together
+
+
+def _named(where: Where) -> tuple[Position, ...]:
+    return _named(where.inside) if isinstance(where, Outside) else where
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Cells:
     @property
     def positions(self) -> set[Position]:
         """All that its wheres name."""
-        return {at for where in self.wheres for at in (where.inside if isinstance(where, Outside) else where)}
+        return {at for where in self.wheres for at in _named(where)}
 
     def entries(self, depth_for: Callable[[Tap], int]) -> Index:
         """The depth at which each cell joins a pass."""
@@ -145,7 +149,7 @@ class _Numbering:
 
     def _where(self, where: Where) -> int:
         if where not in self.wheres:
-            for at in where.inside if isinstance(where, Outside) else where:
+            for at in _named(where):
                 if not (isinstance(at, str) or is_integer(at)):
                     raise PatchkitError(
                         f"Unknown position {at!r}. Choose 'last', 'all', a token index, a span name, "
