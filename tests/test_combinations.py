@@ -38,3 +38,15 @@ def test_a_complement_equals_the_same_circuit_written_out(model, ablation):
     over = replace(ablation, over=ablation.over or pk.Task(ALIGNED))
     found = faithfulness(model, pk.Task(ALIGNED[:1]), over, gap, circuits, draws=1)
     assert found.effect[0] == pytest.approx(found.effect[1], abs=1e-5)
+
+
+def test_a_resampled_prompt_gets_the_given_mean_of_its_own_group(model):
+    prompts = {"short": ["the cat sat on", "a dog ran to"], "long": ["Ann met a big cat in", "Anna saw the red dog on"]}
+    examples = [pk.Example(own, "the", foil="a", meta={"size": size}) for size in prompts for own in prompts[size]]
+    given = [pk.Patch("mlp_out", 0, at="all", value=pk.MeanAblation(pk.Task(examples), by="size"))]
+    patcher, donor = pk.SingleLayer("resid_post", layers=[2]), examples[0]
+    found = sweep(model, pk.Task(examples[2:]), pk.ResampleAblation(pk.Task([donor])), gap, patcher, given=given)
+    own = sweep(model, pk.Task([donor]), ZERO, gap, patcher, given=given).info["clean_logit_diff"]
+    np.testing.assert_allclose(found.baselines["clean_logit_diff"] - found.per_example[:, 0], own, atol=1e-4)
+    with pytest.raises(pk.PatchkitError, match="no 'size' in its meta"):
+        sweep(model, pk.Task(examples), RESAMPLE, gap, given=given)

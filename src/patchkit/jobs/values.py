@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,9 @@ class Values:
             self._check_overlaps(cells)
         for means in self._means.values():
             means.check(self.examples, displaced=bool(self.displaced))
+        for mean in {use.origin for use in self.uses if use.is_given} & self._means.keys():
+            for ablation in chain.from_iterable(self.resampled):  # a given patch holds in their runs too
+                self._means[mean].check(self.reference(ablation.over), displaced=False)
         _ = self.fingerprints
 
     def _check_origin(self, use: Use) -> None:

@@ -116,7 +116,8 @@ class _Supplier:
         if origin is Origin.OTHER_RUN or isinstance(origin, ResampleAblation):
             return self._from_run(origin, serves)
         table, (base, where) = tables.by_origin[origin], np.divmod(own.of.owner, len(self.cells.wheres))
-        rows = table.rows(self.runs.task_examples, self.cells.wheres, self.strands.owner[base], where, own.position)
+        examples = self.runs.examples if isinstance(origin, Ablation) else self.runs.task_examples
+        rows = table.rows(examples, self.cells.wheres, self.strands.owner[base], where, own.position)
         return Supply(own, rows, table.source, always, always)
 
     def _from_run(self, origin: Hashable, serves: np.ndarray) -> Supply:
