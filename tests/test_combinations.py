@@ -50,3 +50,30 @@ def test_a_resampled_prompt_gets_the_given_mean_of_its_own_group(model):
     np.testing.assert_allclose(found.baselines["clean_logit_diff"] - found.per_example[:, 0], own, atol=1e-4)
     with pytest.raises(pk.PatchkitError, match="no 'size' in its meta"):
         sweep(model, pk.Task(examples), RESAMPLE, gap, given=given)
+
+
+FIRST_AND_LAST = [
+    lambda value: [pk.Patch("resid_pre", 1, at=["key.first", "key.last"], value=value)],
+    lambda value: [pk.Patch("resid_pre", 1, at=at, value=value) for at in ("key.first", "key.last")],
+]
+
+
+@pytest.mark.parametrize("patches", FIRST_AND_LAST, ids=["a list", "two patches"])
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize(("example", "spreads", "clashes"), [(0, "denoise", "noise"), (1, "noise", "denoise")])
+def test_one_token_may_go_to_two_places_but_not_two_to_one(model, example, spreads, clashes, is_named, patches):
+    def effect(direction):
+        value = {"denoise": "clean", "noise": "corrupted"}[direction] if is_named else None
+        result = sweep(model, pk.Task([UNEQUAL[example]]), STR, gap, cell(*patches(value)), direction=direction)
+        return result.effect[0] if direction == "denoise" else result.info["clean_logit_diff"] - result.effect[0]
+
+    expected = interventions.gap(model, UNEQUAL, UNEQUAL[example], FIRST_AND_LAST[1](None), direction=spreads)
+    assert effect(spreads) == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(pk.PatchkitError, match="different values to the same place"):
+        effect(clashes)
+
+
+def test_patches_that_meet_only_in_the_counterfactual_are_refused(model):
+    patches = pk.Patch("mlp_out", 1, at="key.first"), pk.Patch("mlp_out", 1, at="key.last", value=ZERO)
+    with pytest.raises(pk.PatchkitError, match="different values to the same place"):
+        sweep(model, pk.Task(UNEQUAL[1:]), STR, gap, cell(*patches))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain, combinations
+from itertools import chain, combinations, product
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ from patchkit.runtime.tables import Means, tensor_rows, tensor_table
 from patchkit.runtime.trials import try_basis, try_function
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.task import Task
+
+Find = Callable[[Encoded, Where], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -128,29 +130,38 @@ class Values:
     def _check_positions(self, use: Use) -> None:
         """Finding a position refuses one that is missing or ambiguous."""
         is_corrupted = self.kinds[use.corruption].tokens is not None or use.is_given
-        sides: list[tuple[Sequence[Encoded], Callable[[Encoded, Where], Any]]] = [(self.examples, positions.in_prompt)]
-        if is_corrupted and (use.is_given or self.direction == "denoise"):
-            sides.append((self.displaced, positions.in_counterfactual))
-        for examples, find in sides:
-            for example in examples:
-                found = [find(example, where) for where in use.wheres]
-                if use.origin is Origin.NOTHING:
-                    for keys in use.keys:
-                        _check_cut(example, found, find(example, keys), only=len(use.wheres) == len(use.keys) == 1)
+        for example, find in self._patched_sides(is_corrupted and (use.is_given or self.direction == "denoise")):
+            found = [find(example, where) for where in use.wheres]
+            if use.origin is Origin.NOTHING:
+                for keys in use.keys:
+                    _check_cut(example, found, find(example, keys), only=len(use.wheres) == len(use.keys) == 1)
         pairs_up = use.origin is Origin.OTHER_RUN or (
             isinstance(use.origin, ResampleAblation) and self.direction == "denoise"
         )
         for where in use.wheres:
             for example in self.displaced if pairs_up and is_corrupted else ():
-                positions.counterfactual_pairs(example, where)
+                self._check_pairs(example, where)
             for donor in self.reference(use.origin.over) if isinstance(use.origin, ResampleAblation) else ():
                 positions.donor_pairs(self.examples[0], donor, where)
+
+    def _patched_sides(self, with_counterfactuals: bool) -> list[tuple[Encoded, Find]]:
+        sides: list[tuple[Encoded, Find]] = [(example, positions.in_prompt) for example in self.examples]
+        return sides + [(example, positions.in_counterfactual) for example in self.displaced if with_counterfactuals]
+
+    def _check_pairs(self, example: Encoded, *wheres: Where) -> None:
+        """A token may be written to two places, but no place may take two tokens."""
+        pairs = {pair for where in wheres for pair in positions.counterfactual_pairs(example, where)}
+        if len({other if self.direction == "denoise" else own for own, other in pairs}) < len(pairs):
+            raise PatchkitError(
+                f"{example.name}: the positions {', '.join(map(str, wheres))} write different values to the same "
+                "place, since they are one token in the patched run and two in the other. Keep one of them."
+            )
 
     def _check_overlaps(self, cells: Cells) -> None:
         """Patches of one cell may meet only where they write the same."""
         place = cells.members.owner * len(cells.taps) + cells.tap
         shared = np.flatnonzero(np.bincount(place)[place] > 1)
-        suspects = {}
+        suspects, copies = {}, {}
         for _, alike in groups(place[shared]):
             members = shared[alike]
             # Members that differ in their unit alone stand for each other.
@@ -161,13 +172,20 @@ class Values:
             )
             for ours, theirs in combinations([members[own] for _, own in kinds], 2):
                 units = [{*cells.unit[own]} for own in (ours, theirs)]
-                if (units[0] & units[1] or WHOLE in units[0] | units[1]) and not self._agree(cells, ours[0], theirs[0]):
-                    suspects[
-                        tuple(column[own[0]] for column in (cells.where, cells.keys) for own in (ours, theirs))
-                    ] = ours[0], theirs[0]
+                if not (units[0] & units[1] or WHOLE in units[0] | units[1]):
+                    continue
+                key = tuple(column[own[0]] for column in (cells.where, cells.keys) for own in (ours, theirs))
+                if not self._agree(cells, ours[0], theirs[0]):
+                    suspects[key] = ours[0], theirs[0]
+                elif Origin.OTHER_RUN in self._origins(cells, ours[0]):
+                    copies[key] = cells.wheres[key[0]], cells.wheres[key[1]]
+        for wheres, example in product(copies.values(), self.displaced):
+            self._check_pairs(example, *wheres)
+        sides = self._patched_sides(cells is self.engine.given or self.direction == "denoise")
         for ours, theirs in suspects.values():
-            for example in self.examples:
-                if all(_meet(example, cells, column[ours], column[theirs]) for column in (cells.where, cells.keys)):
+            for example, find in sides:
+                columns = cells.where, cells.keys
+                if all(_meet(partial(find, example), cells, column[ours], column[theirs]) for column in columns):
                     tap, names = (
                         cells.taps[cells.tap[ours]],
                         [describe_value(cells.values[cells.value[m]]) for m in (ours, theirs)],
@@ -179,13 +197,13 @@ class Values:
                         f"{cells.wheres[cells.where[theirs]]}). Keep one, or give them positions that do not overlap."
                     )
 
+    def _origins(self, cells: Cells, member: int) -> list[Hashable]:
+        return [origin_of(cells.values[cells.value[member]], kind, self.direction) for kind in self.kinds]
+
     def _agree(self, cells: Cells, first: int, second: int) -> bool:
         if any(cells.functions[cells.value[member]] is not None for member in (first, second)):
             return False
-        for kind in self.kinds:
-            ours, theirs = (
-                origin_of(cells.values[cells.value[member]], kind, self.direction) for member in (first, second)
-            )
+        for ours, theirs in zip(self._origins(cells, first), self._origins(cells, second), strict=True):
             follows_where = isinstance(ours, ResampleAblation) or (isinstance(ours, MeanAblation) and ours.by is None)
             if ours != theirs or (follows_where and cells.where[first] != cells.where[second]):
                 return False
@@ -277,9 +295,5 @@ def _check_cut(example: Encoded, queries: list[Sequence[int]], keys: Sequence[in
         )
 
 
-def _meet(example: Encoded, cells: Cells, first: int, second: int) -> bool:
-    if NONE in (first, second):
-        return True
-    return not {*positions.in_prompt(example, cells.wheres[first])}.isdisjoint(
-        positions.in_prompt(example, cells.wheres[second])
-    )
+def _meet(find: Callable[[Where], Sequence[int]], cells: Cells, first: int, second: int) -> bool:
+    return NONE in (first, second) or not {*find(cells.wheres[first])}.isdisjoint(find(cells.wheres[second]))

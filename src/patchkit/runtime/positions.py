@@ -26,9 +26,7 @@ def _union(find: Callable[[Position], Sequence[int]], where: Where) -> Sequence[
 def counterfactual_pairs(example: Encoded, where: Where) -> Pairs:
     if isinstance(where, Outside):
         return _outside(example, where, example.pairs("all"))
-    # Where two of a list's positions pair one token differently, the later has the say.
-    by_position = {own: other for at in where for own, other in example.pairs(at)}
-    return sorted((own, other) for other, own in {other: own for own, other in by_position.items()}.items())
+    return sorted({pair for at in where for pair in example.pairs(at)})
 
 
 def donor_pairs(example: Encoded, donor: Encoded, where: Where) -> Pairs:
