@@ -77,3 +77,10 @@ def test_patches_that_meet_only_in_the_counterfactual_are_refused(model):
     patches = pk.Patch("mlp_out", 1, at="key.first"), pk.Patch("mlp_out", 1, at="key.last", value=ZERO)
     with pytest.raises(pk.PatchkitError, match="different values to the same place"):
         sweep(model, pk.Task(UNEQUAL[1:]), STR, gap, cell(*patches))
+
+
+def test_given_patches_are_recorded_however_they_are_held(model):
+    patch = pk.Patch("mlp_out", 1, value=ZERO)
+    listed, once, none = (sweep(model, TASK, STR, LD, given=given) for given in ([patch], iter([patch]), None))
+    assert once.info["given"] == listed.info["given"] != none.info["given"] == []
+    np.testing.assert_array_equal(once.effect, listed.effect)

@@ -16,7 +16,6 @@ from patchkit.jobs.selection import Selection
 from patchkit.jobs.stage import Finding
 from patchkit.metrics import traits_info
 from patchkit.naming import describe
-from patchkit.patchers import Patch
 from patchkit.planning.ragged import Index
 from patchkit.results.result import Result
 from patchkit.results.selecting import baseline_means
@@ -90,10 +89,7 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dic
         "device": str(job.engine.device),
         "task": request.task.name,
         **job.study.info,
-        "given": [
-            describe(patch, brief=True)
-            for patch in ([request.given] if isinstance(request.given, Patch) else request.given)
-        ],
+        "given": [describe(patch, brief=True) for patch in request.given],
         "only_correct": request.task.only_correct,
         "align": request.task.align,
         "layers": len(job.engine.sites.blocks),

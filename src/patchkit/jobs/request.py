@@ -52,6 +52,8 @@ class Request:
                 f"The task must be a Task, not a {type(self.task).__name__}. Write Task([Example(prompt, answer)]), "
                 "or call a built-in one, such as tasks.ioi()."
             )
+        given: Any = () if self.given is None else self.given
+        object.__setattr__(self, "given", tuple(given) if isinstance(given, Iterable) else (given,))
         if self.direction is not None:
             check_choice("direction", self.direction, ("denoise", "noise"))
         check_choice("method", self.method, ("exact", "attribution", "integrated"))
