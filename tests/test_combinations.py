@@ -84,3 +84,20 @@ def test_given_patches_are_recorded_however_they_are_held(model):
     listed, once, none = (sweep(model, TASK, STR, LD, given=given) for given in ([patch], iter([patch]), None))
     assert once.info["given"] == listed.info["given"] != none.info["given"] == []
     np.testing.assert_array_equal(once.effect, listed.effect)
+
+
+@pytest.mark.parametrize("method", ["exact", "attribution"])
+def test_zero_ablation_turns_a_feature_off(method):
+    """The encoder's bias makes features fire on a zero activation, and it works in place."""
+    model, task = tiny.shared("gpt2", "eager", torch.float64), pk.Task(ALIGNED)
+    encoder, decoder = randn(2, 32, 6).to(model.device, torch.float64)
+    features = pk.Features(lambda x: (x.add_(1) @ encoder).relu(), lambda f: 1e-6 * f @ decoder.T)
+    patcher = pk.SingleLayer("mlp_out", "all", layers=[1], units=features)
+    found = sweep(model, task, ZERO, pk.LogitDifference(None), patcher, method=method).per_example[:, 0]
+
+    def without(unit):
+        return lambda x, _: x - 1e-6 * ((x + 1) @ encoder).relu()[:, [unit]] * decoder[:, unit]
+
+    cells = [[], *([pk.Patch("mlp_out", 1, at="all", value=without(unit))] for unit in range(6))]
+    gaps = np.array([[interventions.gap(model, ALIGNED, e, own, direction="noise") for own in cells] for e in ALIGNED])
+    np.testing.assert_allclose(found, gaps[:, :1] - gaps[:, 1:], rtol=1e-2, atol=1e-9)

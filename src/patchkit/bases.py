@@ -59,10 +59,10 @@ class Directions:
     def slopes(self, current: Rows, gradient: Rows) -> Coordinates:
         return self.coordinates(gradient)
 
-    def swap(self, current: Rows, other: Rows, unit: Int[Tensor, " token"] | None) -> Rows:
+    def swap(self, current: Rows, other: Rows | None, unit: Int[Tensor, " token"] | None) -> Rows:
         """Each token's `unit`, or all of them, which must then be orthogonal."""
         directions = self._like(current)
-        gap = other.to(directions.dtype) - current
+        gap = (0 if other is None else other.to(directions.dtype)) - current.to(directions.dtype)
         if unit is None:
             return current + gap @ directions.T @ directions
         own = directions[unit]
@@ -74,6 +74,7 @@ class Features:
     """A cell swaps one feature of a sparse autoencoder, and adds the change in `decode`'s output.
 
     What the autoencoder fails to reconstruct stays as it is, and a feature that does not differ is not run.
+    `ZeroAblation` sets the feature to zero, and `MeanAblation` to its value in the mean activation.
 
     Attributes:
         encode: From activations [token, width] to features [token, feature].
@@ -94,19 +95,18 @@ class Features:
         return Together(self)
 
     def coordinates(self, rows: Rows) -> Coordinates:
-        return self.encode(rows)
+        return self.encode(rows.clone())  # it may work in place
 
     def slopes(self, current: Rows, gradient: Rows) -> Coordinates:
-        features = self.encode(current).detach().requires_grad_()
+        features = self.coordinates(current).detach().requires_grad_()
         with torch.enable_grad():
             decoded = self.decode(features)
         if not decoded.requires_grad:
             raise PatchkitError('The features\' decode has no gradient. Take off no_grad, or use method="exact".')
         return torch.autograd.grad(decoded, features, gradient.to(decoded))[0]
 
-    def swap(self, current: Rows, other: Rows, unit: Int[Tensor, " token"] | None) -> Rows:
-        # An autoencoder may scale by what it last encoded, so the current rows go last.
-        theirs, ours = self.encode(other), self.encode(current)
+    def swap(self, current: Rows, other: Rows | None, unit: Int[Tensor, " token"] | None) -> Rows:
+        ours, theirs = both_coordinates(self, current, other)
         swapped = theirs if unit is None else ours.scatter(1, unit[:, None], theirs.gather(1, unit[:, None]))
         return current + (self.decode(swapped) - self.decode(ours))
 
@@ -126,6 +126,13 @@ class Component(NamedTuple):
 
     basis: Basis
     unit: int
+
+
+def both_coordinates(basis: Basis, current: Rows, other: Rows | None) -> tuple[Coordinates, Coordinates]:
+    """With no other rows, theirs are zero. Those of a zero activation need not be."""
+    # An autoencoder may scale by what it last encoded, so the current rows go last.
+    theirs, ours = None if other is None else basis.coordinates(other), basis.coordinates(current)
+    return ours, torch.zeros_like(ours) if theirs is None else theirs
 
 
 def basis_of(value: Any) -> Basis | None:

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from patchkit.bases import both_coordinates
 from patchkit.planning.edits import Edit, patch_edits
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import Index, Ragged, evenly, groups
@@ -31,10 +32,10 @@ class Sides(NamedTuple):
     part: EditPart
     current: Tensor
 
-    def flat(self) -> tuple[Tensor, Tensor]:
+    def flat(self) -> tuple[Tensor, Tensor | None]:
         """The current rows and the source's, [token, width]."""
         current, other = self.current.flatten(1), self.part.other()
-        return current, torch.zeros_like(current) if other is None else other.flatten(1).to(current.dtype)
+        return current, None if other is None else other.flatten(1).to(current.dtype)
 
 
 def sides(chunk: Chunk, work: Pass, edit: Edit, *arrays: Index, most: int = 2**30) -> Iterator[Sides]:
@@ -69,7 +70,7 @@ def _active(chunk: Chunk, member: int) -> Bool[np.ndarray, "sample component"] |
         sample = alignment.strands.owner[edit.item]
         for piece in sides(chunk, work, edit, sample, most=SWAPPED_AT_ONCE):
             with chunk.engine.arithmetic.in_effect():
-                ours, theirs = map(edit.function.coordinates, piece.flat())
+                ours, theirs = both_coordinates(edit.function, *piece.flat())
             counts = (
                 ours.new_zeros(len(chunk.samples), ours.shape[1], dtype=torch.float32) if counts is None else counts
             )

@@ -11,7 +11,7 @@ from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from patchkit.bases import Basis
+from patchkit.bases import Basis, both_coordinates
 from patchkit.errors import PatchkitError
 from patchkit.methods.activity import Sides, sides
 from patchkit.methods.gradients import Gradients, Path, Probed
@@ -143,7 +143,8 @@ def _unit_terms(piece: Sides, slopes: list[Tensor]) -> Float[Tensor, "slope toke
 
 def _component_terms(piece: Sides, slopes: list[Tensor]) -> Float[Tensor, "slope token component"]:
     basis, (current, other) = piece.part.edit.function, piece.flat()
-    difference = wide(basis.coordinates(other)) - basis.coordinates(current)
+    ours, theirs = both_coordinates(basis, current, other)
+    difference = wide(theirs) - ours
     return torch.stack([difference * basis.slopes(current, slope.flatten(1)) for slope in slopes])
 
 

@@ -112,13 +112,13 @@ class EditPart:
         if edit.operation is Operation.REPLACE and other is not None and edit.columns is None:
             return other
         current = read_current()
-        if edit.operation is Operation.CALL:
+        if edit.operation in (Operation.CALL, Operation.SWAP):
             rows = None if other is None else other.flatten(1).to(current.dtype)
+            if edit.operation is Operation.SWAP:
+                return self._swapped(current.flatten(1), rows).view_as(current)
             return edit.function(current.flatten(1).clone(), rows).reshape(current.shape)
         if other is None:
             other = torch.full_like(current, -torch.inf if edit.operation is Operation.CUT else 0)
-        if edit.operation is Operation.SWAP:
-            return self._swapped(current.flatten(1), other.flatten(1).to(current.dtype)).view_as(current)
         if edit.operation is Operation.MOVE:
             gap = (other - current).detach()
             return current + (
@@ -131,12 +131,12 @@ class EditPart:
             return other.where(columns if edit.units is not None else columns[:, None], current)
         return current + other if edit.operation is Operation.ADD else other
 
-    def _swapped(self, current: Tensor, other: Tensor) -> Tensor:
+    def _swapped(self, current: Tensor, other: Tensor | None) -> Tensor:
         edit, pieces = self.edit, []
         for start in range(0, len(current), SWAPPED_AT_ONCE):
             rows = slice(start, start + SWAPPED_AT_ONCE)
             components = None if edit.components is None else self.index(edit.components)[rows]
-            pieces.append(edit.function.swap(current[rows], other[rows], components))
+            pieces.append(edit.function.swap(current[rows], None if other is None else other[rows], components))
         return torch.cat(pieces)
 
 
