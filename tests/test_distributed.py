@@ -5,15 +5,19 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from test_values import MEAN, autoencoder
 from tiny import EXAMPLES, GN, LD, compare, paths, sweep
 
 import patchkit as pk
+from patchkit.jobs import studies
 
+RAW = pk.LogitDifference(None)
 HEADS = pk.SingleLayer("head", "all")
 ODD = pk.Task(EXAMPLES[:3])
 
@@ -44,6 +48,33 @@ CALLS = {
     "compare": lambda model, **options: compare(model, ODD, [tiny.STR, GN], [LD, tiny.foil], **options)[GN, LD],
     "paths": lambda model, **options: paths(model, ODD, GN, LD, receivers="logits", **options),
     "attribution": lambda model, **options: sweep(model, ODD, GN, LD, HEADS, method="attribution", verify=2, **options),
+}
+
+
+def pooled_edges(model, **options):
+    task = pk.tasks.arithmetic("+", 21, shots=0, only_correct=False)
+    with mock.patch.object(studies, "_MOST_EDGE_VALUES", 1000):
+        return tiny.edges(model, task, MEAN, RAW, steps=2, verify=2, **options)
+
+
+def features(model, **options):
+    patcher = pk.SingleLayer("resid_pre", "all", layers=[1], units=autoencoder(model.device))
+    return sweep(model, ODD, MEAN, RAW, patcher, method="attribution", verify=2, **options)
+
+
+def resampled(model, **options):
+    """Its means are of one prompt, so that a rank has none to add."""
+    given = [pk.Patch("mlp_out", 0, value=pk.MeanAblation(pk.Task(EXAMPLES[3:])))]
+    return sweep(model, ODD, pk.ResampleAblation(), RAW, HEADS, given=given, draws=2, **options)
+
+
+CALLS |= {
+    "pooled edges": pooled_edges,
+    "features": features,
+    "resampled": resampled,
+    "faithfulness": lambda model, **options: tiny.faithfulness(
+        model, ODD, MEAN, tiny.gap, pk.Circuit(["input->m0", "m0->logits"]), **options
+    ),
 }
 
 
@@ -93,7 +124,8 @@ def launched(tmp_path_factory):
 
 
 def assert_equal(found, alone):
-    np.testing.assert_allclose(found.per_example, alone.per_example, atol=1e-5, rtol=1e-5)
+    values = [own.numerator if own.info.get("pooled") else own.per_example for own in (found, alone)]
+    np.testing.assert_allclose(*values, atol=1e-5, rtol=1e-5)
     for name in "kept", "dropped", "accuracy", "noise_std", "draws", "precision":
         assert found.info[name] == alone.info[name]
 
