@@ -101,3 +101,23 @@ def test_zero_ablation_turns_a_feature_off(method):
     cells = [[], *([pk.Patch("mlp_out", 1, at="all", value=without(unit))] for unit in range(6))]
     gaps = np.array([[interventions.gap(model, ALIGNED, e, own, direction="noise") for own in cells] for e in ALIGNED])
     np.testing.assert_allclose(found, gaps[:, :1] - gaps[:, 1:], rtol=1e-2, atol=1e-9)
+
+
+def cut(at, keys):
+    return pk.Patch("pattern", 0, at=at, keys=keys, value=ZERO)
+
+
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        ("bloom", {"patcher": pk.Grid({"key": [0, 1]}, lambda key: [cut("all", key)])}),
+        ("gpt2", {"patcher": cell(cut(1, 0), cut(1, 1))}),
+        ("gpt2", {"patcher": cell(cut(1, 0)), "given": [cut(1, 1)]}),
+        ("gpt_neo", {"patcher": cell(cut(3, [1, 2, 3]))}),
+    ],
+    ids=["a grid of keys", "two patches", "with a given one", "a sliding window"],
+)
+def test_a_token_with_every_key_cut_does_not_attend_to_masked_ones(family, arguments, engine):
+    with pytest.raises(pk.PatchkitError, match="nothing left to attend to"):
+        sweep(tiny.shared(family, "eager"), pk.Task(ALIGNED), ZERO, gap, engine=engine, **arguments)

@@ -39,7 +39,7 @@ class Use:
     taps: list[Tap]
     wheres: list[Where]
     by_unit: bool
-    keys: list[Where]  # empty unless it writes only some columns of a pattern
+    keys: list[tuple[Where, Where]]  # each with its where; empty unless it writes only some columns of a pattern
     is_given: bool
 
 
@@ -66,9 +66,10 @@ class Values:
             value, by_unit = cells.values[cells.value[members[0]]], bool(cells.unit[members[0]] != WHOLE)
             _check_form(value, is_component=cells.component[members[0]] != NONE or cells is not self.cells[0])
             taps = [cells.taps[number] for number in np.unique(cells.tap[members])]
-            wheres, keys = (
-                [cells.wheres[n] for n in np.unique(own[members]) if n != NONE] for own in (cells.where, cells.keys)
-            )
+            wheres = [cells.wheres[number] for number in np.unique(cells.where[members])]
+            keyed = members[cells.keys[members] != NONE]
+            pairs = sorted({*zip(cells.where[keyed], cells.keys[keyed], strict=True)})
+            keys = [(cells.wheres[where], cells.wheres[own]) for where, own in pairs]
             for kind in kinds:
                 yield Use(
                     value,
@@ -131,10 +132,10 @@ class Values:
         """Finding a position refuses one that is missing or ambiguous."""
         is_corrupted = self.kinds[use.corruption].tokens is not None or use.is_given
         for example, find in self._patched_sides(is_corrupted and (use.is_given or self.direction == "denoise")):
-            found = [find(example, where) for where in use.wheres]
+            found = {where: find(example, where) for where in use.wheres}
             if use.origin is Origin.NOTHING:
-                for keys in use.keys:
-                    _check_cut(example, found, find(example, keys), only=len(use.wheres) == len(use.keys) == 1)
+                for where, keys in use.keys:
+                    _check_cut(example, found[where], find(example, keys))
         pairs_up = use.origin is Origin.OTHER_RUN or (
             isinstance(use.origin, ResampleAblation) and self.direction == "denoise"
         )
@@ -285,11 +286,11 @@ def _check_form(value: Any, *, is_component: bool) -> None:
         )
 
 
-def _check_cut(example: Encoded, queries: list[Sequence[int]], keys: Sequence[int], *, only: bool) -> None:
+def _check_cut(example: Encoded, queries: Sequence[int], keys: Sequence[int]) -> None:
     uncut = next(position for position in range(len(keys) + 1) if position not in keys)
-    if only and queries[0] and queries[0][0] < uncut:
+    if queries and queries[0] < uncut:
         raise PatchkitError(
-            f"{example.name}: with these keys= cut, the token at position {queries[0][0]} has nothing left to attend "
+            f"{example.name}: with these keys= cut, the token at position {queries[0]} has nothing left to attend "
             "to. "
             "Choose a later at=, or fewer keys."
         )

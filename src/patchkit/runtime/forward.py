@@ -221,7 +221,14 @@ class Forward:
         rows, heads, queries, keys = scores.shape
         cuts = self.editor.apply(tap, scores.new_zeros(rows * queries, heads, self.pattern_width))
         cuts = rearrange(cuts[..., :queries], "(row query) head key -> row head query key", row=rows)
-        return scores + nn.functional.pad(cuts, (0, keys - queries))  # a sink is not cut
+        scores = scores + nn.functional.pad(cuts, (0, keys - queries))  # a sink is not cut
+        # A mask is finite, so the softmax would spread such a row over the tokens that are masked.
+        if (cuts.isinf().any(-1) & (scores.amax(-1) < torch.finfo(scores.dtype).min / 2)).any():
+            raise PatchkitError(
+                f"With all the keys= that are cut in layer {tap.layer}, a token has nothing left to attend to. Cut "
+                "fewer. Under a sliding window, leave it one inside that."
+            )
+        return scores
 
     def _last_mlp(self, original: Callable[[Tensor], Any], stream: Stream) -> Any:
         """No token sees what another does after the last attention, so only the reads go on."""
