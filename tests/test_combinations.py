@@ -5,10 +5,9 @@ from dataclasses import replace
 import interventions
 import numpy as np
 import pytest
-import reference
 import tiny
 import torch
-from test_values import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO, cell
+from test_values import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO, blend, cell
 from tiny import LD, STR, TASK, faithfulness, gap, sweep
 
 import patchkit as pk
@@ -121,3 +120,9 @@ def cut(at, keys):
 def test_a_token_with_every_key_cut_does_not_attend_to_masked_ones(family, arguments, engine):
     with pytest.raises(pk.PatchkitError, match="nothing left to attend to"):
         sweep(tiny.shared(family, "eager"), pk.Task(ALIGNED), ZERO, gap, engine=engine, **arguments)
+
+
+def test_a_function_is_not_applied_twice_to_one_head(model):
+    patches = [pk.Patch("head", 1, unit=unit, value=blend) for unit in (None, 1)]
+    with pytest.raises(pk.PatchkitError, match="different values to the same place"):
+        sweep(model, TASK, STR, gap, cell(*patches))

@@ -165,12 +165,9 @@ class Values:
         suspects, copies = {}, {}
         for _, alike in groups(place[shared]):
             members = shared[alike]
-            # Members that differ in their unit alone stand for each other.
-            kinds = groups(
-                np.unique(
-                    [cells.value[members], cells.where[members], cells.keys[members]], axis=1, return_inverse=True
-                )[1].ravel()
-            )
+            # Members that differ only in which unit they have stand for each other.
+            traits = [cells.value[members], cells.where[members], cells.keys[members], cells.unit[members] == WHOLE]
+            kinds = groups(np.unique(traits, axis=1, return_inverse=True)[1].ravel())
             for ours, theirs in combinations([members[own] for _, own in kinds], 2):
                 units = [{*cells.unit[own]} for own in (ours, theirs)]
                 if not (units[0] & units[1] or WHOLE in units[0] | units[1]):
