@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from test_values import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO, blend, cell
+from test_values import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO, blend, cell, check
 from tiny import LD, STR, TASK, faithfulness, gap, sweep
 
 import patchkit as pk
@@ -118,7 +118,8 @@ def cut(at, keys):
     ids=["a grid of keys", "two patches", "with a given one", "a sliding window"],
 )
 def test_a_token_with_every_key_cut_does_not_attend_to_masked_ones(family, arguments, engine):
-    with pytest.raises(pk.PatchkitError, match="nothing left to attend to"):
+    # The fast engine's mask is infinite, so there such a row may be refused as NaN.
+    with pytest.raises(pk.PatchkitError, match="nothing left to attend to" + "|is NaN" * (engine == "auto")):
         sweep(tiny.shared(family, "eager"), pk.Task(ALIGNED), ZERO, gap, engine=engine, **arguments)
 
 
@@ -126,3 +127,15 @@ def test_a_function_is_not_applied_twice_to_one_head(model):
     patches = [pk.Patch("head", 1, unit=unit, value=blend) for unit in (None, 1)]
     with pytest.raises(pk.PatchkitError, match="different values to the same place"):
         sweep(model, TASK, STR, gap, cell(*patches))
+
+
+@pytest.mark.parametrize("value", [ZERO, None], ids=["cut", "copied"])
+def test_patches_of_one_row_with_different_keys_are_all_made(value):
+    def patch(at, keys, unit=None):
+        return pk.Patch("pattern", 1, at=at, keys=keys, unit=unit, value=value)
+
+    model, apart = tiny.shared("llama", "eager"), [patch("last", "key"), patch("last", 1)]
+    two, one = (sweep(model, pk.Task(ALIGNED), STR, gap, cell(*own)) for own in (apart, [patch("last", ["key", 1])]))
+    np.testing.assert_allclose(two.per_example, one.per_example, atol=1e-5)
+    if value is ZERO:  # the reference can copy only one patch into a pattern
+        check(model, ALIGNED, [apart, [patch("all", "key", 2), patch("last", 1, 2)]])

@@ -81,7 +81,7 @@ def patch_edits(
         cells.tap[member],
         cells.value[member],
         cells.unit[member] == WHOLE,
-        cells.keys[member] == NONE,
+        cells.keys[member] - NONE,  # an edit writes a row once, so other columns of it need another
         supply_number,
     )
     for _, alike in groups(np.ravel_multi_index(traits, [int(trait.max(initial=0)) + 1 for trait in traits])):
