@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -34,6 +35,10 @@ def pretrained():
 @pytest.fixture(scope="session")
 def gpt2(pretrained):
     return pretrained("openai-community/gpt2")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks through all of torch and transformers
 
 
 def pytest_collection_modifyitems(items):
