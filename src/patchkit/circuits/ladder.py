@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from patchkit.circuits.selection import MIB_SHARES, Swept
 from patchkit.errors import PatchkitError
+from patchkit.results import wording
 from patchkit.results.display import number
 from patchkit.results.statistics import Estimate, check_level, ratio_interval
 
@@ -85,7 +86,7 @@ def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> An
     """Draw faithfulness over size with its 95% band, and return the matplotlib figure."""
     from patchkit.results.figures import make_axes, plain, warn
 
-    labels, sizes = result.info["labels"], _per_circuit(result, "sizes")
+    sizes = _per_circuit(result, "sizes")
     order = np.argsort(sizes)
     figure, (axes,) = make_axes(ax, 1, 1, (6.0, 3.8))
     if not axes.lines:
@@ -101,8 +102,10 @@ def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> An
     axes.xaxis.set_major_formatter("{x:,.0f}")
     kind = "edges, before pruning" if result.info.get("graph") else "patches"
     axes.set_xlabel(f"{kind} (of {_ladder(result)['total']:,})")
-    axes.set_ylabel(plain(labels["metric"], 40))
-    axes.set_title(plain(f"faithfulness under {labels['corruption']}", 60), fontsize="medium")
+    axes.set_ylabel(plain(wording.quantity(result.info), 40))
+    ranking = "most positive" if _ladder(result)["signed"] else "largest"
+    title = f"Circuits of the {ranking} effects under {wording.corruption(result.info)}"
+    axes.set_title(plain(title, 60), fontsize="medium")
     axes.spines[["top", "right"]].set_visible(False)
     if label is not None:
         line.set_label(" " * label.startswith("_") + plain(label, 32))
