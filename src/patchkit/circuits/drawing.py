@@ -15,7 +15,7 @@ from matplotlib.path import Path
 
 from patchkit.circuits.circuit import Circuit
 from patchkit.circuits.graph import split_edge
-from patchkit.circuits.layout import NODE_HEIGHT, NODE_WIDTH, depth, place
+from patchkit.circuits.layout import NODE_HEIGHT, NODE_WIDTH, Placement, depth, place
 from patchkit.errors import PatchkitError
 from patchkit.patchers import Patch
 from patchkit.results.display import number
@@ -29,6 +29,7 @@ _INPUTS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}
 _PORTS = {"q": -0.14, "k": 0.0, "v": 0.14, "": 0.0}  # where an edge arrives, from the middle of its node
 _PORT_HEIGHT = 0.1
 _MOST_LEAN = 0.9
+_ROW_GAPS = (0.42, 0.85)
 _FILLS = {"a": "white", "m": "#E8E8E8", "i": "#FFF3CF", "l": "#FFF3CF"}
 _DASHES = (0, (2.5, 1.3))
 
@@ -46,10 +47,10 @@ def _plot_edges(circuit: Circuit, scores: Mapping[Any, float], ax: Any) -> Any:
         if depth(sender) >= depth(node):
             raise PatchkitError(f"No model has the edge {name!r}: {node} does not come after {sender}. Correct it.")
     placement = place([edge[:2] for edge in edges])
-    step = 0.48 if len(edges) <= 200 else 0.62
+    heights = _row_heights(placement, [sender for sender, *_ in edges])
     xs = np.hstack([[x for x, _ in placement.nodes.values()], *placement.routes])
     middle, width = (xs.min() + xs.max()) / 2, max(np.ptp(xs) + NODE_WIDTH + 0.2, 4.2)
-    bottom, top = -0.75, placement.nodes["logits"][1] * step + 0.2  # the legend goes below the input
+    bottom, top = -0.75, heights[-1] + 0.2  # the legend goes below the input
     figure, (axes,) = make_axes(ax, 1, 1, (width + 0.1, top - bottom + 0.35))
     axes.set(xlim=(middle - width / 2, middle + width / 2), ylim=(bottom, top), aspect="equal")
     axes.set_axis_off()
@@ -61,7 +62,7 @@ def _plot_edges(circuit: Circuit, scores: Mapping[Any, float], ax: Any) -> Any:
         strength = np.sqrt(abs(score) / peak) if peak else 0.25
         faintest = min(0.7, 150 / len(edges))
         line = PathPatch(
-            _curve(placement.routes[index], placement.nodes[sender][1], step, letter),
+            _curve(placement.routes[index], heights[placement.nodes[sender][1] :], letter),
             fill=False,
             color=_COLOURS[letter],
             linewidth=_thickness(strength) * scale,
@@ -72,11 +73,11 @@ def _plot_edges(circuit: Circuit, scores: Mapping[Any, float], ax: Any) -> Any:
         axes.add_artist(line)
     ports = {(node, letter) for _, node, letter in edges if letter}
     for name, (x, row) in placement.nodes.items():
-        _box(axes, x, row * step, (NODE_WIDTH, NODE_HEIGHT), _FILLS[name[0]], "0.2", scale)
+        _box(axes, x, heights[row], (NODE_WIDTH, NODE_HEIGHT), _FILLS[name[0]], "0.2", scale)
         text = name[1:].replace("h", "") if name[0] == "a" else name.replace("m", "MLP ")
-        axes.text(x, row * step, text, ha="center", va="center_baseline", fontsize=7.5 * scale, zorder=4)
+        axes.text(x, heights[row], text, ha="center", va="center_baseline", fontsize=7.5 * scale, zorder=4)
         for letter in (letter for letter in "qkv" if (name, letter) in ports):
-            at = x + _PORTS[letter], row * step - (NODE_HEIGHT + _PORT_HEIGHT) / 2
+            at = x + _PORTS[letter], heights[row] - (NODE_HEIGHT + _PORT_HEIGHT) / 2
             _box(axes, *at, (0.125, _PORT_HEIGHT), _COLOURS[letter], "none", scale)
             axes.text(at[0], at[1] - 0.02, letter, ha="center", color="white", fontsize=6 * scale, zorder=4)
     _legend(axes, {letter for *_, letter in edges}, [scores[name] for name in shown], scale)
@@ -89,11 +90,21 @@ def _thickness(strength: float) -> float:
     return 0.15 + 3.4 * strength
 
 
-def _curve(route: Float[np.ndarray, " row"], first_row: int, step: float, letter: str) -> Path:
-    """From the top of the sender to the receiver's port."""
+def _row_heights(placement: Placement, senders: Sequence[str]) -> Float[np.ndarray, " row"]:
+    """Rows lie further apart where edges travel far sideways, which would otherwise graze the nodes."""
+    sideways = np.zeros(placement.nodes["logits"][1])
+    for sender, route in zip(senders, placement.routes, strict=True):
+        crossed = placement.nodes[sender][1] + np.arange(len(route) - 1)
+        sideways[crossed] = np.maximum(sideways[crossed], np.abs(np.diff(route)))
+    return np.cumsum([0, *np.clip(0.3 * (1 + sideways), *_ROW_GAPS)])
+
+
+def _curve(route: Float[np.ndarray, " row"], heights: Float[np.ndarray, " row"], letter: str) -> Path:
+    """From the top of the sender, at the first of `heights`, to the receiver's port."""
     xs = np.append(route[:-1], route[-1] + _PORTS[letter])
-    ys = (first_row + np.arange(len(route))) * step
+    ys = heights[: len(route)].copy()
     ys[0] += NODE_HEIGHT / 2
+    ys[1:-1] -= _PORT_HEIGHT / 2  # an edge passes a node midway between its top and the bottom of its ports
     ys[-1] -= NODE_HEIGHT / 2 + _PORT_HEIGHT * bool(letter)
     # Through a lane, an edge leans as the gentler of its two stretches does, but not so far as to cut across nodes.
     slopes = np.clip(np.diff(xs) / np.diff(ys), -_MOST_LEAN, _MOST_LEAN)
@@ -117,16 +128,18 @@ def _legend(axes: Any, letters: set[str], scores: Sequence[float], scale: float)
 
     entries = [entry(f"to {name}", colour=_COLOURS[letter]) for letter, name in _INPUTS.items() if letter in letters]
     if peak := max(map(abs, scores), default=0.0):
+        entries += [entry(" ", colour="none")] * (len(entries) % 2)  # the legend fills columns of two
         entries += [entry("positive"), entry("negative", linestyle=_DASHES)]
-        entries += [entry(f"size {number(peak * share)}", np.sqrt(share)) for share in (1, 0.1)]
+        entries += [entry(f"score ±{number(peak * share)}", np.sqrt(share)) for share in (1, 0.1)]
     if entries:
-        axes.legend(handles=entries, loc="lower center", ncols=4, frameon=False, fontsize=7 * scale, borderaxespad=0)
+        style = {"frameon": False, "fontsize": 7 * scale, "borderaxespad": 0}
+        axes.legend(handles=entries, loc="lower center", ncols=(len(entries) + 1) // 2, **style)
 
 
 def _plot_patches(circuit: Circuit, scores: Mapping[Any, float], ax: Any) -> Any:
     """A band for each site and position, in which each layer's members are stacked, the strongest on top."""
     bands: dict[tuple[str, Any], dict[int, list[Patch]]] = {}
-    for patch in sorted(scores, key=lambda patch: (patch.site, _position_order(patch.at))):
+    for patch in sorted(scores, key=lambda p: (p.site, _position_order(p.at), -abs(scores[p]), p.unit or 0)):
         bands.setdefault((patch.site, patch.at), {}).setdefault(patch.layer, []).append(patch)
     heights = [min(max(map(len, band.values())), _MOST_STACKED) + 0.5 for band in bands.values()]
     tops = np.cumsum([0, *heights])

@@ -6,6 +6,7 @@ from math import isnan, nan
 
 from patchkit.circuits.circuit import Circuit, Member, label
 from patchkit.results.display import Block, Displayed, Method, Table, listed
+from patchkit.results.wording import in_words
 
 FAITHFUL = (0.7, 1.3)  # far above 1, a circuit has left out what works against the answer
 NO_COST = 0.02
@@ -125,7 +126,8 @@ class CircuitReport(Displayed):
         return f"The circuit {holds} under every corruption tried."
 
     def _name(self, method: Method) -> str:
-        return method[0] if len({metric for _, metric in self.trials}) == 1 else f"{method[0]} by {method[1]}"
+        several_metrics = len({metric for _, metric in self.trials}) > 1
+        return in_words(method[0]) + f" by {method[1]}" * several_metrics
 
     def _under(self, outcome: str) -> str:
         names = [self._name(method) for method, trial in self.trials.items() if trial.outcome == outcome]
@@ -154,7 +156,8 @@ class CircuitReport(Displayed):
             return
         tried, alone, together = len(removal.costs), len(removal.alone), len(removal.together)
         which = f"a sample of {tried:,}" if self.circuit.scores is None else f"the weakest {tried:,}"
-        lead = "Each member was" if tried == size else f"Of its {size:,} members, {which} were each"
+        some = f"{which} were each" if tried > 1 else f"{'one' if self.circuit.scores is None else 'the weakest'} was"
+        lead = "Each member was" if tried == size else f"Of its {size:,} members, {some}"
         lead += f" left out under {self._name(removal.method)}"
         if not alone:
             yield f"{lead}, and none can clearly go at no cost (within ±{NO_COST})."
@@ -180,7 +183,7 @@ class CircuitReport(Displayed):
         )
 
     def _blocks(self) -> Sequence[Block]:
-        header = ["", "outcome", "faithfulness", "95% interval", "examples", "random", "lost without", "logits"]
+        header = ["", "outcome", "kept", "95% interval", "by example", "best random", "lost without", "empty to whole"]
         rows = [
             [
                 self._name(method),
@@ -199,14 +202,15 @@ class CircuitReport(Displayed):
         return [
             f"A circuit of {self.circuit._size()}, by {metrics} on {examples}",
             self.verdict,
+            Table(header, rows),
             *self._findings(),
             *self._removable(),
             self._provenance(),
             *self.notes,
-            Table(header, rows),
-            f"The empty circuit is 0 and the whole model 1; 'logits' gives their logit differences. 'examples' spans "
-            f"the middle 80%. A circuit holds if its interval lies within {FAITHFUL[0]} to {FAITHFUL[1]} and it is "
-            f"{_LEAD_OVER_RANDOM} closer to 1 than the best random circuit.",
+            "'kept' is faithfulness: 0 for the empty circuit and 1 for the whole model, whose logit differences are in "
+            "the last column. 'by example' spans the middle 80% of examples. A circuit holds if its interval lies "
+            f"within {FAITHFUL[0]} to {FAITHFUL[1]} and it is {_LEAD_OVER_RANDOM} closer to 1 than the best random "
+            "circuit.",
         ]
 
 
