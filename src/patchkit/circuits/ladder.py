@@ -103,8 +103,8 @@ def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> An
     kind = "edges, before pruning" if result.info.get("graph") else "patches"
     axes.set_xlabel(f"{kind} (of {_ladder(result)['total']:,})")
     axes.set_ylabel(plain(wording.quantity(result.info), 40))
-    ranking = "most positive" if _ladder(result)["signed"] else "largest"
-    title = f"Circuits of the {ranking} effects under {wording.corruption(result.info)}"
+    ranking = "signed effect" if _ladder(result)["signed"] else "size"
+    title = f"Ranked by {ranking}, under {wording.corruption(result.info)}"
     axes.set_title(plain(title, 60), fontsize="medium")
     axes.spines[["top", "right"]].set_visible(False)
     if label is not None:
