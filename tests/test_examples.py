@@ -1,6 +1,7 @@
 """The notebooks, scripts and GPU benchmarks, each at a small size."""
 
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from nbclient import NotebookClient
 import patchkit as pk
 
 ROOT = Path(__file__).parent.parent
-SMALL = "N, COUNTRIES, DRAWS = 3, 3, 2"
+SMALL = "N, COUNTRIES, DRAWS, LEAVE_OUT = 3, 3, 2, 1"
 
 
 @pytest.mark.slow
@@ -22,6 +23,7 @@ def test_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, 4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     parameters.source += f"\n{SMALL}"
+    shutil.copy(ROOT / "examples/agreement.csv", tmp_path)
     monkeypatch.delenv("MPLBACKEND", raising=False)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     pictures = [sum("image/png" in out.get("data", ()) for out in cell.get("outputs", ())) for cell in notebook.cells]

@@ -140,7 +140,8 @@ class CircuitReport(Displayed):
             low, high = (f"{_share(judged[end].faithfulness)} under {self._name(end)}" for end in (least, most))
             yield f"Its faithfulness runs from {low} to {high}."
         for method, trial in [item for item in judged.items() if item[1].random][:1]:
-            others = ", so other parts can do the work" if trial.lost_without < 0.5 else ""
+            others = ", so other parts can do the work" * (trial.lost_without < 0.5)
+            others += ", and so does worse than the empty circuit" * (round(trial.lost_without, 2) > 1)
             yield (
                 f"Under {self._name(method)}, the model loses {trial.lost_without:z.0%} without the circuit{others}. "
                 f"The circuit keeps {trial.faithfulness:z.0%}, and the best of {len(trial.random)} random circuits of "
