@@ -9,6 +9,7 @@ from torch import Tensor
 
 from patchkit.bases import Basis, Together
 from patchkit.patchers import Patch
+from patchkit.tasks.task import Task
 
 
 def describe(part: Any, *, brief: bool = False) -> str:
@@ -35,6 +36,8 @@ def describe_value(value: Any) -> str:
 
 
 def _setting(value: Any) -> str:
+    if isinstance(value, Task):
+        return f"<{value.name}: {len(value)} examples>"
     # A function's repr holds its address, which would differ between runs.
     return describe(value) if callable(value) or isinstance(value, Basis | Together) else repr(value)
 

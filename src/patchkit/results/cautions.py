@@ -90,9 +90,10 @@ def shifted_words(info: Info, count: int) -> Iterator[str]:
         )
 
 
-def estimated_cells(exact: Bool[np.ndarray, "*grid"]) -> Iterator[str]:
+def estimated_cells(exact: Bool[np.ndarray, "*grid"], info: Info) -> Iterator[str]:
     if not exact.all():
-        yield f"{(~exact).sum():,} of {exact.size:,} cells are attribution estimates, not measurements."
+        kind = "integrated-gradient" if info.get("method") == "integrated" else "attribution"
+        yield f"{(~exact).sum():,} of {exact.size:,} cells are {kind} estimates, not measurements."
 
 
 def of_either_side(warnings: Mapping[str, Sequence[str]]) -> Iterator[str]:

@@ -61,7 +61,8 @@ def _sweep(result: Record) -> Iterator[str]:
 
 def _data(result: Record) -> Iterator[str]:
     info = result.info
-    source = "" if info["task"] == "Task" else f" of the task {info['task']}"
+    is_users = info["task"].startswith(("Task", "from_"))  # whose name says only how it was made
+    source = "" if is_users else f" of the task {info['task']}"
     group = f", those with {described(info['group'])}" if info.get("group") else ""
     yield f"We used {wording.counted(result)}{source}{group}."
     if rule := _FILTERS.get(info.get("only_correct", False)):

@@ -77,7 +77,7 @@ class Record(Displayed):
             *cautions.weak_corruption(self.baselines, self.info),
             *cautions.coarse_rounding(self.info),
             *cautions.shifted_words(self.info, len(self.prompts)),
-            *cautions.estimated_cells(self.exact),
+            *cautions.estimated_cells(self.exact, self.info),
         ]
 
     @property
