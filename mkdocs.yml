@@ -7,15 +7,19 @@ theme:
 nav:
   - Start: index.md
   - Guide:
+      - Which verb?: verbs.md
       - Concepts: concepts.md
       - Your own prompts: tasks.md
-      - Your own parts: custom.md
       - Models and sites: models.md
       - Results and reports: results.md
+  - Going further:
+      - Interventions: interventions.md
+      - Your own parts: custom.md
       - Paths: paths.md
       - Attribution: attribution.md
-      - Long runs: long-runs.md
+      - Circuits: circuits.md
       - Recipes: recipes.md
+      - Long runs: long-runs.md
       - From other libraries: peers.md
   - Evidence:
       - Reproductions: reproductions.md
@@ -23,6 +27,8 @@ nav:
   - Reference:
       - Errors and limits: errors.md
       - API: api.md
+      - Inside patchkit: contributing.md
+hooks: [scripts/run_blocks.py]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

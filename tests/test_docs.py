@@ -1,7 +1,7 @@
-"""The docs against the product. A page's Python blocks run in order, as one script."""
+"""The docs against the product. The pages' Python blocks run when the site is built, and not here."""
 
 import re
-from importlib.util import find_spec
+import runpy
 from pathlib import Path
 
 import families
@@ -15,24 +15,37 @@ from patchkit.models.inspection import inspect_model
 from patchkit.planning.taps import SITES
 
 ROOT = Path(__file__).parent.parent
-# A block may follow "<!-- not run: why -->", or "<!-- needs: module -->" for an optional one.
-BLOCK = re.compile(r"(?:<!-- (not run|needs): (.*) -->\n)?```python\n((?s:.*?))```")
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
-]
+with_output = runpy.run_path(str(ROOT / "scripts/run_blocks.py"))["with_output"]
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_code_blocks_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text("utf-8"), {"__name__": "docs"}
-    for block in BLOCK.finditer(text):
-        marker, module, source = block.groups()
-        code = compile("\n" * text.count("\n", 0, block.start(3)) + source, page, "exec")
-        if marker is None or (marker == "needs" and find_spec(module)):
-            exec(code, names)
-    assert names["pk"] is pk
+def test_the_readme_runs():
+    text = (ROOT / "README.md").read_text("utf-8")
+    assert with_output(text + "\n```python\nprint(pk.__version__)\n```", "README.md").endswith(
+        f"<samp>{pk.__version__}</samp></pre>"
+    )
+
+
+def test_a_page_shows_what_its_blocks_print_and_draw():
+    page = """```python
+from matplotlib.figure import Figure
+tag = "<b>"
+```
+<!-- not run: it would fail -->
+```python
+1 / 0
+```
+```python
+print(tag)
+Figure().add_subplot(title="a title").figure
+```"""
+    shown = with_output(page, "page.md").removeprefix(page)
+    assert shown.startswith('\n\n<pre class="output"><samp>&lt;b&gt;</samp></pre>\n\n<p><img alt="a title"')
+
+
+def test_a_failing_block_fails_its_page():
+    with pytest.raises(ZeroDivisionError):
+        with_output("```python\n1 / 0\n```", "page.md")
 
 
 def test_the_table_of_families_is_true():
@@ -46,4 +59,4 @@ def test_the_table_of_families_is_true():
 
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: patchkit\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
-    assert set(pk.__all__) <= set(listed)
+    assert {*pk.__all__, "metrics"} <= set(listed)
