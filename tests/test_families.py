@@ -204,7 +204,9 @@ def test_discovery_finds_the_modules_that_the_source_names(family):
 POPULAR = """gemma4_text qwen3_moe qwen3_5_text qwen4_text glm4 llama4_text deepseek_v3 granitemoe olmo_hybrid
 nemotron_h falcon_h1 jamba mamba2 mpt gpt_bigcode mllama openai-gpt dots3_note_text"""
 # They mix tokens by more than attention.
-SLOWER = ("qwen4_text", "falcon_h1")
+SLOWER = ["qwen4_text", "falcon_h1"]
+if transformers.__version__.startswith("5.23."):
+    SLOWER.append("dots3_note_text")  # which there needs a mask of the whole pass
 
 
 @pytest.mark.parametrize("family", POPULAR.split())

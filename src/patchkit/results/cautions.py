@@ -31,7 +31,7 @@ def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
     if lowest.min() <= floor:
         worst = lowest.argmin(0, keepdims=True)
         below = Estimate.mean(effects.denominators(worst))
-        spread = f" ± {number(below.error[0])}" if effects.count > 1 else ""
+        spread = f" ± {number(below.margin(0.95)[0])} at 95%" if effects.count > 1 else ""
         unbounded = effects.count > 1 and np.isinf(effects.interval(0.95, worst)).any()
         yield (
             f"The mean denominator, {number(below.value[0])}{spread}, is not clearly above zero, so the effects' "

@@ -18,10 +18,9 @@ class Preview:
         self.examples = [example.example for example in examples]
         self._sections = {f"Example {e.index}": list(_lines(e, encoder)) for e in examples[:shown]}
         unaligned = sum(not example.aligned for example in examples)
-        self._footer = (
-            f"{len(self._sections)} of {len(examples)} examples shown. "
-            f"{unaligned} have no counterfactual of the prompt's token count."
-        )
+        self._footer = f"{len(self._sections)} of {len(examples)} examples shown."
+        if unaligned:
+            self._footer += f" Without a counterfactual of the prompt's token count: {unaligned}."
         left_out = Counter(task.invalid.values())
         left_out["alternatives that merge with the prompt"] = task.merged_alternatives
         if counts := ", ".join(f"{reason} ({count})" for reason, count in left_out.items() if count):
