@@ -1,6 +1,8 @@
 """How much one batch may hold, and halving it when memory runs out."""
 
+import ctypes
 import gc
+import platform
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,6 +44,12 @@ class Budget:
             self.tokens, self.store, self.logits = max(self.tokens // 2, 1), self.store // 2, self.logits // 2
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def return_freed_pages() -> None:
+    """glibc keeps them, and passes of ever different sizes would leave it gigabytes of holes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def out_of_memory(error: BaseException) -> bool:

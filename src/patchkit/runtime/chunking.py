@@ -9,6 +9,7 @@ from patchkit.errors import PatchkitError
 from patchkit.planning.answers import answer_tree
 from patchkit.planning.taps import Tap
 from patchkit.runtime import positions
+from patchkit.runtime.budget import return_freed_pages
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs, run_chunk
 from patchkit.runtime.engine import Engine
@@ -25,6 +26,8 @@ def chunks(engine: Engine, cases: Iterable[Case], needs: Needs, most: int) -> It
         chunk.append(case)
         if size >= engine.budget.store or len(chunk) >= most:
             yield chunk
+            if size >= engine.budget.store:
+                return_freed_pages()
             chunk, size = [], 0
     if chunk:
         yield chunk
