@@ -67,7 +67,7 @@ def choose_budget(model: Model, sites: Sites, max_tokens: int | None) -> Budget:
         tokens = max(1, min(32_768, free // 4 // (40 * stream_bytes)))
         return Budget(max_tokens or tokens, free // 3, min(free // 32, 1024 * _MIB), free)
     # On a CPU, larger batches only leave the cache and fault in new pages.
-    tokens, free = max_tokens or 2048, _free_on_host()
+    tokens, free = max_tokens or 1024, _free_on_host()
     asked_for = 4 * (max_tokens or 0) * len(sites.blocks) * stream_bytes  # keys, values and two taps in each layer
     store = max(128 * _MIB, sum(weight.nbytes for weight in weights) // 5, asked_for)
     return Budget(tokens, min(store, free // 3), 30 * _MIB, free)
