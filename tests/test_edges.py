@@ -35,15 +35,14 @@ def test_exact_edges_and_circuits_equal_bare_hooks(family):
         ), name
     assert ("a1.h0->m1" in names) == (family not in ("gptj", "gpt_neox"))
 
-    kept = Random(0).sample(names, len(names) * 3 // 4)
-    circuits = {"some": pk.Circuit(kept), "none": pk.Circuit([]), "all": pk.Circuit(names)}
-    some, none, whole = faithfulness(model, task, STR, gap, circuits).per_example[1]
-    expected = (
-        graph.gap(model, example, sorted({*names} - {*kept})),
-        np.subtract(*reference.patch(model, example, [])),
-        clean,
-    )
-    np.testing.assert_allclose([some, none, whole], expected, atol=2e-4, rtol=0)
+    most = Random(0).sample(names, len(names) * 3 // 4)
+    nodes = {"input", "a0.h1", "m0", "a1.h2", "a1.h3", "m2", "logits"}
+    few = [name for name in names if {*name.split("<")[0].split("->")} <= nodes and not name.endswith("h2<k>")]
+    circuits = {"most": most, "few": few, "none": [], "all": names}
+    found = faithfulness(model, task, STR, gap, {name: pk.Circuit(kept) for name, kept in circuits.items()})
+    expected = [graph.gap(model, example, sorted({*names} - {*kept})) for kept in (most, few)]
+    expected += [np.subtract(*reference.patch(model, example, [])), clean]
+    np.testing.assert_allclose(found.per_example[1], expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["attribution", "integrated"])

@@ -1,0 +1,111 @@
+"""One pass of a circuit of edges: a receiver gets the stream plus the changes of the senders that it is cut from."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from einops import rearrange
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from patchkit.circuits.graph import Graph
+from patchkit.models.sites import Activation
+from patchkit.models.wiring import PROJECTIONS, Wiring
+from patchkit.planning.ragged import Index
+from patchkit.planning.taps import Tap
+from patchkit.runtime.device import Indices
+from patchkit.runtime.store import Editor
+from patchkit.runtime.unembedding import wide
+
+
+class Routes(NamedTuple):
+    """A circuit as a matrix. A layer's heads that have no edge in it act as one, so a small circuit's is small."""
+
+    is_cut: Bool[np.ndarray, "row column"]
+    row: Index  # of each receiver
+    column: Index  # of each sender
+
+    @staticmethod
+    def of(graph: Graph, kept: Bool[np.ndarray, " edge"]) -> "Routes":
+        is_kept = np.zeros((len(graph.receivers), len(graph.senders)), dtype=bool)
+        is_kept[graph.edge_receiver, graph.edge_sender] = kept
+        receiver_modules = [*[len(PROJECTIONS) * graph.heads, 1] * graph.layers, 1]  # attention, MLP, ..., logits
+        sender_modules = [1, *[graph.heads, 1] * graph.layers]  # input, attention, MLP, ...
+        receivers, row = _merged(is_kept.sum(1) > 0, receiver_modules)
+        senders, column = _merged(is_kept.sum(0) > 0, sender_modules)
+        return Routes(~is_kept[np.ix_(receivers, senders)], row, column)
+
+
+def _merged(has_edge: Bool[np.ndarray, " node"], module_sizes: list[int]) -> tuple[Index, Index]:
+    """One node of each group, and each node's group. The groups go module by module."""
+    module = np.arange(len(module_sizes)).repeat(module_sizes)
+    own_name = np.where(has_edge, np.arange(len(has_edge)) + 1, 0)
+    _, first, group = np.unique(module * (len(has_edge) + 1) + own_name, return_index=True, return_inverse=True)
+    return first, group
+
+
+class Rewiring:
+    """Follows one pass, noting what each sender's replacement would change and handing that to the receivers."""
+
+    def __init__(self, wiring: Wiring, routes: Routes, replacements: Editor) -> None:
+        self.wiring, self.routes, self.replacements = wiring, routes, replacements
+        self.index = Indices(routes)
+        self.changes: Float[Tensor, "column token width"] = torch.empty(0)
+        self.head_streams: Float[Tensor, "row token width"] = torch.empty(0)
+        self.stream = self.attention = torch.empty(0)
+        self.first_head_row = 0
+
+    def steps(self) -> Iterator[tuple[Tap, Callable[[Tap, Activation], Activation]]]:
+        yield from ((tap, self._send) for tap in self.wiring.senders)
+        for layer in range(self.wiring.graph.layers):
+            yield Tap("resid_pre", layer), self._enter_block
+            yield Tap("attn_out", layer), self._note_attention
+            yield from ((Tap(site, layer), self._receive_heads) for site in PROJECTIONS)
+            yield Tap("mlp_in", layer), self._receive_mlp
+        yield self.wiring.final_stream, lambda tap, stream: (stream + self._gathered(tap).transpose(0, 1)).to(stream)
+
+    def _send(self, tap: Tap, activation: Activation) -> Activation:
+        current = wide(activation)
+        change = self.wiring.change(tap, current, self.replacements.apply(tap, current))
+        if tap == self.wiring.input:
+            self.changes = change.new_zeros(self.routes.is_cut.shape[1], *change.shape[1:])
+        columns = self.index(self.routes.column, self.changes.device)
+        self.changes.index_add_(
+            0, columns.narrow(0, self.wiring.first_sender(tap), len(change)), change.to(self.changes)
+        )
+        return activation
+
+    def _enter_block(self, tap: Tap, activation: Activation) -> Activation:
+        """The streams of q, k and v come from one product, since reading the changes is most of its cost."""
+        self.stream = wide(activation)[:, 0].clone()
+        taps, norm = [Tap(site, tap.layer) for site in PROJECTIONS], self.wiring.blocks[tap.layer].attention_norm
+        self.head_streams = norm.standardized(self._gathered(*taps).add_(self.stream))
+        self.first_head_row = self._rows(*taps).start
+        return activation
+
+    def _note_attention(self, tap: Tap, activation: Activation) -> Activation:
+        self.attention = wide(activation)[:, 0].clone()
+        return activation
+
+    def _rows(self, *taps: Tap) -> slice:
+        """Those of a module, given all its taps."""
+        rows = self.routes.row[self.wiring.receivers(taps[0]).start : self.wiring.receivers(taps[-1]).stop]
+        return slice(int(rows.min()), int(rows.max()) + 1)
+
+    def _gathered(self, *taps: Tap) -> Float[Tensor, "row token width"]:
+        """What the cut edges add to the stream, for each row of a module."""
+        earlier_senders = self.wiring.graph.reach[self.wiring.receivers(taps[0]).start]
+        changes = self.changes[: int(self.routes.column[:earlier_senders].max()) + 1]
+        weights = self.index(self.routes.is_cut, changes.device)[self._rows(*taps), : len(changes)].to(changes)
+        return (weights @ changes.flatten(1)).unflatten(1, changes.shape[1:]).to(self.stream.device)
+
+    def _receive_heads(self, tap: Tap, activation: Activation) -> Activation:
+        rows = self.index(self.routes.row, self.stream.device)[self.wiring.receivers(tap)] - self.first_head_row
+        weight, bias = self.wiring.projection(tap, self.stream)
+        projected = torch.baddbmm(bias[:, None], self.head_streams.index_select(0, rows), weight.mT)
+        return rearrange(projected, "head token feature -> token head feature").to(activation)
+
+    def _receive_mlp(self, tap: Tap, activation: Activation) -> Activation:
+        stream = self.wiring.mlp_stream(self.stream, self.attention) + self._gathered(tap)[0]
+        return self.wiring.blocks[tap.layer].mlp_norm(stream)[:, None].to(activation)
