@@ -17,19 +17,21 @@ def name(line):
     return f"{line['model'].split('/')[1]}-{line['site']}-{line['at']}-{line['width']}"
 
 
-def compare(pretrained, line, metrics, engine="auto"):
+def compare(pretrained, line, metrics, engine="auto", layers=None):
     example = pk.Example(line["prompt"], line["answer"], counterfactual=line["counterfactual"], foil=line["foil"])
-    patcher = pk.SlidingWindow(line["width"], line["site"], line["at"])
+    patcher = pk.SlidingWindow(line["width"], line["site"], line["at"], layers=layers)
     return pk.compare(pretrained(line["model"]), pk.Task([example]), [STR], metrics, patcher, engine=engine)
 
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
 @pytest.mark.parametrize("line", LINES, ids=name)
 def test_log_probabilities(pretrained, line, engine):
-    found = compare(pretrained, line, [answer, foil], engine)
+    depth = len(line["patched_logprob"])
+    layers = [0, depth // 2, depth - 2] if engine == "plain" else [*range(depth)]  # there a cell is a whole pass
+    found = compare(pretrained, line, [answer, foil], engine, layers)
     allowed = 5e-3 if "pythia" in line["model"] else 1e-3
-    np.testing.assert_allclose(found[STR, answer].effect, line["patched_logprob"], atol=allowed, rtol=0)
-    np.testing.assert_allclose(found[STR, foil].effect, line["patched_foil_logprob"], atol=allowed, rtol=0)
+    for metric, name in (answer, "patched_logprob"), (foil, "patched_foil_logprob"):
+        np.testing.assert_allclose(found[STR, metric].effect, np.array(line[name])[layers], atol=allowed, rtol=0)
     info = found[STR, answer].info
     for run in ("clean", "corrupted"):
         assert info[f"{run}_logprob"] == pytest.approx(line[run][0], abs=allowed)

@@ -121,9 +121,8 @@ def test_a_sweep_takes_the_operations_of_a_few_forward_passes(job):
     with torch.no_grad():
         unit = counting.operations(lambda: model(torch.tensor([[2, 3, 4]], device=model.device), use_cache=False))
     assert counting.operations(call) <= 12 * unit
-    assert (passes := counting.passes(model, call)) <= 8
     with counting.Traffic() as traffic:
-        call()
+        assert (passes := counting.passes(model, call)) <= 8
     assert traffic.copies <= 10 * passes and traffic.waits <= 2 * passes
 
 

@@ -107,8 +107,16 @@ class Features:
 
     def swap(self, current: Rows, other: Rows | None, unit: Int[Tensor, " token"] | None) -> Rows:
         ours, theirs = both_coordinates(self, current, other)
-        swapped = theirs if unit is None else ours.scatter(1, unit[:, None], theirs.gather(1, unit[:, None]))
-        return current + (self.decode(swapped) - self.decode(ours))
+        if unit is None:
+            return current + (self.decode(theirs) - self.decode(ours))
+        # A sparse feature differs at few tokens. Those are encoded again, since decode may scale by the last encoded.
+        old, new = ours.gather(1, unit[:, None]), theirs.gather(1, unit[:, None])
+        changed = (old != new).nonzero()[:, 0]
+        if not len(changed):
+            return current
+        ours = self.coordinates(current[changed])
+        change = self.decode(ours.scatter(1, unit[changed, None], new[changed])) - self.decode(ours)
+        return current.index_add(0, changed, change.to(current))
 
 
 Basis = Directions | Features
