@@ -106,17 +106,23 @@ class Features:
         return torch.autograd.grad(decoded, features, gradient.to(decoded))[0]
 
     def swap(self, current: Rows, other: Rows | None, unit: Int[Tensor, " token"] | None) -> Rows:
-        ours, theirs = both_coordinates(self, current, other)
         if unit is None:
+            ours, theirs = both_coordinates(self, current, other)
             return current + (self.decode(theirs) - self.decode(ours))
+        old = self._feature(current, unit)
+        new = torch.zeros_like(old) if other is None else self._feature(other, unit)
         # A sparse feature differs at few tokens. Those are encoded again, since decode may scale by the last encoded.
-        old, new = ours.gather(1, unit[:, None]), theirs.gather(1, unit[:, None])
         changed = (old != new).nonzero()[:, 0]
         if not len(changed):
             return current
         ours = self.coordinates(current[changed])
-        change = self.decode(ours.scatter(1, unit[changed, None], new[changed])) - self.decode(ours)
+        change = self.decode(ours.scatter(1, unit[changed, None], new[changed, None])) - self.decode(ours)
         return current.index_add(0, changed, change.to(current))
+
+    def _feature(self, rows: Rows, unit: Int[Tensor, " token"]) -> Float[Tensor, " token"]:
+        """The cells of one prompt bring the same rows, which are encoded once."""
+        distinct, row = rows.unique(dim=0, return_inverse=True)
+        return self.coordinates(distinct)[row, unit]
 
 
 Basis = Directions | Features
