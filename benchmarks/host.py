@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 from common import GPT2, LD, STR, header, race, ragged, row, stories, sums, sweep, timed, warm, with_kernels
-from torch.profiler import ProfilerActivity, profile
+from operations import count_operations
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import patchkit as pk
@@ -25,18 +25,10 @@ def thin_sweep(model, task, patcher):
     return sweep(model, task, STR, LD, patcher, tokenizer=TOKENIZER, max_tokens=60_000)
 
 
-def count(call):
-    """Tensor operations that Python starts, and not those that they start in turn."""
-    with profile(activities=[ProfilerActivity.CPU]) as recorded:
-        call()
-    is_operation = lambda event: event is not None and event.name.startswith("aten::")  # noqa: E731
-    return sum(is_operation(event) and not is_operation(event.cpu_parent) for event in recorded.events())
-
-
 @torch.no_grad()
 def operations():
     model = thin_llama()
-    unit = count(lambda: model(torch.arange(8)[None], use_cache=False))
+    unit = count_operations(lambda: model(torch.arange(8)[None], use_cache=False))
     jobs = {
         "one prompt": (stories([14]), pk.SingleLayer()),
         "64 ragged prompts, residual at key and last": (ragged(), pk.SingleLayer("resid_pre", ["key", "last"])),
@@ -45,7 +37,7 @@ def operations():
     header("second call", "tensor operations, in plain forward passes")
     for name, job in jobs.items():
         thin_sweep(model, *job)
-        row(name, count(partial(thin_sweep, model, *job)) / unit)
+        row(name, count_operations(partial(thin_sweep, model, *job)) / unit)
 
 
 def text():

@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.profiler import ProfilerActivity, profile
 
 from patchkit.models import hooks
 
@@ -59,16 +58,6 @@ def passes(model, call):
     with model.register_forward_pre_hook(lambda *_: calls.append(1)):
         call()
     return len(calls)
-
-
-def operations(call):
-    """Tensor operations that Python starts, and not those that they start in turn."""
-    with profile(activities=[ProfilerActivity.CPU]) as recorded:
-        call()
-    events = recorded.events()
-    return sum(
-        e.name.startswith("aten::") and not (e.cpu_parent and e.cpu_parent.name.startswith("aten::")) for e in events
-    )
 
 
 class Traffic(TorchFunctionMode):

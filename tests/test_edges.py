@@ -11,6 +11,7 @@ import pytest
 import reference
 import tiny
 import torch
+from operations import count_operations
 from test_values import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO
 from tiny import EXAMPLES, GN, LD, STR, TASK, edges, faithfulness, gap
 
@@ -138,7 +139,6 @@ def test_verify_pooling_and_checkpoints(model, tmp_path, monkeypatch):
 
 
 def test_the_operations_of_a_pass_do_not_grow_with_examples_or_edges(model):
-    from counting import operations
 
     names = edges(model, TASK, STR, LD).coords["edge"]
 
@@ -151,7 +151,7 @@ def test_the_operations_of_a_pass_do_not_grow_with_examples_or_edges(model):
             lambda: edges(model, task, STR, LD, **options),
             lambda: faithfulness(model, task, STR, LD, pk.Circuit(names[-size:]), **options),
         )
-        return np.array([operations(call) for call in calls])
+        return np.array([count_operations(call) for call in calls])
 
     assert (counts(200, 200) < 1.1 * counts(20, 10)).all()
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from operations import count_operations
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, sweep
 
 import patchkit as pk
@@ -119,8 +120,8 @@ def test_a_sweep_takes_the_operations_of_a_few_forward_passes(job):
     call = partial(sweep, model, task, STR, LD, patcher, max_tokens=60_000)
     assert call().info["shortcuts_failed"] == []
     with torch.no_grad():
-        unit = counting.operations(lambda: model(torch.tensor([[2, 3, 4]], device=model.device), use_cache=False))
-    assert counting.operations(call) <= 12 * unit
+        unit = count_operations(lambda: model(torch.tensor([[2, 3, 4]], device=model.device), use_cache=False))
+    assert count_operations(call) <= 12 * unit
     with counting.Traffic() as traffic:
         assert (passes := counting.passes(model, call)) <= 8
     assert traffic.copies <= 10 * passes and traffic.waits <= 2 * passes

@@ -12,10 +12,15 @@ from patchkit.tasks.encoding import Encoded
 MOST_TOKENS = 32_768
 
 
+def looks_ahead(model: Model) -> bool:
+    """Whether tokens attend to later ones."""
+    return getattr(model.config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+
+
 def check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
     config = model.config.get_text_config()
     context = getattr(config, "max_position_embeddings", None) or MOST_TOKENS
-    reads_both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    reads_both_ways = looks_ahead(model)
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", np.inf)
     for example in examples:
         length = (

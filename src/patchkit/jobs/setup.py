@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from patchkit.errors import PatchkitError
+from patchkit.jobs.fit import looks_ahead
 from patchkit.jobs.request import Request
 from patchkit.models.families import Layout
 from patchkit.models.hooks import attention_set_to, foreign_code, shadowed
@@ -101,9 +102,8 @@ def tiers_to_try(engine: Engine, shortest: int, longest: int) -> list[Tier]:
     # Llama 4 scales queries by their place in the call, whatever their position ids, and ALiBi counts places too.
     counts_places = getattr(config, "attn_temperature_tuning", False) or getattr(config, "alibi", False)
     streams = all(map(takes_any_attention, engine.sites.blocks)) and not counts_places
-    # Then tokens see their padding, and a corruption reaches the tokens before it.
-    looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    pads = not (looks_ahead or _angles_switch(config, shortest, longest))
+    # Tokens that look ahead see their padding, and a corruption reaches the tokens before it.
+    pads = not (looks_ahead(engine.model) or _angles_switch(config, shortest, longest))
     return [tier for tier in TIERS if (streams or not tier.tokens) and (pads or not tier.padding)]
 
 
