@@ -1,7 +1,10 @@
 """Units of the user's own, for `SingleLayer(units=...)`: directions, and the features of an autoencoder."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import methodcaller
+from types import MethodType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -78,7 +81,8 @@ class Features:
 
     Attributes:
         encode: From activations [token, width] to features [token, feature].
-        decode: The way back.
+        decode: The way back. It is called once after each `encode` of the patched run's activations, so it may undo a
+            scaling that `encode` stored.
     """
 
     axis: ClassVar[str] = "feature"
@@ -95,34 +99,48 @@ class Features:
         return Together(self)
 
     def coordinates(self, rows: Rows) -> Coordinates:
-        return self.encode(rows.clone())  # it may work in place
+        return _on_rows(self.encode)(rows.clone())  # it may work in place
 
     def slopes(self, current: Rows, gradient: Rows) -> Coordinates:
         features = self.coordinates(current).detach().requires_grad_()
         with torch.enable_grad():
-            decoded = self.decode(features)
+            decoded = _on_rows(self.decode)(features)
         if not decoded.requires_grad:
             raise PatchkitError('The features\' decode has no gradient. Take off no_grad, or use method="exact".')
         return torch.autograd.grad(decoded, features, gradient.to(decoded))[0]
 
     def swap(self, current: Rows, other: Rows | None, unit: Int[Tensor, " token"] | None) -> Rows:
         if unit is None:
-            ours, theirs = both_coordinates(self, current, other)
-            return current + (self.decode(theirs) - self.decode(ours))
+            _, theirs = both_coordinates(self, current, other)
+            return current + self._change(current, theirs)
         old = self._feature(current, unit)
         new = torch.zeros_like(old) if other is None else self._feature(other, unit)
-        # A sparse feature differs at few tokens. Those are encoded again, since decode may scale by the last encoded.
+        # A sparse feature differs at few tokens. Only those are decoded.
         changed = (old != new).nonzero()[:, 0]
         if not len(changed):
             return current
-        ours = self.coordinates(current[changed])
-        change = self.decode(ours.scatter(1, unit[changed, None], new[changed, None])) - self.decode(ours)
-        return current.index_add(0, changed, change.to(current))
+        swapped = self.coordinates(current[changed]).scatter(1, unit[changed, None], new[changed, None])
+        return current.index_add(0, changed, self._change(current[changed], swapped).to(current))
+
+    def _change(self, rows: Rows, features: Coordinates) -> Rows:
+        """What `features` add to the reconstruction of `rows`, which must be the last that were encoded."""
+        decode = _on_rows(self.decode)
+        new = decode(features)
+        return new - decode(self.coordinates(rows))  # the first decode may have used up the scale that encode stored
 
     def _feature(self, rows: Rows, unit: Int[Tensor, " token"]) -> Float[Tensor, " token"]:
         """The cells of one prompt bring the same rows, which are encoded once."""
         distinct, row = rows.unique(dim=0, return_inverse=True)
         return self.coordinates(distinct)[row, unit]
+
+
+def _on_rows(method: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """SAELens's autoencoders of `hook_z` want an axis of heads. A copy that shares their weights takes rows."""
+    if not isinstance(method, MethodType) or not getattr(method.__self__, "hook_z_reshaping_mode", False):
+        return method
+    flat = copy.copy(method.__self__)
+    methodcaller("turn_off_forward_pass_hook_z_reshaping")(flat)
+    return MethodType(method.__func__, flat)
 
 
 Basis = Directions | Features
