@@ -16,6 +16,7 @@ METRICS = {"LD": LD, "P": pk.Probability(), "KL": pk.KLDivergence(), "Stolfo": p
 def coverage(population, size, trials, rng):
     """The share of intervals that hold the population's effect: of all cells, of large ones; and the unbounded."""
     truth = population.effect
+    population = replace(population, info=population.info | {"copies": []})  # every draw is an example of its own
     large = np.abs(truth) >= np.abs(truth).max() / 10
     intervals = []
     for drawn in rng.integers(len(population.numerator), size=(trials, size)):

@@ -53,15 +53,29 @@ def test_steady_effects_are_found_from_a_tenth_of_the_peak(effects, found, count
 
 
 @pytest.mark.parametrize(("count", "cells"), [(20, 2), (20, 144), (200, 12)])
-def test_clearly_not_zero_is_a_t_test_that_allows_for_the_number_of_cells(count, cells):
+def test_in_logits_clearly_not_zero_is_a_t_test_that_allows_for_the_number_of_cells(count, cells):
     values = np.zeros((count, cells))
     values[:, :2] = unit_noise(count, 2) + stats.t.isf(0.025 / cells, count - 1) * np.array([-1.01, 0.99])
-    assert list(result(values).detected()) == [0]
+    assert list(result(values, metric=LD).detected()) == [0]
 
 
 def test_pure_noise_seldom_has_a_finding():
     rng = np.random.default_rng(0)
-    assert np.mean([bool(result(rng.normal(size=(20, 144))).detected()) for _ in range(1000)]) <= 0.07
+    assert np.mean([bool(result(rng.normal(size=(20, 144)), metric=LD).detected()) for _ in range(1000)]) <= 0.07
+
+
+@pytest.mark.parametrize("sd", [None, 2])
+def test_no_finding_is_as_small_as_rounding(sd):
+    steady = np.tile([6e-6, *[1e-7] * 11], (30, 1))
+    assert not result(steady, 3.0, metric=LD).detected(sd)
+    assert not result(steady[:1], 3.0, metric=LD).detected(sd)
+    assert not result(1e4 * steady[:1], 3.0, metric=LD, rounding_error=0.1).detected(sd)
+    assert list(result(1e4 * steady, 3.0, metric=LD).detected(sd)) == [0]
+    assert list(result(steady, corrupted_probability=1e-5).detected(sd)) == [0]  # which is 60% of P(answer)
+
+
+def test_a_result_of_rounding_alone_says_so():
+    assert "No effect is larger than rounding" in said(result([[6e-6, 2e-6]], 3.0, metric=LD).detected())
 
 
 def test_few_examples_need_one_sign_among_those_that_the_patch_moves():

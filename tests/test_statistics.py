@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up import result
-from scipy.stats import ttest_1samp
-from tiny import LD, STR, TASK, sweep
+from made_up import result, said
+from scipy.stats import binom, ttest_1samp
+from tiny import EXAMPLES, GN, LD, STR, TASK, sweep
 
 import patchkit as pk
+from patchkit.jobs.ledger import Ledger
 from patchkit.results.statistics import rank_correlation
 
 
@@ -42,6 +43,16 @@ def test_intervals_cover_a_real_sweeps_effects(ioi_layers, name, size):
     low, high = result(population.numerator[drawn], population.denominator[drawn] if name == "LD" else None).interval()
     covered = (low <= population.effect) & (population.effect <= high)
     assert 0.92 <= np.mean(covered) <= 0.98 if size == 100 else np.mean(covered) >= 0.9
+
+
+@pytest.mark.parametrize("size", [20, 50, 100])
+@pytest.mark.parametrize("name", ["P", "KL"])
+def test_real_effects_centred_to_zero_seldom_have_a_finding(ioi_layers, name, size):
+    population = ioi_layers["STR", name]
+    centred = population.numerator - population.effect
+    samples = np.random.default_rng(0).integers(len(centred), size=(500, size))
+    assert np.mean([bool(result(centred[drawn]).detected()) for drawn in samples]) <= 0.06
+    assert set(population.top(2)) <= set(population.detected())
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +91,77 @@ def test_a_ratio_whose_denominator_may_be_zero_is_unbounded_and_says_so():
     assert found.interval().tolist() == [[-np.inf], [np.inf]]
     assert "intervals unbounded" in found.warnings[0]
     assert np.isfinite(found.plot().axes[0].get_ylim()).all()
+
+
+def success(clean, corrupted, patched):
+    return (patched.logit_diff > 0).float()
+
+
+def test_the_intervals_of_a_metric_of_0_or_1_cover_every_rate_and_stay_in_range():
+    successes = np.arange(13)
+    found = result(np.arange(12)[:, None] < successes, metric=success)
+    low, high = found.interval()
+    assert (low[0], high[0]) == pytest.approx((0, 0.2820), abs=1e-4)  # Agresti and Coull's, for 0 of 12
+    assert (low >= 0).all() and (high <= 1).all()
+    for rate in np.linspace(0.01, 0.99, 50):
+        assert binom.pmf(successes, 12, rate) @ ((low <= rate) & (rate <= high)) >= 0.92
+
+
+def test_twelve_failures_do_not_prove_a_rate_or_a_difference_of_zero(model):
+    def never(clean, corrupted, patched):
+        return 0 * patched.logit_diff
+
+    found = sweep(model, pk.tasks.arithmetic("+", 12, shots=0, only_correct=False), STR, never)
+    for low, high in found.interval(), pk.contrast(found, found).interval():
+        assert (low < -0.2).all() and (high > 0.2).all()
+    assert not found.detected()
+
+
+@pytest.mark.parametrize("corruption", [STR, GN])
+def test_copies_of_one_example_are_one_example(model, corruption, tmp_path):
+    sweep(model, pk.Task([EXAMPLES[0]] * 20), corruption, LD).save(tmp_path / "copies")
+    found = pk.Result.load(tmp_path / "copies")
+    with pytest.raises(pk.PatchkitError, match="has one"):
+        found.interval()
+    assert "19 of 20 examples are copies" in said(found)
+    assert "Untested" in said(found.detected())
+
+
+@pytest.mark.parametrize("metric", [LD, pk.Probability()])
+def test_repeating_a_task_does_not_narrow_its_intervals(model, metric):
+    once = sweep(model, TASK, STR, metric)
+    repeated = sweep(model, pk.Task([*TASK] * 5), STR, metric)
+    np.testing.assert_allclose(repeated.interval(0.3), once.interval(0.3), rtol=1e-3, atol=1e-6)
+    later = repeated.sel(example=range(len(TASK), 3 * len(TASK)))
+    np.testing.assert_allclose(later.interval(0.3), once.interval(0.3), rtol=1e-3, atol=1e-6)
+    assert pk.contrast(repeated, once).info["contrast"]["paired"]
+
+
+def pooled(values, pools, **info):
+    count = len(values)
+    ledger = Ledger((1, 1), count, np.arange(values.shape[1]), at_once=True, pools=pools)
+    parts = np.broadcast_to(values, (1, 1, 2, *values.shape))
+    ledger.add(ledger.part(np.arange(count))._replace(values=parts))
+    return result(ledger.values[0, 0, 0], prompts=[f"prompt {i}" for i in range(count)], pooled=pools, **info)
+
+
+def test_pools_of_unequal_size_add_no_variance():
+    np.testing.assert_allclose(pooled(np.ones((250, 2)), 100).interval(), 1)
+    values = np.random.default_rng(0).normal(5, 1, (250, 1000))
+    found = pooled(values, 100)
+    np.testing.assert_allclose(found.effect, values.mean(0))
+    assert np.mean(found.effect - found.interval()[0]) == pytest.approx(1.98 / 250**0.5, rel=0.1)
+
+
+def test_copies_are_no_evidence_in_pools_either():
+    values = np.tile(np.random.default_rng(0).normal(5, 1, (25, 1000)), (10, 1))
+    low, high = pooled(values, 100, copies=[[index, index % 25] for index in range(25, 250)]).interval()
+    assert 0.93 <= np.mean((low <= 5) & (high >= 5)) <= 0.99
+
+
+def test_a_gap_below_zero_is_said_to_reverse_the_signs():
+    (warning,) = result(np.ones((4, 1)), [[-7.0], [-8], [-8.6], [-8]], metric=LD).warnings
+    assert "-7.9 ± 1.06 at 95%, is below zero, so the effects' signs are reversed" in warning
 
 
 def test_a_seed_is_accepted_and_changes_nothing():

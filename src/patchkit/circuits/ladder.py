@@ -9,7 +9,8 @@ from patchkit.circuits.selection import MIB_SHARES, Swept
 from patchkit.errors import PatchkitError
 from patchkit.results import wording
 from patchkit.results.display import number
-from patchkit.results.statistics import Estimate, check_level, ratio_interval
+from patchkit.results.effects import Effects
+from patchkit.results.statistics import check_level, ratio_interval
 
 
 class Climbed(Swept, Protocol):
@@ -18,6 +19,8 @@ class Climbed(Swept, Protocol):
     numerator: Float[np.ndarray, "example circuit"]
     denominator: Float[np.ndarray, "example circuit"] | None
 
+    @property
+    def _effects(self) -> Effects: ...
     @property
     def warnings(self) -> list[str]: ...
     def interval(self, level: float = 0.95) -> Float[np.ndarray, "2 circuit"]: ...
@@ -64,12 +67,13 @@ def area(result: Climbed, level: float = 0.95) -> Area:
     half_steps = np.diff(shares) / 2
     weights = np.append(half_steps, 0) + np.append(0, half_steps)  # the trapezoid rule
     value = float(weights @ (result.effect if name == "CPR" else np.abs(1 - result.effect)))
-    if len(result.numerator) < 2:
+    sampling = result._effects.sampling
+    if sampling.count < 2:
         return Area(name, value, None)
     gap = result.denominator[:, :1]
 
     def bounds(per_example: Float[np.ndarray, " example"]) -> list[float]:
-        return list(ratio_interval(Estimate.mean(per_example[:, None]), Estimate.mean(gap), level).ravel().tolist())
+        return list(ratio_interval(sampling.mean(per_example[:, None]), sampling.mean(gap), level).ravel().tolist())
 
     if name == "CPR":
         low, high = bounds(result.numerator @ weights)
@@ -93,7 +97,7 @@ def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> An
         for height in (0, 1) if _is_share(result) else (0,):
             axes.axhline(height, color="0.75", linewidth=0.8)
     (line,) = axes.plot(sizes[order], result.effect[order], marker="o", markersize=3.5, linewidth=1.5)
-    if len(result.numerator) > 1:
+    if result._effects.count > 1:
         axes.fill_between(sizes[order], *result.interval()[:, order], color=line.get_color(), alpha=0.2, linewidth=0)
     if sizes.all() and axes.get_xscale() != "symlog":
         axes.set_xscale("log")

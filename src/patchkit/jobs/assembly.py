@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from patchkit.circuits.provenance import settings_of
 from patchkit.corruptions import GaussianNoise
 from patchkit.errors import is_integer
 from patchkit.jobs.identity import versions
@@ -71,6 +72,7 @@ def _parts(job: Job, corruption: str, metric: str) -> dict[str, Any]:
     part = job.request.corruptions[corruption]
     return {
         "corruption": describe(part),
+        "corruption_settings": settings_of(part),
         "metric": describe(job.request.metrics[metric]),
         **traits_info(job.request.metrics[metric]),
         "labels": {"corruption": corruption, "metric": metric},
@@ -101,11 +103,30 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dic
         "examples_drawn": len(examples) + len(dropped),
         "examples_kept": len(examples),
         "kept": [example.index for example in examples],
+        "copies": _copies(job, examples),
         "dropped": {why: sorted(i for i in dropped if dropped[i] == why) for why in sorted(set(dropped.values()))},
         "dropped_meta": _meta([by_index.get(index) for index in sorted(dropped)]),
         "merged_alternatives": job.encoded.merged_alternatives,
         "shifted": _shifted(job, examples),
     }
+
+
+def _copies(job: Job, examples: Sequence[Encoded]) -> list[list[int]]:
+    """The index of each example that repeats an earlier one, with that one's."""
+    request = job.request
+    reads_counterfactuals = any(
+        label not in request.ablations and not isinstance(corruption, GaussianNoise)
+        for label, corruption in request.corruptions.items()
+    )
+    firsts: dict[object, int] = {}
+    copies = []
+    for example in examples:
+        counterfactual = example.counterfactual if reads_counterfactuals else None
+        content = (example.tokens, counterfactual, example.answers, example.foils, frozenset(example.spans.items()))
+        original = firsts.setdefault(content, example.index)
+        if original != example.index:
+            copies.append([example.index, original])
+    return copies
 
 
 def _shifted(job: Job, examples: Sequence[Encoded]) -> list[int]:

@@ -8,7 +8,6 @@ from jaxtyping import Bool, Float
 
 from patchkit.results.display import number
 from patchkit.results.effects import Cells, Effects
-from patchkit.results.statistics import Estimate
 
 Info = Mapping[str, Any]
 Baselines = Mapping[str, Float[np.ndarray, " example"]]
@@ -21,7 +20,7 @@ _ALLOWED_ROUNDING = 0.03  # of the peak
 
 def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
     def lower_bounds(cells: Cells) -> Float[np.ndarray, " cell"]:
-        below = Estimate.mean(effects.denominators(cells))
+        below = effects.mean_denominator(cells)
         return below.value - (below.margin(0.95) if effects.count > 1 else 0)
 
     # A gap of a hundredth of a logit is no corruption to speak of, however steady it is.
@@ -30,13 +29,43 @@ def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
     lowest = effects.in_chunks(lower_bounds, effects.distinct_denominators)
     if lowest.min() <= floor:
         worst = lowest.argmin(0, keepdims=True)
-        below = Estimate.mean(effects.denominators(worst))
-        spread = f" ± {number(below.margin(0.95)[0])} at 95%" if effects.count > 1 else ""
+        below = effects.mean_denominator(worst)
+        margin = below.margin(0.95)[0] if effects.count > 1 else 0
+        size = number(below.value[0]) + (f" ± {number(margin)} at 95%" if effects.count > 1 else "")
+        if below.value[0] + margin < -floor:
+            yield (
+                f"The mean denominator, {size}, is below zero, so the effects' signs are reversed: a patch that "
+                "helps the answer has a negative effect. Check that answers and foils are not swapped."
+            )
+            return
         unbounded = effects.count > 1 and np.isinf(effects.interval(0.95, worst)).any()
         yield (
-            f"The mean denominator, {number(below.value[0])}{spread}, is not clearly above zero, so the effects' "
+            f"The mean denominator, {size}, is not clearly above zero, so the effects' "
             f"scale and sign are unreliable{', and their intervals unbounded' if unbounded else ''}."
         )
+
+
+def many_copies(effects: Effects, count: int) -> Iterator[str]:
+    copies = count - effects.examples
+    if copies >= effects.examples:
+        yield (
+            f"{copies:,} of {count:,} examples are copies of another. Copies are no evidence, so intervals and "
+            f"findings rest on {effects.examples:,}."
+        )
+
+
+def chose_the_circuit(info: Info) -> Iterator[str]:
+    circuits = info.get("circuits", {})
+    seen = {index for circuit in circuits.values() for index in circuit["seen"]}.intersection(info["kept"])
+    if seen:
+        yield seen_examples(len(seen), len(info["kept"]))
+
+
+def seen_examples(seen: int, count: int) -> str:
+    return (
+        f"{seen:,} of these {count:,} examples chose the circuit, as they stand or reversed, which flatters it. "
+        "Check it on others."
+    )
 
 
 def unlikely_answers(baselines: Baselines) -> Iterator[str]:

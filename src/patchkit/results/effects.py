@@ -7,7 +7,9 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from patchkit.results.statistics import Estimate, Pairing, PerCell, ratio_interval
+from patchkit.results.sampling import Sampling
+from patchkit.results.scales import Scale
+from patchkit.results.statistics import Estimate, Pairing, PerCell, bounded_interval, ratio_interval
 
 Cells = Int[np.ndarray, " cell"]  # indices into the flattened grid
 PerExample = Float[np.ndarray, "example cell"]
@@ -20,8 +22,8 @@ class Effects:
     """Every effect as a mean numerator over a mean denominator, which is 1 for a metric that is no `Ratio`.
 
     Attributes:
-        count: The number of rows that sampling error is judged from.
-        examples: The number of examples, which is larger where each row pools a batch of them.
+        count: The number of independent samples that sampling error is judged from.
+        examples: The number of distinct examples, which is larger where each row pools a batch of them.
     """
 
     may_go_untested = True
@@ -30,14 +32,19 @@ class Effects:
         self,
         numerator: Float[np.ndarray, "example *grid"],
         denominator: Float[np.ndarray, "example *grid"] | None,
-        examples: int | None = None,
+        sampling: Sampling,
+        scale: Scale,
     ) -> None:
-        self.count = len(numerator)
-        self.examples = examples or self.count
-        self._above = numerator.reshape(self.count, -1)
+        self.sampling = sampling
+        self.scale = scale
+        self.count = sampling.count
+        self.examples = sampling.examples
+        self.rows = len(numerator)
+        self._above = numerator.reshape(self.rows, -1)
+        self._is_ratio = denominator is not None
         below = np.ones(1) if denominator is None else compact(denominator)
         if below.size == len(below):
-            self._below = np.broadcast_to(below.reshape(-1, 1), (self.count, 1)).astype(float)
+            self._below = np.broadcast_to(below.reshape(-1, 1), (self.rows, 1)).astype(float)
         else:
             self._below = np.broadcast_to(below, numerator.shape).reshape(self._above.shape)
         self.cells: Cells = np.arange(self._above.shape[1])
@@ -70,7 +77,7 @@ class Effects:
 
     def chunks(self, cells: Cells | None = None) -> list[Cells]:
         cells = self.cells if cells is None else cells
-        return np.array_split(cells, 1 + min(len(cells), len(cells) * self.count // _VALUES_AT_ONCE))
+        return np.array_split(cells, 1 + min(len(cells), len(cells) * self.rows // _VALUES_AT_ONCE))
 
     def in_chunks(self, function: Callable[[Cells], np.ndarray], cells: Cells | None = None) -> np.ndarray:
         """Apply a function whose output has cells along its last axis."""
@@ -90,7 +97,12 @@ class Effects:
         return self.by_size[:1]
 
     def parts(self, cells: Cells) -> tuple[Estimate, Estimate]:
-        return Estimate.mean(self.numerators(cells)), Estimate.mean(self.denominators(cells))
+        return self.sampling.mean(self.numerators(cells)), self.mean_denominator(cells)
+
+    def mean_denominator(self, cells: Cells) -> Estimate:
+        if not self._is_ratio:
+            return Estimate(np.ones(1), np.zeros((len(self.sampling.first_rows), 1)), self.count)
+        return self.sampling.mean(self.denominators(cells))
 
     def estimate(self, cells: Cells) -> Estimate:
         above, below = self.parts(cells)
@@ -101,17 +113,30 @@ class Effects:
 
         An example with a large denominator draws the ratio towards itself, and so hides its own deviation.
         """
-        estimate, below = self.estimate(cells), self.denominators(cells)
+        estimate = self.estimate(cells)
+        below = self.sampling.totals(self.denominators(cells))
         share_of_others = np.maximum(1 - below / below.sum(0), 1 / self.count)
         return replace(estimate, deviations=estimate.deviations * (1 - 1 / self.count) / share_of_others)
 
     def clearly_not_zero(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
-        """A t test that allows for the number of cells in the grid."""
+        """A test that allows for the number of cells in the grid, and for rounding."""
         # A ratio is zero exactly where its numerator is.
-        numerator = Estimate.mean(self.numerators(cells))
-        return np.abs(numerator.value) > numerator.margin(level, tests=len(self.cells))
+        numerator, _ = self.parts(cells)
+        tests = len(self.cells)
+        if self.scale.bounds:
+            low, high = bounded_interval(numerator, self.scale.bounds, level, tests)
+            return ((low > 0) | (high < 0)) & (numerator.value != 0) & (self.count > 1)
+        margin = numerator.margin_despite_skew if self.scale.may_be_skewed else numerator.margin
+        return np.abs(numerator.value) > np.maximum(margin(level, tests), self.scale.rounding)
+
+    @cached_property
+    def rounding(self) -> PerCell:
+        """How large an effect rounding alone can make."""
+        return self.scale.rounding / np.abs(self._mean_denominators)
 
     def interval(self, level: float, cells: Cells | None = None) -> Float[np.ndarray, "2 cell"]:
+        if bounds := self.scale.bounds:
+            return self.in_chunks(lambda chunk: bounded_interval(self.estimate(chunk), bounds, level), cells)
         return self.in_chunks(lambda chunk: ratio_interval(*self.parts(chunk), level), cells)
 
 
@@ -121,17 +146,17 @@ class Difference(Effects):
     may_go_untested = False  # among a few examples, some difference always has a consistent sign
 
     def __init__(self, first: Effects, second: Effects, pairing: Pairing) -> None:
-        super().__init__((first.values - second.values)[None], None)
+        super().__init__((first.values - second.values)[None], None, Sampling(1), _scale_of_difference(first, second))
         self._sides, self._pairing = (first, second), pairing
         self.count, self.examples = min(first.count, second.count), min(first.examples, second.examples)
 
     def chunks(self, cells: Cells | None = None) -> list[Cells]:
-        return max(self._sides, key=lambda side: side.count).chunks(cells)
+        return max(self._sides, key=lambda side: side.rows).chunks(cells)
 
     @cached_property
     def _effective_count(self) -> int:
         """A ratio weighs its examples by their denominators, and uneven weights count as fewer examples (Kish)."""
-        weights = [np.abs(side.denominators(side.peak)) for side in self._sides]
+        weights = [np.abs(side.sampling.totals(side.denominators(side.peak))) for side in self._sides]
         fewest = min(round(own.sum() ** 2 / np.square(own).sum()) for own in weights)
         return min(self.count, max(fewest, 2))
 
@@ -155,23 +180,25 @@ class Difference(Effects):
 
     def _is_bounded(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
         """Whether neither side's denominator may be zero."""
-        first, second = (Estimate.mean(side.denominators(cells)) for side in self._sides)
+        first, second = (side.mean_denominator(cells) for side in self._sides)
         bounded = (np.abs(first.value) > first.margin(level)) & (np.abs(second.value) > second.margin(level))
         return np.broadcast_to(bounded, cells.shape)
 
-    @cached_property
-    def _rounding(self) -> float:
-        """Two runs of one sweep differ by this much, and steadily."""
-        return _ROUNDING * max(float(np.abs(side.values).max()) for side in self._sides)
-
     def clearly_not_zero(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
-        difference = self.estimate(cells)
-        margin = np.maximum(difference.margin(level, tests=len(self.cells)), self._rounding)
-        return (np.abs(difference.value) > margin) & self._is_bounded(cells, level)
+        return super().clearly_not_zero(cells, level) & self._is_bounded(cells, level)
 
     def interval(self, level: float, cells: Cells | None = None) -> Float[np.ndarray, "2 cell"]:
         bounded = self.in_chunks(lambda chunk: self._is_bounded(chunk, level), cells)
         return np.where(bounded, super().interval(level, cells), [[-np.inf], [np.inf]])
+
+
+def _scale_of_difference(first: Effects, second: Effects) -> Scale:
+    # Two runs of one sweep differ by rounding, and steadily.
+    rounding = max(max(_ROUNDING * np.abs(side.values).max(), side.rounding.min()) for side in (first, second))
+    ours = first.scale.bounds
+    theirs = second.scale.bounds
+    bounds = (ours[0] - theirs[1], ours[1] - theirs[0]) if ours and theirs else None
+    return Scale(rounding=float(rounding), may_be_skewed=False, bounds=bounds)
 
 
 def compact(values: np.ndarray) -> np.ndarray:

@@ -54,7 +54,8 @@ class ClearAndLarge(Findings):
         peak = float(np.abs(effects.values).max())
         self.scores = effects.values / (peak or 1)
         self.least_harm = LEAST_SHARE_OF_PEAK * peak
-        large = np.flatnonzero(np.abs(self.scores) >= LEAST_SHARE_OF_PEAK)
+        beyond_rounding = np.abs(effects.values) > effects.rounding
+        large = np.flatnonzero((np.abs(self.scores) >= LEAST_SHARE_OF_PEAK) & beyond_rounding)
         found = effects.in_chunks(self.clearly_not_zero, large)
         if effects.examples < _FEWEST_TO_TEST and effects.may_go_untested:
             found |= effects.in_chunks(self._has_one_sign, large)
@@ -64,12 +65,14 @@ class ClearAndLarge(Findings):
             )
         elif effects.count < 2:
             self.caveats = ("With one example, sampling noise cannot be judged.",)
+        if peak and not beyond_rounding.any():
+            self.caveats += ("No effect is larger than rounding could make it.",)
         self.signs = np.zeros_like(self.scores)
-        self.signs[large] = found * np.sign(self.scores[large])
+        self.signs[large] = np.where(found, np.sign(self.scores[large]), 0)
 
     def _has_one_sign(self, cells: Cells) -> Bool[np.ndarray, " cell"]:
         """Among the examples that the patch moves at all."""
-        along_the_mean = self.effects.per_example(cells) * np.sign(self.scores[cells])
+        along_the_mean = self.effects.sampling.totals(self.effects.per_example(cells)) * np.sign(self.scores[cells])
         return (along_the_mean > 0).sum(0) / (along_the_mean != 0).sum(0) >= _LEAST_SHARE_WITH_ONE_SIGN
 
     def estimate(self, cells: Cells) -> Estimate:
@@ -83,7 +86,8 @@ class FarFromTheMean(Findings):
         super().__init__(effects, level)
         self._mean, self._spread = effects.values.mean(), effects.values.std()
         self.scores = (effects.values - self._mean) / (self._spread or np.inf)
-        self.signs = np.sign(self.scores) * (np.abs(self.scores) > sd)
+        beyond_rounding = np.abs(effects.values - self._mean) > effects.rounding
+        self.signs = np.where((np.abs(self.scores) > sd) & beyond_rounding, np.sign(self.scores), 0)
         self.least_harm = sd * self._spread - self._mean
         self.criterion = f"lies {sd} standard deviations from the mean"
 

@@ -12,6 +12,8 @@ from patchkit.errors import PatchkitError, excerpt
 from patchkit.results import cautions
 from patchkit.results.display import Displayed
 from patchkit.results.effects import Difference, Effects
+from patchkit.results.sampling import Pooled, Sampling, WithCopies
+from patchkit.results.scales import scale_of
 from patchkit.results.statistics import Pairing
 
 
@@ -44,7 +46,15 @@ class Record(Displayed):
         if self.sides:
             first, second = self.sides
             return Difference(first._effects, second._effects, pairing(first, second))
-        return Effects(self.numerator, self.denominator, len(self.prompts) if self.info.get("pooled") else None)
+        scale = scale_of(self.info, self.numerator, is_ratio=self.denominator is not None)
+        return Effects(self.numerator, self.denominator, self._sampling(), scale)
+
+    def _sampling(self) -> Sampling:
+        original_of = dict(self.info.get("copies", ()))
+        originals = [original_of.get(index, index) for index in self.info["kept"]]
+        if self.info.get("pooled"):
+            return Pooled(len(self.numerator), originals)
+        return WithCopies(originals) if original_of else Sampling(len(self.numerator))
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -73,6 +83,8 @@ class Record(Displayed):
             ]
         return [
             *cautions.unclear_denominator(self._effects, self.info),
+            *cautions.many_copies(self._effects, len(self.prompts)),
+            *cautions.chose_the_circuit(self.info),
             *cautions.unlikely_answers(self.baselines),
             *cautions.weak_corruption(self.baselines, self.info),
             *cautions.coarse_rounding(self.info),
@@ -116,7 +128,13 @@ AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
 def pairing(first: Record, second: Record) -> Pairing:
-    return Pairing(first.prompts, second.prompts, pooled=bool(first.info.get("pooled") or second.info.get("pooled")))
+    if first.info.get("pooled") or second.info.get("pooled"):
+        return Pairing(first.prompts, second.prompts, pooled=True)
+    return Pairing(_distinct_prompts(first), _distinct_prompts(second))
+
+
+def _distinct_prompts(result: Record) -> list[str]:
+    return [result.prompts[row] for row in result._effects.sampling.first_rows]
 
 
 def described(labels: Mapping[str, Any]) -> str:

@@ -48,11 +48,12 @@ class Result(Record):
     def interval(self, level: float = 0.95, *, seed: int = 0) -> Float[np.ndarray, "2 *grid"]:
         """Lower and upper bounds on `effect`: Student's interval, or Fieller's for a ratio, widened for skew.
 
+        A metric of 0 or 1 has that of Agresti and Coull. Copies of an example count as one.
         The bounds are infinite where a ratio's denominator may be zero. They are not random, so `seed` has no effect.
         """
         check_level(level)
         if self._effects.count < 2:
-            raise PatchkitError("An interval compares examples, and this result has one. Sweep at least two.")
+            raise PatchkitError("An interval compares distinct examples, and this result has one. Sweep at least two.")
         return self._effects.interval(level).reshape(2, *self.effect.shape)
 
     def top(self, k: int = 10) -> Ranking:
@@ -63,7 +64,8 @@ class Result(Record):
     def detected(self, sd: float | None = None) -> Ranking:
         """The cells whose effect is clearly not zero and at least a tenth of the peak, largest first.
 
-        The test allows for the number of cells. Below 20 examples a consistent sign will do, and the display says so.
+        The test allows for the number of cells, for skew and for rounding.
+        Below 20 examples a consistent sign will do, and the display says so.
 
         Args:
             sd: Use the rule of Zhang and Nanda instead: over this many standard deviations from the mean of all cells.
@@ -198,12 +200,13 @@ class Result(Record):
         dropped += [
             f"; {n} dropped from the whole task: {why}" for why, n in info.get("dropped_from_whole", {}).items()
         ]
+        distinct = f", {self._effects.examples} of them distinct" if self._effects.examples < len(self.prompts) else ""
         pooled = f"Values for each example were not kept, but pooled into {info.get('pooled')} random batches."
         return [
             f"{info['patcher']}{receivers}, direction {info['direction']}, over {grid}",
             *(f"{name.capitalize()}: {'; '.join(info[name])}" for name in ("values", "given") if info.get(name)),
             f"{info['model']} in {info['dtype']}{arithmetic}; "
-            f"{info['examples_kept']} of {info['examples_drawn']} examples kept{group}{''.join(dropped)}",
+            f"{info['examples_kept']} of {info['examples_drawn']} examples kept{group}{distinct}{''.join(dropped)}",
             *[pooled] * bool(info.get("pooled")),
         ]
 

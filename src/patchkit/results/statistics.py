@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from patchkit.errors import PatchkitError
 
 PerCell = Float[np.ndarray, " cell"]
+Bounds = tuple[float, float]
 
 # A few examples often carry an effect, and a small sample that missed them looks both weak and steady.
 # This is about the skewness of the large cells of IOI under Probability and KLDivergence.
@@ -34,6 +35,14 @@ class Estimate:
         count, mean = len(values), values.mean(0)
         return Estimate(mean, (values - mean) / np.sqrt(count * max(count - 1, 1)), count)
 
+    @staticmethod
+    def weighted_mean(values: Float[np.ndarray, "example cell"], weights: Int[np.ndarray, " example"]) -> "Estimate":
+        shares = weights / weights.sum()
+        mean = shares @ values
+        # A heavy example draws the mean towards itself, and so hides some of its deviation.
+        scale = shares / np.sqrt(1 - shares) if len(shares) > 1 else shares
+        return Estimate(mean, (values - mean) * scale[:, None], len(values))
+
     @property
     def error(self) -> PerCell:
         """The standard error."""
@@ -44,6 +53,14 @@ class Estimate:
         if self.count < 2:
             return np.full_like(self.value, np.inf)
         return _critical_t(level, self.count, tests) * self.error
+
+    def margin_despite_skew(self, level: float, tests: int) -> PerCell:
+        """The margin towards zero, if a long tail on that side is more skewed than the sample shows."""
+        if self.count < 2:
+            return self.margin(level)
+        t = _critical_t(level, self.count, tests)
+        skewness = _UNSEEN_SKEWNESS / np.sqrt(self.count) - np.sign(self.value) * _skewness(self)
+        return (t + _cornish_fisher(np.maximum(skewness, 0), t)) * self.error
 
     def __abs__(self) -> "Estimate":
         return Estimate(np.abs(self.value), np.sign(self.value) * self.deviations, self.count)
@@ -68,8 +85,8 @@ class Pairing:
         if self.paired:
             ours, theirs = first.deviations[self._orders[0]], second.deviations[self._orders[1]]
         else:  # an example has no part in the other result's error
-            ours = np.pad(first.deviations, [(0, second.count), (0, 0)])
-            theirs = np.pad(second.deviations, [(first.count, 0), (0, 0)])
+            ours = np.pad(first.deviations, [(0, len(second.deviations)), (0, 0)])
+            theirs = np.pad(second.deviations, [(len(first.deviations), 0), (0, 0)])
         count = min(first.count, second.count)
         return replace(first, deviations=ours, count=count), replace(second, deviations=theirs, count=count)
 
@@ -89,15 +106,37 @@ def ratio_interval(above: Estimate, below: Estimate, level: float) -> Float[np.n
     return np.where(bounded, ratio.value + shifts, [[-np.inf], [np.inf]])
 
 
+def bounded_interval(mean: Estimate, bounds: Bounds, level: float, tests: int = 1) -> Float[np.ndarray, "2 cell"]:
+    """The interval of Agresti and Coull, which adds a few examples at each bound, so that none has zero width."""
+    from scipy.special import ndtri
+
+    z = -float(ndtri((1 - level) / 2 / tests))
+    least, greatest = bounds
+    total = mean.count + z**2
+    centre = (mean.count * mean.value + z**2 * (least + greatest) / 2) / total
+    seen = mean.count * ((mean.count - 1) * mean.error**2 + (mean.value - centre) ** 2)
+    added = z**2 * ((least - centre) ** 2 + (greatest - centre) ** 2) / 2
+    margin = z * np.sqrt(seen + added) / total
+    return np.clip([centre - margin, centre + margin], least, greatest)
+
+
 def _room_for_skew(estimate: Estimate, t: float) -> Float[np.ndarray, "2 cell"]:
-    """The Cornish-Fisher term for Student's t, added only on the side of a long tail, seen or likely."""
-    sides, error = np.array([[-1], [1]]), estimate.error
+    """Added only on the side of a long tail, seen or likely."""
+    sides = np.array([[-1], [1]])
+    likely = np.where(sides * estimate.value > 0, _UNSEEN_SKEWNESS / np.sqrt(estimate.count), 0)
+    return sides * estimate.error * _cornish_fisher(np.maximum(sides * _skewness(estimate), likely), t)
+
+
+def _skewness(estimate: Estimate) -> PerCell:
+    """Of the estimate, which is less skewed than its examples."""
+    error = estimate.error
     scaled = estimate.deviations / np.where(error > 0, error, 1)
-    seen = sides * np.einsum("ec,ec,ec->c", scaled, scaled, scaled)
-    away_from_zero = sides * estimate.value > 0
-    skewness = np.maximum(seen, away_from_zero * _UNSEEN_SKEWNESS / np.sqrt(estimate.count))
-    # The expansion runs away on two or three examples.
-    return sides * error * np.minimum(skewness * (2 * t**2 + 1) / 6, 2 * t)
+    return np.einsum("ec,ec,ec->c", scaled, scaled, scaled)
+
+
+def _cornish_fisher(skewness: Float[np.ndarray, "*shape"], t: float) -> Float[np.ndarray, "*shape"]:
+    """What skew adds to a critical value of Student's t. The expansion runs away on two or three examples."""
+    return np.minimum(skewness * (2 * t**2 + 1) / 6, 2 * t)
 
 
 def _critical_t(level: float, count: int, tests: int = 1) -> float:
