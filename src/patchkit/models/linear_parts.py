@@ -6,6 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from patchkit.runtime.arithmetic import Arithmetic
+
 Rows = Float[Tensor, "*rows width"]
 
 
@@ -26,8 +28,10 @@ def affine(module: nn.Module, like: Float[Tensor, "token in"]) -> tuple[Float[Te
         matrix = (weight.T if type(module) is Conv1D else weight).to(like.dtype)
         return matrix, matrix.new_zeros(len(matrix)) if bias is None else bias.to(like.dtype)
     size = like.shape[1]
-    dtype = next((w.dtype for w in module.parameters() if w.is_floating_point()), like.dtype)
-    values = module.forward(torch.eye(size + 1, size, dtype=dtype, device=like.device)[None])[0].to(like.dtype)
+    axes_and_origin = torch.eye(size + 1, size, dtype=like.dtype, device=like.device)
+    # Half precision would round each weight's sum with the bias, or with an adapter's term.
+    with Arithmetic(like.device.type, like.dtype, widened=True).in_effect():
+        values = module.forward(axes_and_origin[None])[0].to(like.dtype)
     return (values[:-1] - values[-1]).T, values[-1]
 
 
