@@ -61,7 +61,9 @@ def run(model, tokens, cut=(), replacements=None):
                 own.append(call(stream, writers)[0]["head"][head])
             output = call(stream, [("head", reference.writer({("head", layer): own}, "head", layer)[2])])[1]
             bias = projection(torch.cat(own, -1) * 0)
-            gain = 1 if after_attention is None else getattr(block, after_attention)(output[0])[0] / output[0][0]
+            gain = 1
+            if after_attention is not None:  # an output of zeros makes it 0 / 0
+                gain = (getattr(block, after_attention)(output[0])[0] / output[0][0]).nan_to_num()
             for head in range(heads):
                 alone = torch.cat([z * (other == head) for other, z in enumerate(own)], -1)
                 sent[f"a{layer}.h{head}"] = (

@@ -159,3 +159,20 @@ def test_attribution_finds_the_ioi_heads(gpt2):
     exact, estimate = (pk.patch_sweep(*arguments, method=method) for method in ("exact", "attribution"))
     assert len(set(exact.top(10)) & set(estimate.top(20))) >= 9
     assert set(exact.detected(sd=2)) >= {(5, 5), (7, 9), (8, 6), (8, 10), (10, 7), (11, 10)}
+
+
+@pytest.mark.parametrize("method", ["attribution", "integrated"])
+@pytest.mark.parametrize(
+    ("site", "layer"), [("resid_post", 2), ("resid_pre", 2), ("resid_post", 1), ("attn_out", 2), ("mlp_out", 2)]
+)
+def test_estimates_under_a_given_patch_that_blocks_gradients(site, layer, method):
+    """A stream that is given at every token leaves nothing for the heads before it to change."""
+    model = tiny.shared("llama", "eager", torch.float64)
+    given = [pk.Patch(site, layer, at="all", value=torch.linspace(-1, 2, 32))]
+    arguments = model, pk.Task(EXAMPLES[:2]), pk.GaussianNoise(std=1e-4), RAW
+    exact, estimate = (
+        sweep(*arguments, pk.SingleLayer("head", layers=[0, 1]), given=given, method=own, draws=1).per_example
+        for own in ("exact", method)
+    )
+    assert (np.abs(exact).max() < 1e-6) == site.startswith("resid")
+    np.testing.assert_allclose(estimate, exact, atol=1e-6, rtol=0.01)

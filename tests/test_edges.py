@@ -60,8 +60,15 @@ def test_estimates_converge_as_the_corruption_shrinks(family, method):
     assert errors[1] < min(0.03, errors[0] / 5)
 
 
-@pytest.mark.parametrize("method", ["exact", "attribution", "integrated"])
-@pytest.mark.parametrize("corruption", [STR, GN, MEAN, RESAMPLE, ZERO], ids=["STR", "GN", "mean", "resample", "zero"])
+@pytest.mark.parametrize(
+    ("corruption", "method"),
+    [
+        pytest.param(corruption, method, id=f"{type(corruption).__name__}-{method}")
+        for corruption in (STR, GN, MEAN, RESAMPLE, ZERO)
+        for method in ("exact", "attribution", "integrated")
+        if (corruption, method) != (ZERO, "integrated")
+    ],
+)
 def test_both_engines_find_the_same_edges(model, corruption, method):
     task = pk.Task([UNEQUAL[1], EXAMPLES[1]], align=True)
     options = {

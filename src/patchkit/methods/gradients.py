@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from patchkit.methods.empty_streams import StreamSizes, check_not_from_zeros
 from patchkit.methods.slopes import Slope, backward_checked, check_not_flat, metric_slopes
 from patchkit.metrics import Metric
 from patchkit.models.sites import Activation, Sites
@@ -30,6 +31,7 @@ from patchkit.runtime.scoring import Scorer
 
 _BACKWARD_SHARE = 4  # a backward pass keeps every layer's activations, so fewer tokens fit
 _PROBES = Source("probes", 0)
+_LAST_PROBE = Source("last probe", 0)
 
 
 class Path(NamedTuple):
@@ -107,6 +109,8 @@ class Gradients(ABC):
 
     def _estimate(self, scorer: Scorer) -> Float[np.ndarray, "metric part sample cell"]:
         chunk, alignment, steps = scorer.chunk, scorer.chunk.alignment, self.path.steps if self.path else 1
+        if self.path:
+            check_not_from_zeros(chunk)
         estimates = np.zeros((len(scorer.metrics), 2, len(chunk.samples), self.size))
         # A run is a sample at a step of the path.
         run_sample = np.flatnonzero(alignment.start < NEVER).repeat(steps)
@@ -173,12 +177,16 @@ class Gradients(ABC):
     def _probed_run(self, chunk: Chunk, order: Order) -> Outputs:
         every = np.arange(order.work.tokens.total)
         probes = [Edit(tap, Operation.PROBE, _PROBES, every) for tap in self._probed_taps()]
+        if chunk.engine.given:  # which may cut off all other probes, and leave the outputs with no gradient at all
+            last = Tap("resid_post", len(chunk.engine.sites.blocks) - 1)
+            probes.append(Edit(last, Operation.PROBE, _LAST_PROBE, every))
+        sizes = StreamSizes(chunk, order.work, self._probed_taps(), has_path=self.path is not None)
         is_first = not chunk.memo.get("backward checked")
         chunk.memo["backward checked"] = True
         with backward_checked(chunk.engine, self._checked_modules) if is_first else nullcontext(), torch.enable_grad():
-            outputs = chunk.engine.run(
-                replace(order, edits=[*order.edits, *self._records(order.work), *probes]), chunk.store
-            )
+            edits = [*order.edits, *self._records(order.work), *probes, *sizes.edits()]
+            outputs = chunk.engine.run(replace(order, edits=edits), chunk.store)
+        sizes.check()
         assert outputs is not None
         return outputs
 

@@ -1,4 +1,8 @@
-"""One pass of a circuit of edges: a receiver gets the stream plus the changes of the senders that it is cut from."""
+"""One pass of a circuit of edges: a receiver gets all replacements, less the changes along the edges that it keeps.
+
+Starting from the model's own stream would take the cut senders out by subtraction. Under a zero ablation that leaves
+only rounding, which the receiver's norm would scale up to full size.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -22,7 +26,7 @@ from patchkit.runtime.unembedding import wide
 class Routes(NamedTuple):
     """A circuit as a matrix. A layer's heads that have no edge in it act as one, so a small circuit's is small."""
 
-    is_cut: Bool[np.ndarray, "row column"]
+    is_kept: Bool[np.ndarray, "row column"]
     row: Index  # of each receiver
     column: Index  # of each sender
 
@@ -34,7 +38,7 @@ class Routes(NamedTuple):
         sender_modules = [1, *[graph.heads, 1] * graph.layers]  # input, attention, MLP, ...
         receivers, row = _merged(is_kept.sum(1) > 0, receiver_modules)
         senders, column = _merged(is_kept.sum(0) > 0, sender_modules)
-        return Routes(~is_kept[np.ix_(receivers, senders)], row, column)
+        return Routes(is_kept[np.ix_(receivers, senders)], row, column)
 
 
 def _merged(has_edge: Bool[np.ndarray, " node"], module_sizes: list[int]) -> tuple[Index, Index]:
@@ -53,39 +57,61 @@ class Rewiring:
         self.index = Indices(routes)
         self.changes: Float[Tensor, "column token width"] = torch.empty(0)
         self.head_streams: Float[Tensor, "row token width"] = torch.empty(0)
-        self.stream = self.attention = torch.empty(0)
+        self.stream: Float[Tensor, "token width"] = torch.empty(0)  # with every sender so far replaced
+        self.mlp_stream = self.stream  # the same, as far as this block's MLP sees it
+        self.input: Float[Tensor, "token width"] = torch.empty(0)
         self.first_head_row = 0
 
     def steps(self) -> Iterator[tuple[Tap, Callable[[Tap, Activation], Activation]]]:
-        yield from ((tap, self._send) for tap in self.wiring.senders)
+        yield self.wiring.input, self._send_input
+        yield Tap("resid_pre", 0), self._add_positions
         for layer in range(self.wiring.graph.layers):
             yield Tap("resid_pre", layer), self._enter_block
-            yield Tap("attn_out", layer), self._note_attention
+            yield Tap("head", layer), self._send_heads
+            yield Tap("mlp_out", layer), self._send_mlp
             yield from ((Tap(site, layer), self._receive_heads) for site in PROJECTIONS)
             yield Tap("mlp_in", layer), self._receive_mlp
-        yield self.wiring.final_stream, lambda tap, stream: (stream + self._gathered(tap).transpose(0, 1)).to(stream)
+        yield self.wiring.final_stream, self._receive_logits
+
+    def _send_input(self, tap: Tap, activation: Activation) -> Activation:
+        self.input = wide(activation)[:, 0].clone()
+        self.changes = self.input.new_zeros(self.routes.is_kept.shape[1], *self.input.shape)
+        self.stream = self._send(tap, activation)[:, 0].clone()
+        return activation
+
+    def _add_positions(self, tap: Tap, activation: Activation) -> Activation:
+        """Learned position embeddings belong to no sender. Other models add nothing here."""
+        self.stream = self.stream + (wide(activation)[:, 0].to(self.input.device) - self.input)
+        return activation
+
+    def _send_heads(self, tap: Tap, activation: Activation) -> Activation:
+        output = self.wiring.attention_output(tap, wide(activation), self._send(tap, activation))
+        self.stream = self.stream + output
+        if not self.wiring.graph.parallel:
+            self.mlp_stream = self.stream
+        return activation
+
+    def _send_mlp(self, tap: Tap, activation: Activation) -> Activation:
+        self.stream = self.stream + self.wiring.scale * self._send(tap, activation)[:, 0]
+        return activation
 
     def _send(self, tap: Tap, activation: Activation) -> Activation:
+        """Notes the senders' changes, and gives their replacement."""
         current = wide(activation)
-        change = self.wiring.change(tap, current, self.replacements.apply(tap, current))
-        if tap == self.wiring.input:
-            self.changes = change.new_zeros(self.routes.is_cut.shape[1], *change.shape[1:])
+        replacement = self.replacements.apply(tap, current)
+        change = self.wiring.change(tap, current, replacement)
         columns = self.index(self.routes.column, self.changes.device)
         self.changes.index_add_(
             0, columns.narrow(0, self.wiring.first_sender(tap), len(change)), change.to(self.changes)
         )
-        return activation
+        return replacement
 
     def _enter_block(self, tap: Tap, activation: Activation) -> Activation:
         """The streams of q, k and v come from one product, since reading the changes is most of its cost."""
-        self.stream = wide(activation)[:, 0].clone()
+        self.stream = self.mlp_stream = self.stream.to(activation.device)
         taps, norm = [Tap(site, tap.layer) for site in PROJECTIONS], self.wiring.blocks[tap.layer].attention_norm
         self.head_streams = norm.standardized(self._gathered(*taps).add_(self.stream))
         self.first_head_row = self._rows(*taps).start
-        return activation
-
-    def _note_attention(self, tap: Tap, activation: Activation) -> Activation:
-        self.attention = wide(activation)[:, 0].clone()
         return activation
 
     def _rows(self, *taps: Tap) -> slice:
@@ -94,10 +120,10 @@ class Rewiring:
         return slice(int(rows.min()), int(rows.max()) + 1)
 
     def _gathered(self, *taps: Tap) -> Float[Tensor, "row token width"]:
-        """What the cut edges add to the stream, for each row of a module."""
+        """What the kept edges add to the stream by undoing their senders' changes, for each row of a module."""
         earlier_senders = self.wiring.graph.reach[self.wiring.receivers(taps[0]).start]
         changes = self.changes[: int(self.routes.column[:earlier_senders].max()) + 1]
-        weights = self.index(self.routes.is_cut, changes.device)[self._rows(*taps), : len(changes)].to(changes)
+        weights = -self.index(self.routes.is_kept, changes.device)[self._rows(*taps), : len(changes)].to(changes)
         return (weights @ changes.flatten(1)).unflatten(1, changes.shape[1:]).to(self.stream.device)
 
     def _receive_heads(self, tap: Tap, activation: Activation) -> Activation:
@@ -107,5 +133,8 @@ class Rewiring:
         return rearrange(projected, "head token feature -> token head feature").to(activation)
 
     def _receive_mlp(self, tap: Tap, activation: Activation) -> Activation:
-        stream = self.wiring.mlp_stream(self.stream, self.attention) + self._gathered(tap)[0]
+        stream = self.mlp_stream + self._gathered(tap)[0]
         return self.wiring.blocks[tap.layer].mlp_norm(stream)[:, None].to(activation)
+
+    def _receive_logits(self, tap: Tap, activation: Activation) -> Activation:
+        return (self.stream + self._gathered(tap)[0])[:, None].to(activation)

@@ -76,6 +76,15 @@ class Wiring:
             (new - current) * self.scale, by_head, "token head feature, width head feature -> head token width"
         )
 
+    def attention_output(self, tap: Tap, current: Activation, new: Activation) -> Float[Tensor, "token width"]:
+        """What a layer's attention would add to the stream if all its heads were `new`. Its bias is no head's."""
+        weight, bias = affine(self.sites.places[tap].module, current.flatten(1))
+        output = new.flatten(1) @ weight.T
+        if (norm := self.blocks[tap.layer].output_norm) is None:
+            return self.scale * (output + bias)
+        standardized = output / norm.spread(output + bias) + bias / norm.spread(current.flatten(1) @ weight.T + bias)
+        return self.scale * (norm.gain * standardized + norm.bias)
+
     def projection(
         self, tap: Tap, like: Float[Tensor, "token width"]
     ) -> tuple[Float[Tensor, "head feature width"], Float[Tensor, "head feature"]]:
