@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+import reference
 import tiny
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from test_input import refused
 from test_tables import ROW, ids, pairs
@@ -65,13 +66,14 @@ def test_a_repeated_word_within_a_name_stays_in_it():
 
 
 @pytest.mark.parametrize("asked", ["fish", "cat", "tree"], ids=["same", "as in a shot", "another"])
-@pytest.mark.parametrize("form", ["plain", "bos", "ids", "chat", "turns"])
-def test_a_zero_shot_prompt_pairs_with_the_question(form, asked, request):
+@pytest.mark.parametrize(
+    "form", ["plain", "bos", "ids", *(pytest.param(form, marks=pytest.mark.hub) for form in ("chat", "turns"))]
+)
+def test_a_zero_shot_prompt_pairs_with_the_question(form, asked):
     tokenizer = tiny.tokenizer(bos=form == "bos")
     shots = "Q: cat\nA: red\nQ: dog\nA: blue\n"
     prompts = [f"{shots}Q: fish\nA:", f"Q: {asked}\nA:"]
     if form in ("chat", "turns"):
-        request.getfixturevalue("pretrained")
         tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         turns = [["Q: cat", "red", "Q: dog", "blue", "Q: fish"], [f"Q: {asked}"]]
         chats = [
@@ -98,6 +100,7 @@ OURS, THEIRS = (
 
 @settings(deadline=None, derandomize=True, database=None, max_examples=150)
 @given(st.permutations(SHARED), st.lists(st.tuples(OURS, THEIRS), min_size=1, max_size=2), st.booleans())
+@example(SHARED, [(["cat", "cat"], ["dog"]), (["12"], ["dog", "dog"])], False)
 def test_spans_and_pairs_follow_the_slots_that_made_the_prompts(shared, slots, bos):
     tokenizer, texts, places = tiny.tokenizer(bos=bos), [], []
     for side in 0, 1:
@@ -126,6 +129,100 @@ def test_spans_and_pairs_follow_the_slots_that_made_the_prompts(shared, slots, b
             assert aligned.pairs(name) == [pair for pair in everything if pair[0] in ours]
             with refused("align=True"):
                 found.pairs(name)
+
+
+NAMES = st.sampled_from(
+    ["Ann", "New York", "Anna Paris Rome", "cat", "big red dog", "the small blue green bird", "猫", "345", "Zürich 7"]
+)
+
+
+@settings(deadline=None, derandomize=True, database=None, max_examples=200)
+@given(
+    names=st.lists(NAMES, min_size=2, max_size=2, unique=True),
+    between=st.lists(st.sampled_from(["met", "saw", "a", "near", ",", "France"]), min_size=1, max_size=4, unique=True),
+    opening=st.sampled_from([("", ""), ("then ", "then "), ("the mat is open and ", "the fish is open and ")]),
+    as_ids=st.booleans(),
+)
+def test_unchanged_words_pair_with_themselves_when_names_swap_places(names, between, opening, as_ids):
+    encode = tiny.tokenizer().encode
+    texts = [f"{opening[side]}{names[side]} {' '.join(between)} {names[1 - side]} sat on" for side in (0, 1)]
+    spans, expected = {}, {}
+    for number, word in enumerate(between):
+        before = [" ".join([opening[side] + names[side], *between[:number]]) for side in (0, 1)]
+        here, there = (len(encode(text)) for text in before)
+        size = len(encode(f" {word}"))
+        spans[word] = (here, here + size) if as_ids else (len(before[0]), len(f"{before[0]} {word}"))
+        expected[word] = diagonal(here, there, size)
+    prompts = [pk.Tokens(encode(text)) for text in texts] if as_ids else texts
+    for align in False, True:
+        found = encoded(*prompts, align, **spans)
+        assert {word: found.pairs(word) for word in between} == expected
+        assert found.lines_up == (found.aligned and here == there)
+        assert all(found.splits_shift(word) == (found.aligned and here != there) for word in between)
+    assert {pair for word in between for pair in expected[word]} <= set(found.pairs("all"))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "other", "word"),
+    [
+        ("then New York and Ann saw New York in", "then Ann and New York saw Ann in", "and"),
+        ("then New York and Ann saw New York in", "then Ann and New York saw Ann in", "saw"),
+        ("then New York met Ann in", "then Rome met New York in", "met"),
+        ("the big cat sat on", "the cat then sat on", "cat"),
+        ("the big cat sat, the dog ran", "the dog sat, the big cat ran", "sat"),
+        ("a: New York\nis\na: Rome\n", "a: Paris\nis\na: New Delhi\n", "is"),
+    ],
+)
+def test_a_moved_word_pairs_with_itself(prompt, other, word):
+    (token,) = tiny.tokenizer().encode(word if "\n" in prompt else f" {word}")
+    found = encoded(prompt, other, word=word)
+    assert found.pairs("word") == [(found.tokens.index(token), found.counterfactual.index(token))]
+    assert not found.lines_up
+
+
+@pytest.mark.parametrize(
+    ("prompt", "other"),
+    [
+        ("then 1 2 3 4", "then 2 3 4 5"),
+        ("then 3 7 1 9", "then 5 2 7 4"),
+        ("then Paris Rome Madrid", "then Rome Madrid Delhi"),
+        ("a cat, dog, bird, fish, tree, mat", "a dog, bird, fish, tree, mat, house"),
+        ("a big red cat", "a red big cat"),
+    ],
+)
+def test_values_that_recur_in_other_slots_have_not_moved(prompt, other):
+    assert encoded(prompt, other).lines_up
+
+
+def test_the_key_of_swapped_names_is_the_names():
+    prompts = "then New York met Ann in", "then Ann met New York in"
+    assert encoded(*prompts).spans["key"] == (1, 2, 4)
+    with refused("a part of it, has unequal token counts, 2 and 1.*align=True"):
+        encoded(*prompts).pairs("key")
+    assert encoded(*prompts, True).pairs("key") == [(2, 1), (4, 4)]
+    assert encoded(*prompts, clause="New York met Ann").pairs("clause") == diagonal(1, 1, 4)
+    assert encoded(*prompts, True, clause="New York met Ann").pairs("clause") == [(2, 1), (3, 2), (4, 4)]
+    assert encoded("a cat dog bird in", "a dog bird fish in").pairs("key") == diagonal(1, 1, 3)
+
+
+@pytest.mark.parametrize("form", ["text", "align", "ids"])
+def test_a_span_between_swapped_names_gives_what_bare_hooks_give(gpt2, form):
+    texts = [f"{a} sold a car to {b}. It now belongs to" for a, b in (("Mary Ann", "John"), ("John", "Mary Ann"))]
+    encode = AutoTokenizer.from_pretrained(gpt2.name_or_path).encode
+    clean, corrupted, (car,), (john,), (mary,) = map(encode, [*texts, " car", " John", " Mary"])
+    prompt, other = (pk.Tokens(clean), pk.Tokens(corrupted)) if form == "ids" else texts
+    task = pk.Task(
+        [pk.Example(prompt, "John", counterfactual=other, foil="Mary", spans={"thing": "car"})], align=form == "align"
+    )
+    result = sweep(gpt2, task, STR, tiny.gap, pk.SingleLayer("resid_pre", "thing", layers=[0, 2, 4]), tokenizer=None)
+    for layer, found in zip([0, 2, 4], result.per_example[0], strict=True):
+        (values,) = reference.recorded(gpt2, clean, [("resid_pre", layer)])["resid_pre", layer]
+
+        def write(units, values=values):
+            units[0][corrupted.index(car)] = values[clean.index(car)]
+
+        logprobs = reference.run(gpt2, corrupted, [("resid_pre", layer, write)])[-1]
+        assert found == pytest.approx(float(logprobs[john] - logprobs[mary]), abs=1e-3)
 
 
 def test_show_draws_the_pairs():

@@ -5,7 +5,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from patchkit.planning.ragged import Ids
-from patchkit.tasks.words import Speller, Word, shared_lead, shared_words
+from patchkit.tasks.matching import Match, gaps, shared_lead, shared_words
+from patchkit.tasks.words import Speller, Word
 
 Pair = tuple[int, int]  # a position in the prompt, and one in the counterfactual
 
@@ -34,7 +35,10 @@ class Counterparts:
             {position for position, piece in enumerate(speller.pieces(ids)) if piece.isspace()}
             for ids in (ours, theirs)
         )
-        self.links = list(_links(speller.words(ours), speller.words(theirs)))
+        our_words, their_words = speller.words(ours), speller.words(theirs)
+        shared = _shared(our_words, their_words)
+        self._unchanged = {position for here, _ in shared for position in our_words[here].tokens}
+        self.links = list(_links(our_words, their_words, shared))
         self._link_at = [link for link in self.links for _ in link.ours]
         self.partner = {
             here: there
@@ -46,23 +50,29 @@ class Counterparts:
         """The positions that have a partner, each with it."""
         return [(position, self.partner[position]) for position in positions if position in self.partner]
 
+    def mismatches(self, pairs: Sequence[Pair]) -> bool:
+        """Whether these pairs give some unchanged word another partner than itself."""
+        return any(there != self.partner.get(here) for here, there in pairs if here in self._unchanged)
+
     def carry(self, span: Sequence[int]) -> Carried:
         """A span goes from the counterpart of its start to that of its end, and so does each part of a broken one."""
-        parts = [[span[0], span[0] + 1]]
-        skips_blanks = False  # as the default key does, between its words
-        for before, position in pairwise(span):
-            between = range(before + 1, position)
-            if self._our_blanks.issuperset(between):
-                parts[-1][1] = position + 1
-                skips_blanks |= bool(between)
-            else:
-                parts.append([position, position + 1])
-        edges = [(self._start(start), self._stop(stop)) for start, stop in parts]
+        parts = self.parts(span)
+        edges = [(self._start(part[0]), self._stop(part[-1] + 1)) for part in parts]
         found = {position for (start, _), (stop, _) in edges for position in range(start, stop)}
         clear = [is_clear for part in edges for _, is_clear in part]
         inner = all(clear[1:-1])
+        skips_blanks = any(part[-1] - part[0] >= len(part) for part in parts)
         positions = sorted(found - self._their_blanks if skips_blanks else found)
         return Carried(positions, clear[0] and inner, clear[-1] and inner)
+
+    def parts(self, span: Sequence[int]) -> list[list[int]]:
+        """The unbroken stretches of a span. One may skip spaces, as the default key does between its words."""
+        parts = [[span[0]]]
+        for before, position in pairwise(span):
+            if not self._our_blanks.issuperset(range(before + 1, position)):
+                parts.append([])
+            parts[-1].append(position)
+        return parts
 
     def _start(self, start: int) -> tuple[int, bool]:
         link = self._link_at[start]
@@ -91,16 +101,39 @@ def _first_seen(tokens: range, blanks: set[int]) -> int:
     return next((position for position in tokens if position not in blanks), tokens.start)
 
 
-def _links(ours: list[Word], theirs: list[Word]) -> Iterator[Link]:
-    shared = shared_words([word.text for word in ours], [word.text for word in theirs])
+def changed_tokens(ours: Ids, theirs: Ids) -> Ids:
+    """The positions at which two prompts of one token count differ."""
+    return tuple([position for position, token in enumerate(ours) if token != theirs[position]])
+
+
+def shifted_tokens(ours: Ids, theirs: Ids, speller: Speller) -> range:
+    """From the first changed token to the last, if the counts are equal but unchanged words have moved."""
+    if len(ours) != len(theirs):
+        return range(0)
+    changed = changed_tokens(ours, theirs)
+    old, new = ({piece.strip(" ") for piece in speller.pieces([ids[p] for p in changed])} for ids in (ours, theirs))
+    # A word at the very start is split in its own way, so its tokens may not recur.
+    if len(changed) < 2 or (old.isdisjoint(new) and changed[0] > 1):
+        return range(0)
+    our_words, their_words = speller.words(ours), speller.words(theirs)
+    for here, there in _shared(our_words, their_words):
+        if our_words[here].tokens.stop != their_words[there].tokens.stop:
+            return range(changed[0], changed[-1] + 1)
+    return range(0)
+
+
+def _shared(ours: list[Word], theirs: list[Word]) -> list[Match]:
+    return shared_words([word.text for word in ours], [word.text for word in theirs])
+
+
+def _links(ours: list[Word], theirs: list[Word], shared: list[Match]) -> Iterator[Link]:
     our_cuts, their_cuts = ([0, *(word.tokens.stop for word in words)] for words in (ours, theirs))
-    for (last_here, last_there), (here, there) in pairwise([(-1, -1), *shared, (len(ours), len(theirs))]):
-        old, new = ours[last_here + 1 : here], theirs[last_there + 1 : there]
-        if len(old) == len(new):
-            yield from (Link(word.tokens, other.tokens) for word, other in zip(old, new, strict=True))
+    for old, new in gaps(shared, len(ours), len(theirs)):
+        if len(ours[old]) == len(theirs[new]):
+            yield from (Link(word.tokens, other.tokens) for word, other in zip(ours[old], theirs[new], strict=True))
         else:
             yield Link(
-                range(our_cuts[last_here + 1], our_cuts[here]), range(their_cuts[last_there + 1], their_cuts[there])
+                range(our_cuts[old.start], our_cuts[old.stop]), range(their_cuts[new.start], their_cuts[new.stop])
             )
-        if here < len(ours):
-            yield Link(ours[here].tokens, theirs[there].tokens)
+        if old.stop < len(ours):
+            yield Link(ours[old.stop].tokens, theirs[new.stop].tokens)

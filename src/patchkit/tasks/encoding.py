@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from patchkit.errors import PatchkitError, excerpt, is_integer
 from patchkit.models.loading import Tokenizer
 from patchkit.planning.ragged import Ids
-from patchkit.tasks.counterparts import Counterparts, Pair
+from patchkit.tasks.counterparts import Counterparts, Pair, changed_tokens
 from patchkit.tasks.example import Example
 from patchkit.tasks.invalid import ExampleError
 from patchkit.tasks.text import Range
@@ -204,6 +204,8 @@ class Encoded:
         if at == "last" or is_integer(at):
             return [there for _, there in self.pairs(at)]
         span, _, end = (at, "", "") if at in self.spans else at.rpartition(".")
+        if self._holds_every_change(span):
+            return ours
         theirs, clear_first, clear_last = self.counterparts.carry(self.spans[span])
         if not self.align and not ((clear_first or end in ("last", "next")) and (clear_last or end == "first")):
             raise self._unclear(at, "the span begins or ends in the midst of changed words")
@@ -224,14 +226,25 @@ class Encoded:
         cause = "prompt and counterfactual have unequal token counts"
         if not by_number:
             theirs = self.counterfactual_positions(at)
-            if len(theirs) == len(ours):
-                return list(zip(ours, theirs, strict=True))
             if not theirs:
                 return []
-            cause = f"the span has unequal token counts, {len(ours)} and {len(theirs)}"
+            sizes = [(len(ours), len(theirs))]
+            if at in self.spans and not self._holds_every_change(at):
+                # Two names that swap places have as many tokens together, and yet not each.
+                parts = self.counterparts.parts(ours)
+                sizes += [(len(part), len(self.counterparts.carry(part).positions)) for part in parts]
+            in_order = list(zip(ours, theirs, strict=False))
+            if unequal := [(here, there) for here, there in sizes if here != there]:
+                cause = "the span, or a part of it, has unequal token counts, {} and {}".format(*unequal[0])
+            elif not (self.align and self.counterparts.mismatches(in_order)):
+                return in_order
         if not self.align:
             raise self._unclear(at, cause)
         return self.counterparts.pairs(ours)
+
+    def _holds_every_change(self, span: str) -> bool:
+        """Such a span stands at the same positions in both prompts, however the words within it have moved."""
+        return self.aligned and set(self.spans[span]).issuperset(changed_tokens(self.tokens, self._other))
 
     @property
     def _other(self) -> Ids:

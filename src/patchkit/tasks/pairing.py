@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from random import Random
 
+from patchkit.tasks.counterparts import shifted_tokens
 from patchkit.tasks.encoding import Encoded, Encoder
 from patchkit.tasks.example import Example
 from patchkit.tasks.invalid import ExampleError, Invalid
-from patchkit.tasks.resolving import Search, attempt, overlaps, resolve_all, shifted_tokens, together
+from patchkit.tasks.resolving import Search, attempt, overlaps, resolve_all, together
 from patchkit.tasks.text import trimmed
 
 
@@ -121,10 +122,10 @@ class _Partners:
     def _fits(self, row: Row, other: Row, encoder: Encoder, *, exactly: bool) -> Search[bool]:
         """Whether the counterfactual has the prompt's token count and, if `exactly`, no shifted words."""
         prompts = row.prompt, self._counterfactual(row, other)
-        ours, theirs = (trimmed(prompt, row.example.separator) for prompt in prompts)
-        yield [ours, theirs]
-        as_long = len(encoder.tokens(ours)) == len(encoder.tokens(theirs))
-        return as_long and not (exactly and shifted_tokens(ours, theirs, encoder))
+        texts = [trimmed(prompt, row.example.separator) for prompt in prompts]
+        yield texts
+        ours, theirs = map(encoder.tokens, texts)
+        return len(ours) == len(theirs) and not (exactly and shifted_tokens(ours, theirs, encoder.speller))
 
     def _pair(self, row: Row, other: Row) -> Example | None:
         try:

@@ -7,12 +7,13 @@ from operator import itemgetter
 from typing import TypeVar
 
 from patchkit.planning.ragged import Ids
+from patchkit.tasks.counterparts import changed_tokens, shifted_tokens
 from patchkit.tasks.encoding import Encoded, Encoder, example_name
 from patchkit.tasks.example import Example, Text, both_answer_and_foil, same_as_prompt
 from patchkit.tasks.invalid import ExampleError, Invalid
-from patchkit.tasks.text import Range, continuation, locate, matched_words, stripped, trimmed
+from patchkit.tasks.matching import shared_lead
+from patchkit.tasks.text import Range, continuation, locate, stripped, trimmed
 from patchkit.tasks.tokens import Tokens
-from patchkit.tasks.words import shared_lead
 
 T = TypeVar("T")
 # Work that pauses to name the texts that it is about to tokenize.
@@ -61,10 +62,9 @@ def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | 
         scored, merged = _alternatives(text, answers, foils, encoder)
         tokens, counterfactual = _ids(example.text, encoder), None if other is None else _ids(other, encoder)
         spans = _spans(example, text, encoder)
-        shifted = range(0)
-        if isinstance(example.text, str) and isinstance(other, str):
-            shifted = shifted_tokens(text, other, encoder)
-        elif counterfactual is not None and (key := _differing_tokens(tokens, counterfactual)):
+        shifted = shifted_tokens(tokens, counterfactual or (), encoder.speller)
+        has_ids = isinstance(example.text, Tokens) or isinstance(other, Tokens)
+        if counterfactual is not None and has_ids and (key := _differing_tokens(tokens, counterfactual)):
             spans.setdefault("key", key)
     except ExampleError as error:
         return Invalid(error.reason, f"{example_name(index, prompt)}: {error}")
@@ -76,30 +76,15 @@ def overlaps(example: Encoded) -> bool:
     return any(_extends(ours, theirs) for ours, theirs in _both_ways(example.answers, example.foils))
 
 
-def shifted_tokens(prompt: str, counterfactual: str, encoder: Encoder) -> range:
-    """From the first changed token to the last, if the counts are equal but words between them have moved."""
-    ours, theirs = encoder.tokens(prompt), encoder.tokens(counterfactual)
-    if len(ours) == len(theirs) and len(changed := _changed(ours, theirs)) > 1:
-        here, there = ([start for start, _ in encoder.offsets(text)] for text in (prompt, counterfactual))
-        for word, other in matched_words(prompt, counterfactual):
-            if other and bisect_left(here, word[1]) != bisect_left(there, other[1]):
-                return range(changed[0], changed[-1] + 1)
-    return range(0)
-
-
 def _ids(text: Text, encoder: Encoder) -> Ids:
     return encoder.tokens(text) if isinstance(text, str) else text.ids
-
-
-def _changed(ours: Ids, theirs: Ids) -> Ids:
-    return tuple([position for position, token in enumerate(ours) if token != theirs[position]])
 
 
 def _differing_tokens(ours: Ids, theirs: Ids) -> Ids:
     if ours == theirs:
         raise same_as_prompt()
     if len(ours) == len(theirs):
-        return _changed(ours, theirs)
+        return changed_tokens(ours, theirs)
     start = shared_lead(ours, theirs)
     return tuple(range(start, len(ours) - shared_lead(ours[start:][::-1], theirs[start:][::-1])))
 

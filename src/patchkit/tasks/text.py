@@ -2,20 +2,19 @@
 
 import unicodedata
 from collections.abc import Iterator
-from difflib import SequenceMatcher
-from functools import lru_cache
 
 import regex
 
 from patchkit.errors import excerpt
 from patchkit.tasks.invalid import ExampleError
+from patchkit.tasks.matching import adds_or_drops_words, shared_words
 
 Range = tuple[int, int]
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WORD_CHARACTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
 # ASCII comes first because it is quicker to tell.
-_WORD = regex.compile(rf"(?:[a-zA-Z0-9]++|(?=[^\x00-\x7f]){_WORD_CHARACTER})+(?:(?<=\d)[.,]\d+)*|\S")
+_WORD = regex.compile(rf"(?:[a-zA-Z0-9]++|(?=[^\x00-\x7f]){_WORD_CHARACTER})+(?:(?<=\d)[.,]\d+)*|[\S\n]")
 SPACES = " \t\xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 UNSEEN = "\ufeff\u200b"  # the byte-order marks and zero-width spaces that files and web pages leave
 _BLANK = SPACES + UNSEEN + "\n\v\f\r\x85\u2028\u2029"
@@ -144,16 +143,14 @@ def _starts(prompt: str, text: str) -> Iterator[int]:
         yield start
 
 
-@lru_cache(maxsize=1)  # the default key and the check for shifted words ask in turn
-def matched_words(prompt: str, counterfactual: str) -> list[tuple[Range, Range | None]]:
-    """Each word of the prompt, and where it stands in the counterfactual if it is unchanged."""
-    ours, theirs = list(_WORD.finditer(prompt)), list(_WORD.finditer(counterfactual))
-    if len(ours) == len(theirs):
-        return [(a.span(), b.span() if a[0] == b[0] else None) for a, b in zip(ours, theirs, strict=True)]
-    matcher = SequenceMatcher(None, [word[0] for word in ours], [word[0] for word in theirs], autojunk=False)
-    match = {a + step: theirs[b + step].span() for a, b, size in matcher.get_matching_blocks() for step in range(size)}
-    return [(word.span(), match.get(index)) for index, word in enumerate(ours)]
-
-
 def differing_words(prompt: str, counterfactual: str) -> list[Range]:
-    return [word for word, other in matched_words(prompt, counterfactual) if other is None]
+    """The changed words of the prompt."""
+    found = list(_WORD.finditer(prompt))
+    ours = [word[0] for word in found]
+    theirs = _WORD.findall(counterfactual)
+    shared = shared_words(ours, theirs)
+    unchanged = {here for here, _ in shared}
+    if len(ours) == len(theirs) and adds_or_drops_words(shared, len(ours), len(theirs)):
+        # "one two three" against "two three four" differs in every place, and not only in "one".
+        unchanged = {number for number, word in enumerate(ours) if word == theirs[number]}
+    return [word.span() for number, word in enumerate(found) if number not in unchanged and word[0] != "\n"]
