@@ -70,7 +70,7 @@ def test_estimates_converge_as_the_corruption_shrinks(family, method):
     ],
 )
 def test_both_engines_find_the_same_edges(model, corruption, method):
-    task = pk.Task([UNEQUAL[1], EXAMPLES[1]], align=True)
+    task = pk.Task([UNEQUAL[1], EXAMPLES[3]], align=True)
     options = {
         "method": method,
         "steps": 2,

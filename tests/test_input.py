@@ -270,11 +270,6 @@ def test_bad_arguments(model, call, message):
         call(model)
 
 
-def test_a_misspelt_option_is_not_swallowed(model):
-    with pytest.raises(TypeError, match="directon"):
-        sweep(model, TASK, STR, LD, directon="noise")
-
-
 def test_a_foreign_tokenizer_is_refused(pretrained, model):
     with refused("tokenizer that belongs to the model"):
         sweep(model, TASK, STR, LD, tokenizer=AutoTokenizer.from_pretrained("openai-community/gpt2"))

@@ -36,7 +36,7 @@ def test_a_cell_runs_nothing_below_its_layer_or_before_its_position(model, count
 
 
 LONGER = pk.Task([pk.Example(PROMPT, "tree", counterfactual=OTHER.replace("ate", "ate a"), foil="house")], align=True)
-HELD = [pk.Patch("head", 0, at="all", unit=1, value=pk.MeanAblation())]
+HELD = [pk.Patch("head", 0, at="all", unit=1, value=pk.MeanAblation(TASK))]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import methodcaller
 from types import MethodType
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -77,7 +77,7 @@ class Features:
     """A cell swaps one feature of a sparse autoencoder, and adds the change in `decode`'s output.
 
     What the autoencoder fails to reconstruct stays as it is, and a feature that does not differ is not run.
-    `ZeroAblation` sets the feature to zero, and `MeanAblation` to its value in the mean activation.
+    `ZeroAblation` sets the feature to zero, and `MeanAblation` to its mean.
 
     Attributes:
         encode: From activations [token, width] to features [token, feature].
@@ -114,12 +114,12 @@ class Features:
             _, theirs = both_coordinates(self, current, other)
             return current + self._change(current, theirs)
         old = self._feature(current, unit)
-        new = torch.zeros_like(old) if other is None else self._feature(other, unit)
+        new = torch.zeros_like(old) if other is None else self._their_feature(other, unit)
         # A sparse feature differs at few tokens. Only those are decoded.
         changed = (old != new).nonzero()[:, 0]
         if not len(changed):
             return current
-        swapped = self.coordinates(current[changed]).scatter(1, unit[changed, None], new[changed, None])
+        swapped = self.coordinates(current[changed]).scatter(1, unit[changed, None], new[changed, None].to(old))
         return current.index_add(0, changed, self._change(current[changed], swapped).to(current))
 
     def _change(self, rows: Rows, features: Coordinates) -> Rows:
@@ -132,6 +132,16 @@ class Features:
         """The cells of one prompt bring the same rows, which are encoded once."""
         distinct, row = rows.unique(dim=0, return_inverse=True)
         return self.coordinates(distinct)[row, unit]
+
+    def _their_feature(self, other: Rows, unit: Int[Tensor, " token"]) -> Float[Tensor, " token"]:
+        return self._feature(other, unit)
+
+
+class AveragedFeatures(Features):
+    """The features of a mean are not the means of the features, so here `other` holds features already."""
+
+    def _their_feature(self, other: Coordinates, unit: Int[Tensor, " token"]) -> Float[Tensor, " token"]:
+        return other.gather(1, unit[:, None])[:, 0]
 
 
 def _on_rows(method: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -153,19 +163,9 @@ class Together:
     basis: Basis
 
 
-class Component(NamedTuple):
-    """The value that swaps one."""
-
-    basis: Basis
-    unit: int
-
-
 def both_coordinates(basis: Basis, current: Rows, other: Rows | None) -> tuple[Coordinates, Coordinates]:
     """With no other rows, theirs are zero. Those of a zero activation need not be."""
     # An autoencoder may scale by what it last encoded, so the current rows go last.
-    theirs, ours = None if other is None else basis.coordinates(other), basis.coordinates(current)
-    return ours, torch.zeros_like(ours) if theirs is None else theirs
-
-
-def basis_of(value: Any) -> Basis | None:
-    return value.basis if isinstance(value, Together) else value if isinstance(value, Basis) else None
+    theirs = other if other is None or isinstance(basis, AveragedFeatures) else basis.coordinates(other)
+    ours = basis.coordinates(current)
+    return ours, torch.zeros_like(ours) if theirs is None else theirs.to(ours.dtype)

@@ -1,14 +1,21 @@
 """The exception behind every refusal, and the checks that many arguments share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from inspect import signature
+from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class PatchkitError(ValueError):
     """A refusal. Its message names what was wrong, why, and what to do about it."""
+
+
+class StopsEarlyError(PatchkitError):
+    """A patch stops at the prompt's last token, and the answer is decided only after that."""
 
 
 def check_choice(what: str, value: object, choices: Collection[Any]) -> None:
@@ -23,9 +30,18 @@ def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def check_count(what: str, value: Any, least: int = 1) -> None:
+def check_count(what: str, value: Any, least: int = 1, *, most: int | None = None) -> None:
     if not is_integer(value) or value < least:
         raise PatchkitError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+    if most is not None and value > most:
+        raise PatchkitError(f"{what} is {value:,}, and the limit is {most:,}. Choose less.")
+
+
+def at_most(count: int, items: Iterable[T], what: str) -> list[T]:
+    """The items as a list, refused before a huge or endless one fills the memory."""
+    if len(listed := list(islice(items, count + 1))) > count:
+        raise PatchkitError(f"{what} has over {count:,} entries, which is the limit. List fewer.")
+    return listed
 
 
 def takes(function: Any, count: int) -> bool:

@@ -6,9 +6,9 @@ from typing import Any, Unpack
 from patchkit.ablations import Ablation
 from patchkit.corruptions import Corruption
 from patchkit.jobs import looks
-from patchkit.jobs.request import Request, labelled
+from patchkit.jobs.request import Request, check_options, labelled
 from patchkit.models.loading import Model
-from patchkit.patchers import Patch, Position
+from patchkit.patchers import Patch, Positions
 from patchkit.results.predictions import Predictions
 from patchkit.sweep import RunOptions
 from patchkit.tasks.task import Task
@@ -18,7 +18,7 @@ def activations(
     model: Model,
     task: Task,
     site: str,
-    at: Position | Sequence[Position] = "last",
+    at: Positions = "last",
     *,
     layers: Sequence[int] | None = None,
     corruption: Corruption | None = None,
@@ -28,13 +28,14 @@ def activations(
 
     Args:
         site: As for `SingleLayer`, and so are `layers`.
-        at: One token; a list of single tokens; or `"all"` or a span, where a shorter one is padded with NaN.
+        at: One token; a list of single tokens; or `"all"`, a slice or a span, where a shorter one is padded with NaN.
         corruption: Read its runs. The other arguments are those of `patch_sweep`.
 
     Returns:
         An xarray `DataArray` over example, layer, position (unless `at` is one token), head (if the site has
             heads) and feature.
     """
+    check_options(activations, options, RunOptions.__annotations__)
     return looks.activations(_request(model, task, corruption, options), site, at, layers)
 
 
@@ -54,12 +55,12 @@ def predict(
         corruption: Adds one draw of the corrupted run, or says what `patches` with no value write.
         patches: Made together, in the corrupted run as a denoising sweep would, or else in the clean run.
         top: How many of the likeliest next tokens to give.
-        new_tokens: The length of a greedy continuation. Its tokens count as the last position. The other
+        new_tokens: The length of a greedy continuation, which a patch reaches if it goes `onward`. The other
             arguments are those of `patch_sweep`.
     """
+    check_options(predict, options, RunOptions.__annotations__)
     return looks.predict(_request(model, task, corruption, options), patches, top, new_tokens)
 
 
 def _request(model: Model, task: Task, corruption: Any, options: RunOptions) -> Request:
-    corruptions = {} if corruption is None else labelled("corruption", [corruption])
-    return Request(model, task, corruptions, draws=1, **options)
+    return Request(model, task, labelled("corruption", [corruption]), draws=1, **options)

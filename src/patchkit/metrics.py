@@ -1,7 +1,7 @@
 """Metrics: functions `(clean, corrupted, patched) -> values` that say how much a patch restored."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -52,19 +52,25 @@ class Traits:
         divides_by: `"mean gap"` or `"gap"` is the logit difference that the corruption removes, over all examples or
             in each. `"probability"` is each example's corrupted P(answer).
         quantity: What figures call the thing that is restored or lost. By default they use the metric's label.
+        is_divergence: The value is a fall in a divergence from the clean run. With no corruption, its rise is reported.
     """
 
     is_probability: bool = False
     divides_by: Literal["nothing", "mean gap", "gap", "probability", "unknown"] = "unknown"
     quantity: str | None = None
+    is_divergence: bool = False
+
+
+def traits_of(metric: Metric | None) -> Traits:
+    while isinstance(metric, partial):
+        metric = metric.func
+    declared = getattr(metric, "traits", None)
+    return declared if isinstance(declared, Traits) else Traits()
 
 
 def traits_info(metric: Metric | None) -> dict[str, Any]:
     """The entry of a result's `info` that keeps its metric's traits."""
-    while isinstance(metric, partial):
-        metric = metric.func
-    declared = getattr(metric, "traits", None)
-    return {"metric_traits": asdict(declared if isinstance(declared, Traits) else Traits())}
+    return {"metric_traits": asdict(traits_of(metric))}
 
 
 @dataclass(frozen=True)
@@ -125,12 +131,17 @@ class StolfoRelative:
 class KLDivergence:
     """How much the patch lowers the KL divergence from the clean run, where the answer is emitted."""
 
-    traits: ClassVar[Traits] = Traits(divides_by="nothing", quantity="KL divergence")
+    traits: ClassVar[Traits] = Traits(divides_by="nothing", quantity="KL divergence", is_divergence=True)
 
     def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
         # The clean run's entropy stands in both divergences and cancels.
         gain = patched.logits.log_softmax(-1) - corrupted.logits.log_softmax(-1)
         return reduce(clean.logits.softmax(-1) * gain, "... position vocabulary -> ...", "sum")
+
+
+def without_gap(metric: Metric) -> Metric:
+    """The metric for a sweep with no corruption, where a logit difference has no gap to be a share of."""
+    return replace(metric, normalize=None) if isinstance(metric, LogitDifference) else metric
 
 
 def _precise(values: Float[Tensor, "*runs"]) -> Float[Tensor, "*runs"]:

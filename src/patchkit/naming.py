@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from patchkit.ablations import Ablation
 from patchkit.bases import Basis, Together
 from patchkit.patchers import Patch
 from patchkit.tasks.task import Task
+from patchkit.values import Array, Value
 
 
 def describe(part: Any, *, brief: bool = False) -> str:
     """Name a part with its settings; `brief` leaves out the settings that are at their default."""
+    if part is None:
+        return "None"
     if isinstance(part, partial):
         settings = [*map(_setting, part.args), *(f"{k}={_setting(v)}" for k, v in part.keywords.items())]
         return f"{describe(part.func)}({', '.join(settings)})"
@@ -32,14 +36,18 @@ def describe(part: Any, *, brief: bool = False) -> str:
 
 def describe_value(value: Any) -> str:
     """Name what a patch writes."""
+    if isinstance(value, Value):
+        return " from ".join(map(describe_value, value.parts)) or "None"
     return str(value) if isinstance(value, str | None) else describe(value, brief=True)
 
 
 def _setting(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_setting(own)}" for key, own in value.items()) + "}"
     if isinstance(value, Task):
         return f"<{value.name}: {len(value)} examples>"
     # A function's repr holds its address, which would differ between runs.
-    return describe(value) if callable(value) or isinstance(value, Basis | Together) else repr(value)
+    return describe(value) if callable(value) or isinstance(value, Basis | Together | Array | Ablation) else repr(value)
 
 
 def _brief_setting(value: Any) -> str:

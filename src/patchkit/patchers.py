@@ -4,12 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from patchkit.bases import Basis, Component
-from patchkit.errors import PatchkitError, check_choice, check_count, is_integer, takes
+from patchkit.bases import Basis
+from patchkit.errors import PatchkitError, at_most, check_choice, check_count, is_integer, takes
 from patchkit.models.sites import Sites
+from patchkit.planning.axes import check_labels
 from patchkit.planning.taps import SITES, UNIT_AXIS
+from patchkit.planning.where import Position, Where, slice_name
+from patchkit.values import Component, PatchValue
 
-Position = str | int
+Positions = Position | slice | Sequence[Position | slice]  # that are patched together
+
+_MOST_LISTED = 32_768  # layers or positions
+_OPTIONAL = {"named": "unless default"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +25,9 @@ class Patch:
     Attributes:
         site: Where in the block, such as `"mlp_out"` or `"head"`.
         layer: The block, counted from zero, or from the end if negative.
-        at: `"last"`, `"all"`, a token index, a span name, `"span.first"`, `"span.last"`, or `"span.next"`
-            for the token after it; or a list of those, which are patched together.
+        at: `"last"`, `"all"`, a token index, a slice, a span name, `"span.first"`, `"span.last"`, `"span.next"`
+            for the token after it, or `"continuation"` for the tokens after the prompt; or a list of those,
+            which are patched together.
         unit: A head or neuron, or `None` for the whole site.
         value: What is written. `None` is the other run's activation, or the sweep's ablation. Or else
             `"clean"` or `"corrupted"`; an ablation; a tensor, with one row for all examples or one for each;
@@ -28,24 +35,50 @@ class Patch:
             [token, feature] rows, where `other` is `None` if there is no other run.
         keys: On a `pattern`, the attended positions, given as for `at`. With `ZeroAblation` that attention
             is cut before the softmax, so the rest is renormalized.
+        onward: Whether the tokens after the prompt are patched too: an answer's, or generated ones. By default
+            a value that is made for each token goes onward from `"last"` and `"all"`, one stored vector from
+            `"all"` alone, and a value that is stored for each position never.
     """
 
     site: str
     layer: int
     _: KW_ONLY  # or a head could be taken for a position
-    at: Position | Sequence[Position] = "last"
+    at: Positions | Where = "last"
     unit: int | None = None
-    value: Any = None
-    keys: Position | Sequence[Position] | None = None
+    value: PatchValue = None
+    keys: Positions | None = None
+    onward: bool | None = None
 
     def __post_init__(self) -> None:
-        for name in "at", "keys":
-            given = getattr(self, name)
-            if type(given) not in (str, int) and given is not None:
-                given = given.tolist() if hasattr(given, "tolist") else given
-                if isinstance(given, Iterable) and not isinstance(given, str) and not (given := tuple(given)):
-                    raise PatchkitError(f"A Patch's {name}= is empty. List at least one position.")
-                object.__setattr__(self, name, given)
+        if type(self.at) not in (str, int):
+            object.__setattr__(self, "at", _together(self.at, "A Patch's at="))
+        if self.keys is not None:
+            object.__setattr__(self, "keys", _together(self.keys, "A Patch's keys="))
+        if self.onward is not None:
+            check_choice("onward", self.onward, (True, False, None))
+            object.__setattr__(self, "onward", bool(self.onward))
+
+
+def _plain(given: Any) -> Any:
+    """Python's own numbers and lists in place of those of NumPy, pandas or torch."""
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+def _is_list(given: object) -> bool:
+    return isinstance(given, Iterable) and not isinstance(given, str)
+
+
+def _together(positions: Any, what: str) -> Any:
+    """One position, or a flat tuple of several."""
+    positions = _plain(positions)
+    if isinstance(positions, slice):
+        return slice_name(positions)
+    if not _is_list(positions):
+        return positions
+    items = [_together(item, what) for item in at_most(_MOST_LISTED, positions, what)]
+    if not items:
+        raise PatchkitError(f"{what} is empty. List at least one position.")
+    return tuple(at for item in items for at in (item if isinstance(item, tuple) else (item,)))
 
 
 @dataclass(frozen=True)
@@ -55,12 +88,16 @@ class Grid:
     Attributes:
         coords: The labels along each axis: numbers or strings.
         cell: Takes one label per axis, in order, and returns the patches to apply together.
+        name: What a cell does, in words for titles and `methods()`. By default the name of your function.
     """
 
     coords: Mapping[str, Iterable[Any]] = field(repr=False)
     cell: Callable[..., Iterable[Patch]]
+    name: str | None = field(default=None, metadata=_OPTIONAL)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str | None):
+            raise PatchkitError(f'A Grid\'s name= is text, such as "steering towards plurals", not {self.name!r}.')
         if not (isinstance(self.coords, Mapping) and self.coords and takes(self.cell, len(self.coords))):
             raise PatchkitError(
                 "A Grid needs a dict of axes, and a function that takes one label of each, as in "
@@ -110,22 +147,27 @@ class SingleLayer:
 
     Attributes:
         site: `resid_pre`, `resid_post`, `attn_out`, `mlp_out`, `head`, `q`, `k`, `v`, `pattern` or `neuron`.
-        at: One set of positions (see `Patch`), or a position axis: a list of those, or `"each"`.
+        at: One set of positions (see `Patch`), or a position axis: a list of such sets, or `"each"`.
         layers: The layers to sweep. By default, all that have the site. Negative ones count from the end.
         units: `Directions` or `Features` of the site's whole activation, in place of its heads or neurons.
+        value: What every cell writes (see `Patch`), or a dict with a value for each layer, which are then the
+            default `layers`. With `units`, the activation that a cell takes its direction or feature from.
+        onward: As for `Patch`.
     """
 
     site: str = "mlp_out"
-    at: Position | Sequence[Position] = "last"
+    at: Positions | Sequence[Positions] = "last"
     _: KW_ONLY
     layers: Sequence[int] | None = None
-    units: Basis | None = field(default=None, metadata={"named": "unless default"})
+    units: Basis | None = field(default=None, metadata=_OPTIONAL)
+    value: PatchValue | Mapping[int, PatchValue] = field(default=None, metadata=_OPTIONAL)
+    onward: bool | None = field(default=None, metadata=_OPTIONAL)
 
     def __post_init__(self) -> None:
         check_choice("site", self.site, SITES)
 
     def __call__(self, shape: Shape) -> Grid:
-        return _window_grid(shape, 1, self.site, self.at, self.layers, self.units)
+        return _window_grid(self, 1, shape)
 
 
 @dataclass(frozen=True)
@@ -137,17 +179,19 @@ class SlidingWindow:
 
     width: int = 5
     site: str = "mlp_out"
-    at: Position | Sequence[Position] = "last"
+    at: Positions | Sequence[Positions] = "last"
     _: KW_ONLY
     layers: Sequence[int] | None = None
-    units: Basis | None = field(default=None, metadata={"named": "unless default"})
+    units: Basis | None = field(default=None, metadata=_OPTIONAL)
+    value: PatchValue | Mapping[int, PatchValue] = field(default=None, metadata=_OPTIONAL)
+    onward: bool | None = field(default=None, metadata=_OPTIONAL)
 
     def __post_init__(self) -> None:
-        check_count("A window's width", self.width)
+        check_count("A window's width", self.width, most=_MOST_LISTED)
         check_choice("site", self.site, SITES)
 
     def __call__(self, shape: Shape) -> Grid:
-        return _window_grid(shape, self.width, self.site, self.at, self.layers, self.units)
+        return _window_grid(self, self.width, shape)
 
 
 def window(layer: int, width: int) -> range:
@@ -155,36 +199,69 @@ def window(layer: int, width: int) -> range:
     return range(layer - width // 2, layer - width // 2 + width)
 
 
-def _window_grid(shape: Shape, width: int, site: str, at: Any, layers: Any, basis: Basis | None) -> Grid:
-    available = shape.layers(site)
-    layers, at = (value.tolist() if hasattr(value, "tolist") else value for value in (layers, at))
-    if layers is None:
-        layers = available
-    listed = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
+def _window_grid(patcher: SingleLayer | SlidingWindow, width: int, shape: Shape) -> Grid:
+    site, basis = patcher.site, patcher.units
+    value_of = _layer_values(patcher, shape)
+    layers = list(value_of) if patcher.layers is None else _listed_layers(patcher.layers, shape)
+    unit_axis = _unit_axis(site, layers, basis, shape)
+    members = {layer: [own for own in shape.layers(site) if own in window(layer, width)] for layer in layers}
+    if lacking := {own for layer in layers for own in members[layer]} - value_of.keys():
+        raise PatchkitError(f"value= has no entry for layer {min(lacking)}. Add one, or choose other layers=.")
+    positions = _position_axis(patcher.at, shape)
+    only_position = None if positions else _together(patcher.at, "at=")
+
+    def cell(layer: int, *labels: Any) -> list[Patch]:
+        at = positions[labels[0]] if positions else only_position
+        unit = labels[-1] if unit_axis and basis is None else None
+        patches = []
+        for member in members[layer]:
+            value = value_of[member] if basis is None else Component(basis, labels[-1], value_of[member])
+            patches.append(Patch(site, member, at=at, unit=unit, value=value, onward=patcher.onward))  # type: ignore[arg-type]
+        return patches
+
+    return Grid({"layer": layers, **({"position": list(positions)} if positions else {}), **unit_axis}, cell)
+
+
+def _listed_layers(layers: Any, shape: Shape) -> list[int]:
+    layers = _plain(layers)
+    listed = at_most(_MOST_LISTED, layers, "layers=") if _is_list(layers) else [layers]
     if not listed:
         raise PatchkitError("layers= is empty. List at least one, or leave it out for all.")
-    coords: dict[str, Any] = {"layer": [shape._from_zero(layer) for layer in listed]}
-    units = {shape.units(site, layer) for layer in coords["layer"]}
-    if not isinstance(at, str) and isinstance(at, Iterable):
-        coords["position"] = list(at)
-    elif not is_integer(at) and at == "each":
-        coords["position"] = shape.positions()
+    return [shape._from_zero(_plain(layer)) for layer in listed]
+
+
+def _layer_values(patcher: SingleLayer | SlidingWindow, shape: Shape) -> dict[int, Any]:
+    if not isinstance(patcher.value, Mapping):
+        return dict.fromkeys(shape.layers(patcher.site), patcher.value)
+    if not patcher.value:
+        raise PatchkitError("value= is an empty dict. Give a value for each layer, as in {8: vector}.")
+    layers = _listed_layers(list(patcher.value), shape)
+    if len(set(layers)) < len(layers):
+        raise PatchkitError(f"value= names one layer twice among {list(patcher.value)}. Keep one entry for each.")
+    return dict(zip(layers, patcher.value.values(), strict=True))
+
+
+def _position_axis(at: Any, shape: Shape) -> dict[Position, Any]:
+    """Each label with its positions; empty if there is no such axis."""
+    at = _plain(at)
+    if not _is_list(at):
+        return {position: position for position in shape.positions()} if at == "each" else {}
+    entries = [_together(entry, "An entry of at=") for entry in at_most(_MOST_LISTED, at, "at=")]
+    labels = [" + ".join(map(str, entry)) if isinstance(entry, tuple) else entry for entry in entries]
+    check_labels("position", labels)
+    return dict(zip(labels, entries, strict=True))
+
+
+def _unit_axis(site: str, layers: list[int], basis: Basis | None, shape: Shape) -> dict[str, range]:
+    counts = {shape.units(site, layer) for layer in layers}
+    if isinstance(basis, Basis):
+        return {basis.axis: range(min(shape._count(basis, site, layer) for layer in layers))}
     if basis is not None:
-        if not isinstance(basis, Basis):
-            raise PatchkitError(
-                f"units= takes Directions(matrix) or Features(encode, decode), not a {type(basis).__name__}."
-            )
-        coords[basis.axis] = range(min(shape._count(basis, site, layer) for layer in coords["layer"]))
-    elif site in UNIT_AXIS:
-        if len(units) > 1:
-            raise PatchkitError(f"The layers differ in their number of {UNIT_AXIS[site]}s. Choose layers=[...].")
-        coords[UNIT_AXIS[site]] = range(*units)
-    members = {layer: [m for m in window(layer, width) if m in available] for layer in coords["layer"]}
-
-    def cell(layer: int, *rest: Any) -> list[Patch]:
-        position = rest[0] if "position" in coords else at
-        unit = rest[-1] if site in UNIT_AXIS and basis is None else None
-        value = None if basis is None else Component(basis, rest[-1])
-        return [Patch(site, member, at=position, unit=unit, value=value) for member in members[layer]]
-
-    return Grid(coords, cell)
+        raise PatchkitError(
+            f"units= takes Directions(matrix) or Features(encode, decode), not a {type(basis).__name__}."
+        )
+    if site not in UNIT_AXIS:
+        return {}
+    if len(counts) > 1:
+        raise PatchkitError(f"The layers differ in their number of {UNIT_AXIS[site]}s. Choose layers=[...].")
+    return {UNIT_AXIS[site]: range(*counts)}

@@ -10,12 +10,12 @@ from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import Corruption
 from patchkit.errors import PatchkitError
 from patchkit.jobs import studies
-from patchkit.jobs.request import Request, labelled
+from patchkit.jobs.request import Request, check_options, labelled
 from patchkit.jobs.running import run
 from patchkit.metrics import Metric
 from patchkit.models.families import Layout
 from patchkit.models.loading import Model, Tokenizer
-from patchkit.patchers import Patch, Patcher, Position, SingleLayer
+from patchkit.patchers import Patch, Patcher, Positions, SingleLayer
 from patchkit.results.comparison import Comparison
 from patchkit.results.result import Result
 from patchkit.tasks.task import Task
@@ -25,7 +25,7 @@ _LAST_MLP = SingleLayer()
 Direction = Literal["denoise", "noise"] | None
 MethodName = Literal["exact", "attribution", "integrated"]
 Receivers = Literal["logits"] | Sequence[tuple[str, int, int] | tuple[str, int]]
-Corruptions = Sequence[Corruption | Ablation] | Mapping[str, Corruption | Ablation]
+Corruptions = Sequence[Corruption | Ablation | None] | Mapping[str, Corruption | Ablation | None]
 Metrics = Sequence[Metric] | Mapping[str, Metric]
 
 
@@ -53,7 +53,7 @@ class Options(RunOptions, total=False):
 def patch_sweep(
     model: Model,
     task: Task,
-    corruption: Corruption | Ablation,
+    corruption: Corruption | Ablation | None,
     metric: Metric,
     patcher: Patcher = _LAST_MLP,
     *,
@@ -73,7 +73,8 @@ def patch_sweep(
         model: A causal language model from transformers. It is left as it was found.
         task: The prompts and their answers.
         corruption: Such as `SymmetricTokenReplacement()`, any function `(prompt, rng) -> embeddings`, or an
-            ablation, such as `MeanAblation()`.
+            ablation, such as `MeanAblation()`. With `None`, every patch brings its own value and is made in the
+            clean run, and its effect is what it adds there.
         metric: Such as `LogitDifference()`, or any function `(clean, corrupted, patched) -> values`.
         patcher: What to restore. By default each layer's MLP output at the last token.
         direction: `"denoise"`, the default, is as above. `"noise"` patches corrupted activations into the clean
@@ -101,6 +102,7 @@ def patch_sweep(
     Raises:
         PatchkitError: For any input that would not give a right number.
     """
+    check_options(patch_sweep, options, Options.__annotations__)
     how = {"direction": direction, "method": method, "steps": steps, "verify": verify, **options}
     return _only(_measure(model, task, [corruption], [metric], partial(studies.of_patches, patcher, None), how))
 
@@ -129,6 +131,7 @@ def compare(
         patcher: By default each layer's MLP output at the last token; for paths, every head at all positions.
         receivers: Measure paths to these, as `path_sweep` does. The patcher is then `SingleLayer("head", ...)`.
     """
+    check_options(compare, options, Options.__annotations__)
     patcher = patcher or (_LAST_MLP if receivers is None else SingleLayer("head", "all"))
     if receivers is not None and not (
         isinstance(patcher, SingleLayer) and patcher.site == "head" and patcher.units is None and method == "exact"
@@ -147,7 +150,7 @@ def path_sweep(
     metric: Metric,
     *,
     receivers: Receivers,
-    at: Position | Sequence[Position] = "all",
+    at: Positions | Sequence[Positions] = "all",
     layers: Sequence[int] | None = None,
     direction: Direction = None,
     **options: Unpack[Options],
@@ -164,6 +167,8 @@ def path_sweep(
         at: The senders' positions, as for `SingleLayer`.
         layers: The senders' layers. Only those before the last receiver are swept.
     """
+    check_options(path_sweep, options, Options.__annotations__)
+    _need_corruption("path_sweep", corruption)
     if receivers is None:
         raise PatchkitError('Pass receivers="logits", or a list such as [("q", 9, 6)] of (input, layer, head).')
     senders = SingleLayer("head", at, layers=layers)
@@ -195,6 +200,8 @@ def edge_sweep(
         senders: Only the edges from these, such as `["input", "a5.h5", "m0"]`.
         receivers: Only the edges to these, such as `["a8.h6<v>", "m11", "logits"]`. `"a8.h6"` is all three inputs.
     """
+    check_options(edge_sweep, options, Options.__annotations__)
+    _need_corruption("edge_sweep", corruption)
     how = {"direction": "noise", "method": method, "steps": steps, "verify": verify, **options}
     return _only(_measure(model, task, [corruption], [metric], partial(studies.of_edges, senders, receivers), how))
 
@@ -215,6 +222,7 @@ def faithfulness(
     Args:
         circuits: One circuit, or a dict from labels to circuits, such as `result.circuits()`.
     """
+    check_options(faithfulness, options, Options.__annotations__)
     return _only(compare_circuits(model, task, [corruption], [metric], circuits, **options))
 
 
@@ -227,6 +235,8 @@ def compare_circuits(
     **options: Unpack[Options],
 ) -> Comparison:
     """`faithfulness` under several corruptions and metrics."""
+    for corruption in labelled("corruption", corruptions).values():
+        _need_corruption("A circuit", corruption)
     labelled_circuits = circuits if isinstance(circuits, Mapping) else {"circuit": circuits}
     return _measure(
         model,
@@ -236,6 +246,14 @@ def compare_circuits(
         partial(studies.of_circuits, labelled_circuits),
         {"direction": "noise", **options},
     )
+
+
+def _need_corruption(what: str, corruption: object) -> None:
+    if corruption is None:
+        raise PatchkitError(
+            f"{what} takes its activations from a corruption or an ablation. Pass one, such as "
+            "SymmetricTokenReplacement() or MeanAblation()."
+        )
 
 
 def _measure(

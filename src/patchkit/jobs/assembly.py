@@ -18,11 +18,14 @@ from patchkit.jobs.stage import Finding
 from patchkit.metrics import traits_info
 from patchkit.naming import describe
 from patchkit.planning.ragged import Index
+from patchkit.planning.where import Where
 from patchkit.results.result import Result
 from patchkit.results.selecting import baseline_means
 from patchkit.results.verification import verified
+from patchkit.runtime import positions
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.preview import visible
+from patchkit.values import Live
 
 Labels = tuple[str, str]  # of a corruption and a metric
 Results = dict[Labels, Result]
@@ -131,9 +134,16 @@ def _copies(job: Job, examples: Sequence[Encoded]) -> list[list[int]]:
 
 def _shifted(job: Job, examples: Sequence[Encoded]) -> list[int]:
     """The examples in which a patched token index holds another word in the counterfactual."""
-    indices = {at for at in job.study.exact.cells.positions if is_integer(at)}
-    displaced = set() if job.request.task.align else {example.index for example in job.values.displaced}
-    return [e.index for e in examples if e.index in displaced and e.shifted and any(map(e.splits_shift, indices))]
+    uses = [use for use in job.patching.uses if use.source is Live.OTHER_RUN and not job.request.task.align]
+    wheres = {where for use in uses for where in use.wheres}
+    displaced = {example.index for example in job.patching.displaced}
+
+    def is_mispaired(example: Encoded, where: Where) -> bool:
+        named = positions.named(example, where)
+        return bool(where.side) or "all" in named or any(map(example.splits_shift, filter(is_integer, named)))
+
+    shifted = (example for example in examples if example.index in displaced and example.shifted)
+    return [example.index for example in shifted if any(is_mispaired(example, where) for where in wheres)]
 
 
 def _computation(job: Job, finding: Finding) -> dict[str, Any]:

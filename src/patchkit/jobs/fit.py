@@ -6,7 +6,6 @@ import numpy as np
 
 from patchkit.errors import PatchkitError
 from patchkit.models.loading import Model, Tokenizer, tokenizer_of
-from patchkit.planning.cells import Cells
 from patchkit.tasks.encoding import Encoded
 
 MOST_TOKENS = 32_768
@@ -64,9 +63,3 @@ def check_tokenizer(model: Model, given: Tokenizer, examples: Sequence[Encoded])
                 f"{model.name_or_path!r}. Leave tokenizer= out; or, if the model was trained anew on this "
                 "tokenizer, set model.name_or_path = ''."
             )
-
-
-def shifted_spans(examples: Sequence[Encoded], cells: Cells) -> dict[int, str]:
-    """The examples in which a span's positions hold other words in the counterfactual."""
-    spans = {at for at in cells.positions if isinstance(at, str) and at not in ("last", "all")}
-    return {e.index: "shifted words" for e in examples if e.shifted and any(map(e.splits_shift, spans))}

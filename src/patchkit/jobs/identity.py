@@ -19,8 +19,11 @@ from patchkit.metrics import Metric, Ratio
 from patchkit.models.loading import Model
 from patchkit.naming import describe, describe_value
 from patchkit.planning.answers import Forks, answer_tree
-from patchkit.planning.cells import NONE
+from patchkit.planning.cells import NONE, Cells
+from patchkit.planning.ragged import Index
+from patchkit.planning.where import Onward, Position, Side
 from patchkit.runtime.engine import Engine
+from patchkit.values import Mean
 from patchkit.version import __version__
 
 Identity = dict[str, Any]  # a dict value is {"values", "tolerance"}, and is compared within that tolerance
@@ -35,7 +38,8 @@ def identify(job: Job) -> Identity:
     receivers = getattr(job.study.exact, "receivers", None)
     drawn = job.encoded.examples
     contents = [(e.tokens, e.counterfactual, e.answers, e.foils, sorted(e.spans.items())) for e in drawn]
-    wheres = [[str(at) for at in where] if isinstance(where, tuple) else repr(where) for where in cells.wheres]
+    named, where, _ = _positions(cells)
+    wheres = [[str(at) for at in own] if isinstance(own, tuple) else own for own in named]
     positions = max(1, *(answer_tree(e.answers, e.foils, Forks.TREE).emitting for e in drawn))
     corruptions, metrics = request.corruptions.values(), request.metrics.values()
     settings = {
@@ -60,7 +64,7 @@ def identify(job: Job) -> Identity:
         "task": f"{len(drawn)} examples, {digest(repr(contents))}",
         "task's invalid rows": repr(sorted(job.encoded.invalid)),
         "patcher": digest(
-            repr((job.study.axes.coords, cells.taps, wheres)), cells.members.counts, cells.tap, cells.unit, cells.where
+            repr((job.study.axes.coords, cells.taps, wheres)), cells.members.counts, cells.tap, cells.unit, where
         ),
         "corruption": ", ".join(map(describe, corruptions)),
         "metric": ", ".join(map(describe, metrics)),
@@ -71,13 +75,23 @@ def identify(job: Job) -> Identity:
     }
 
 
+def _positions(cells: Cells) -> tuple[list[tuple[Position, ...] | str], Index, Index]:
+    """The distinct positions whatever their `onward`, and which are each member's `at` and `keys`."""
+    sides = {Side.OUTSIDE: "Outside(inside={})", Side.INSIDE: "Outside(inside=Outside(inside={}))"}
+    names = [sides[where.side].format(where.named) if where.side else where.named for where in cells.wheres]
+    distinct = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    numbers = np.array([*(distinct[name] for name in names), NONE])
+    return list(distinct), numbers[cells.where], numbers[cells.keys]
+
+
 def _values(job: Job) -> Identity:
     """What the patches write. A function's numbers change with any helper or variable that it uses."""
-    patches = [job.study.exact.cells, *filter(None, [job.engine.given])]
-    columns = [column for cells in patches for column in (cells.value, cells.keys, cells.component)]
-    given, values = job.engine.given, [value for cells in patches for value in cells.values]
+    given = job.engine.given
+    patches = [job.study.exact.cells, *filter(None, [given])]
+    columns = [column for cells in patches for column in (cells.value, _positions(cells)[2], cells.component)]
+    values = [value for cells in patches for value in cells.values]
     references = {
-        use.origin: job.values.reference(use.origin.over) for use in job.values.uses if hasattr(use.origin, "over")
+        source.ablation if isinstance(source, Mean) else source: own for source, own in job.patching.references.items()
     }
     averaged = [
         [
@@ -88,7 +102,9 @@ def _values(job: Job) -> Identity:
         for examples in (reference, job.encoded.examples)
     ]
     is_copy = (
-        all(value is None for value in values) and not job.study.identity and (job.study.exact.cells.keys == NONE).all()
+        not any(value.parts for value in values)
+        and not job.study.identity
+        and (job.study.exact.cells.keys == NONE).all()
     )
     found: Identity = {
         "patches' values": "none"
@@ -96,9 +112,12 @@ def _values(job: Job) -> Identity:
         else f"{', '.join(map(describe_value, values))}; {digest(*columns, *job.study.identity)}",
         "given patches": "none"
         if given is None
-        else digest(repr((given.taps, given.wheres)), given.tap, given.unit, given.where),
+        else digest(repr((given.taps, _positions(given)[0])), given.tap, given.unit, _positions(given)[1]),
+        "patches' onward": digest(
+            *(np.array([w.onward >= Onward.IF_AT_LAST for w in own.wheres])[own.where] for own in patches)
+        ),
         "ablations' reference prompts": digest(repr(averaged)),
-        f"values' code under {_PYTHON}": digest(*(_code(value) for value in values)),
+        f"values' code under {_PYTHON}": digest(*(_code(value.function) for value in values)),
     }
     for number, (value, numbers) in enumerate(job.values.fingerprints):
         name = f"numbers of value {number}, {describe_value(value)}"

@@ -3,31 +3,35 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from random import Random
 
-from patchkit.ablations import Ablation, ResampleAblation
+from patchkit.ablations import ResampleAblation
 from patchkit.bases import Basis
 from patchkit.errors import PatchkitError
-from patchkit.jobs.fit import check_fit, check_tokenizer, shifted_spans
+from patchkit.jobs.fit import check_fit, check_tokenizer
+from patchkit.jobs.patch_checks import check_answers_are_reached, check_patches
 from patchkit.jobs.ranks import Ranks, joined
 from patchkit.jobs.request import Request
 from patchkit.jobs.setup import first_engine, tiers_to_try, use_eager_attention
 from patchkit.jobs.studies import DrawUp, Setting, Study
+from patchkit.jobs.uses import Patching
 from patchkit.jobs.values import Values
 from patchkit.models.borrowing import borrowed
 from patchkit.models.loading import Model, language_model, tokenizer_of
 from patchkit.naming import describe
 from patchkit.patchers import Shape
-from patchkit.planning.cells import compile_cells
+from patchkit.planning.cells import Cells, compile_cells
 from patchkit.planning.taps import Tap
+from patchkit.runtime import positions
 from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.inputs import Corrupter
-from patchkit.runtime.tiers import Tier
+from patchkit.runtime.tiers import PADDED, Tier
 from patchkit.runtime.trials import try_basis
 from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
 from patchkit.tasks.task import Task
+from patchkit.values import Condition
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,25 @@ class Job:
     reads_counterfactuals: bool
     setting: Setting
     study: Study
+    patching: Patching
     values: Values
     engine: Engine  # with every shortcut that the request allows, and no tables yet
     tiers: list[Tier]  # to try in turn
 
     def with_tables(self, engine: Engine) -> Engine:
-        """Means are of whole prompts through the whole model, so they need no audit."""
-        reference = replace(engine, tier=self.engine.on(self.tiers[0]).reference.tier)
-        return replace(engine, tables=self.values.tables(reference, self.ranks))
+        """Means are of whole prompts through the whole model, as the audit of `engine` runs them."""
+        tier = PADDED if engine.tier is PADDED else engine.reference.tier
+        return replace(engine, tables=self.values.tables(replace(engine, tier=tier), self.ranks))
+
+    @cached_property
+    def _resampled(self) -> list[list[ResampleAblation]]:
+        return [self.patching.donors_under(number) for number in range(len(self.request.corruptions))]
 
     def corrupted(self, case: Case) -> Case:
-        samples = self.corrupter.samples(case.example) or [Sample(0, 1.0)]
+        samples = self.corrupter.samples(case.example)
         if self.engine.sites.reads_token_ids:
             self._check_is_text(case.example, samples)
-        if any(self.values.resampled):
+        if any(self._resampled):
             samples = list(self._with_donors(case.example, samples))
         return case._replace(samples=samples)
 
@@ -70,9 +79,9 @@ class Job:
 
     def _with_donors(self, example: Encoded, samples: Sequence[Sample]) -> Iterator[Sample]:
         """Draws that were alike now differ in the prompts that they resample from."""
-        seeds, draws = list(self.corrupter.seeds(example)), [0] * len(self.values.resampled)
+        seeds, draws = list(self.corrupter.seeds(example)), [0] * len(self._resampled)
         for sample in samples:
-            if not (ablations := self.values.resampled[sample.corruption]):
+            if not (ablations := self._resampled[sample.corruption]):
                 yield sample
                 continue
             for _ in range(round(sample.weight * len(seeds))):
@@ -83,7 +92,7 @@ class Job:
                 yield sample._replace(weight=1 / len(seeds), donors=donors)
 
     def _donor(self, example: Encoded, ablation: ResampleAblation, seed: int) -> Encoded:
-        rng, reference = Random(seed), self.values.reference(ablation.over)
+        rng, reference = Random(seed), self.patching.reference(ablation.over)
         if (drawn := rng.choice(reference)).tokens != example.tokens:
             return drawn
         if not (others := [other for other in reference if other.tokens != example.tokens]):
@@ -120,13 +129,13 @@ def _prepare(request: Request, draw_up: DrawUp, model: Model, ranks: Ranks, stac
     engine = first_engine(request, model, examples, stack)
     shape = Shape(engine.sites, frozenset(len(example.tokens) for example in examples), partial(_count_units, engine))
     if request.given:
-        engine = replace(engine, given=compile_cells([("given=", request.given)], shape, merge=False))
+        engine = replace(engine, given=compile_cells([("given=", request.given)], shape, [Condition()], is_scored=True))
     is_unequal = reads_counterfactuals and not all(example.aligned for example in examples)
     setting = Setting(request, engine, shape, examples, is_unequal, stack)
     study = draw_up(setting)
     engine = replace(engine, sites=study.sites)
     if reads_counterfactuals and task.skip_unaligned:
-        dropped |= shifted_spans(examples, study.exact.cells)
+        dropped |= _shifted_spans(examples, study.exact.cells)
         examples = _left(encoded, dropped)
 
     @cache
@@ -135,15 +144,24 @@ def _prepare(request: Request, draw_up: DrawUp, model: Model, ranks: Ranks, stac
         return prompts
 
     displaced = [example for example in examples if reads_counterfactuals and not example.lines_up]
-    values = Values(
-        study.cells, engine, request.base_direction, _sample_kinds(request), examples, displaced, reference, len(task)
+    patching = Patching(
+        study.cells,
+        engine.given,
+        examples,
+        displaced,
+        reference,
+        is_scored=bool(request.metrics),
+        generates=extra_tokens > 1,
     )
+    check_patches(patching)
+    values = Values(patching, engine, len(task))
     values.check()
-    if any(tap.site == "pattern" for use in values.uses for tap in use.taps):
+    check_answers_are_reached(patching)
+    if any(tap.site == "pattern" for use in patching.uses for tap in use.taps):
         use_eager_attention(engine, examples, stack)
     cases = [Case(example, example.answers, example.foils) for example in examples]
     lengths = [len(own) for e in examples for own in (e.tokens, e.counterfactual or e.tokens)]
-    lengths += [len(e.tokens) for use in values.uses if hasattr(use.origin, "over") for e in reference(use.origin.over)]
+    lengths += [len(e.tokens) for prompts in patching.references.values() for e in prompts]
     longest_answer = max(len(option) for case in cases for option in case.answers + case.foils)
     tiers = tiers_to_try(engine, min(lengths), max(lengths) + longest_answer + extra_tokens)
     return Job(
@@ -157,6 +175,7 @@ def _prepare(request: Request, draw_up: DrawUp, model: Model, ranks: Ranks, stac
         reads_counterfactuals,
         setting,
         study,
+        patching,
         values,
         engine,
         tiers,
@@ -178,9 +197,11 @@ def _count_units(engine: Engine, basis: Basis, site: str, layer: int) -> int:
     return try_basis(engine, basis, tap).shape[1] - place.units * place.features
 
 
-def _sample_kinds(request: Request) -> list[Sample]:
-    kinds = [
-        Sample(number, 1.0, ablation=part) if isinstance(part, Ablation) else Sample(number, 1.0, tokens=())
-        for number, part in enumerate(request.corruptions.values())
-    ]
-    return kinds or [Sample(0, 1.0)]
+def _shifted_spans(examples: Sequence[Encoded], cells: Cells) -> dict[int, str]:
+    """The examples in which a span's positions hold other words in the counterfactual."""
+
+    def spans(example: Encoded) -> Iterator[str]:
+        named = (at for where in cells.wheres for at in positions.named(example, where))
+        return (at for at in named if isinstance(at, str) and at not in ("last", "all"))
+
+    return {e.index: "shifted words" for e in examples if e.shifted and any(map(e.splits_shift, spans(e)))}

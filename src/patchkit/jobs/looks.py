@@ -1,4 +1,4 @@
-"""Looking at runs rather than scoring them. These run whole prompts through the whole model, and need no audit."""
+"""Looking at runs rather than scoring them. These run whole prompts through the whole model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,13 +19,15 @@ from patchkit.jobs.studies import of_patches
 from patchkit.patchers import Grid, Patch, Shape, SingleLayer
 from patchkit.planning.ragged import Ids, Ragged
 from patchkit.planning.taps import UNIT_AXIS, Tap
+from patchkit.planning.where import CONTINUATION
 from patchkit.results.predictions import Prediction, Predictions
 from patchkit.runtime import positions
-from patchkit.runtime.cases import Case
+from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.chunking import read_chunks
 from patchkit.runtime.device import download, take
 from patchkit.runtime.engine import Engine
+from patchkit.runtime.reading import read_chunks
+from patchkit.runtime.tiers import PLAIN, Tier, UnfitError
 from patchkit.runtime.unembedding import wide
 
 T = TypeVar("T")
@@ -37,19 +39,20 @@ def activations(request: Request, site: str, at: Any, layers: Any) -> Any:
         raise PatchkitError(
             f"{request.ablations[0]} has no run of its own to look at. Pass it in given=[Patch(..., value=...)]."
         )
-    layer_patcher = SingleLayer(site, at, layers=layers)
+    layer_patcher = SingleLayer(site, at, layers=layers, value=ZeroAblation())
 
     def whole_sites(shape: Shape) -> Grid:
         """Patches that are never made, but have the site and the positions checked."""
-        coords = layer_patcher(shape).coords
-        return Grid(
-            {"layer": coords["layer"], "position": coords.get("position", [at])},
-            lambda layer, where: [Patch(site, layer, at=where, value=ZeroAblation())],
-        )
+        grid = layer_patcher(shape)
+        coords = {dim: labels for dim, labels in grid.coords.items() if dim in ("layer", "position")}
+        first_unit = [0] * (len(grid.coords) - len(coords))
+        return Grid(coords, lambda *labels: grid.cell(*labels, *first_unit))
 
     with prepared(request, partial(of_patches, whole_sites, None)) as job:
         coords, wheres = job.study.axes.coords, job.study.exact.cells.wheres
-        taps, has_axis = [Tap(site, layer) for layer in coords["layer"]], list(coords["position"]) != [at]
+        taps, has_axis = [Tap(site, layer) for layer in coords["layer"]], "position" in coords
+        if any(CONTINUATION in where.named for where in wheres):
+            raise PatchkitError("activations reads the prompts alone. Move the tokens that follow into the prompt.")
 
         def read(chunk: Chunk) -> list[Float[np.ndarray, "layer position unit feature"]]:
             found = []
@@ -73,8 +76,7 @@ def activations(request: Request, site: str, at: Any, layers: Any) -> Any:
                 job, engine, [job.corrupted(Case.of_prompt(c.example)) for c in cases], Needs(taps), read
             )
 
-        engine, cases = _engine_and_cases(job, look)
-        blocks = look(engine, cases)
+        engine, cases, blocks = _looked(job, look, look)
     array = np.full((len(blocks), *np.max([block.shape for block in blocks], axis=0)), np.nan, dtype=blocks[0].dtype)
     for row, block in zip(array, blocks, strict=True):
         row[tuple(map(slice, block.shape))] = block
@@ -109,7 +111,7 @@ def predict(request: Request, patches: Any, top: int, new_tokens: int) -> Predic
         raise PatchkitError(
             f"{request.ablations[0]} has no run of its own. Say what to ablate with patches=[Patch(...)]."
         )
-    runs = ["clean", *["corrupted"] * bool(request.corruptions and not request.ablations), *["patched"] * bool(patches)]
+    runs = ["clean", *["corrupted"] * (request.base_direction == "denoise"), *["patched"] * bool(patches)]
     grid = Grid(
         {"cell": [0]}, lambda _: patches or [Patch("resid_pre", 0, value=ZeroAblation())]
     )  # the latter is never made
@@ -124,6 +126,8 @@ def predict(request: Request, patches: Any, top: int, new_tokens: int) -> Predic
                 outputs = chunk.outputs_of(chunk.clean_run if run == "clean" else chunk.corrupted_run)
             logits = chunk.engine.logits(take(outputs, Ragged(chunk.answers.reads).stops - 1))
             if logits.isnan().any():
+                if chunk.engine.tier is not PLAIN:  # which refuses by name some patches that give NaN here
+                    raise UnfitError("It gives NaN.")
                 raise PatchkitError(f"The model gives NaN in a {run} run. Load it in float32, or weaken the patch.")
             best = logits.softmax(-1).topk(min(top, logits.shape[1]))
             return list(np.stack(download([best.values, best.indices.to(best.values.dtype)]), axis=1))
@@ -131,22 +135,27 @@ def predict(request: Request, patches: Any, top: int, new_tokens: int) -> Predic
         def next_tokens(engine: Engine, run: str, cases: Sequence[Case], said: Sequence[Ids]) -> list[np.ndarray]:
             """The other run follows what this one has said."""
             cases = [
-                Case.of_prompt(c.example, own)._replace(
-                    samples=c.samples if run != "clean" else [job.values.kinds[0]._replace(tokens=None)]
-                )
+                Case.of_prompt(c.example, own)._replace(samples=c.samples if run != "clean" else [Sample(0, 1.0)])
                 for c, own in zip(cases, said, strict=True)
             ]
             needs = method.needs(engine, np.arange(1)) if run == "patched" else Needs()
             return _each_chunk(
-                job, engine, cases, replace(needs, values_per_sample=engine.sites.vocabulary), partial(read, run)
+                job,
+                engine,
+                cases,
+                replace(needs, values_per_sample=engine.sites.vocabulary),
+                partial(read, run),
+                audited=not said[0],
             )
 
         def probabilities(engine: Engine, cases: Sequence[Case]) -> list[np.ndarray]:
             return [best[0] for best in next_tokens(engine, runs[-1], [*map(job.corrupted, cases)], [()] * len(cases))]
 
-        engine, kept = _engine_and_cases(job, probabilities)
-        cases = [job.corrupted(case) for case in kept]
-        found = {run: _decode(job, partial(next_tokens, engine, run, cases), len(cases), new_tokens) for run in runs}
+        def decode(engine: Engine, kept: Sequence[Case]) -> dict[str, list[Prediction]]:
+            cases = [job.corrupted(case) for case in kept]
+            return {run: _decode(job, partial(next_tokens, engine, run, cases), len(cases), new_tokens) for run in runs}
+
+        _, cases, found = _looked(job, probabilities, decode)
     examples = [case.example for case in cases]
     answers = [job.encoder.decode(example.answers[0]) for example in examples]
     return Predictions([e.index for e in examples], [e.prompt for e in examples], answers, found)
@@ -160,7 +169,8 @@ def _decode(
     for step in range(new_tokens):
         best = next_tokens(said) if step else first
         said = [(*own, int(tokens[0])) for own, (_, tokens) in zip(said, best, strict=True)]
-    ends = {job.encoder.tokenizer.eos_token_id}
+    configured = getattr(getattr(job.engine.model, "generation_config", None), "eos_token_id", [])
+    ends = {job.encoder.tokenizer.eos_token_id, *np.ravel(configured)}
     said = [own[: next((index + 1 for index, token in enumerate(own) if token in ends), len(own))] for own in said]
     return [
         Prediction(
@@ -171,12 +181,25 @@ def _decode(
     ]
 
 
-def _engine_and_cases(
-    job: Job, look: Callable[[Engine, Sequence[Case]], list[np.ndarray]]
-) -> tuple[Engine, list[Case]]:
+Look = Callable[[Engine, Sequence[Case]], T]
+
+
+def _looked(job: Job, trial: Look[list[np.ndarray]], look: Look[T]) -> tuple[Engine, list[Case], T]:
+    """In batches if those pass the audit, and else one prompt at a time."""
+
+    def on(tier: Tier) -> tuple[Engine, list[Case], T]:
+        engine = _in_fit_precision(job, job.with_tables(job.engine.on(tier)), trial)
+        cases = select(job, engine).kept(job)
+        return engine, cases, look(engine, cases)
+
+    try:
+        return on(job.engine.on(job.tiers[0]).reference.tier)
+    except UnfitError:
+        return on(PLAIN)
+
+
+def _in_fit_precision(job: Job, engine: Engine, look: Look[list[np.ndarray]]) -> Engine:
     """In float32 if rounding moves what is looked at, on a few examples, by more than a sweep would allow."""
-    own = job.engine.on(job.tiers[0])
-    engine = job.with_tables(replace(own, tier=own.reference.tier))
     if engine.arithmetic.is_reduced and job.request.precision != "model":
         few = job.cases[:_TRIED_IN_FLOAT32]
         pairs = zip(look(engine, few), look(in_float32(engine), few), strict=True)
@@ -186,11 +209,17 @@ def _engine_and_cases(
         )
         if job.request.precision == "float32" or any(is_coarse):
             engine = job.with_tables(in_float32(engine))
-    return engine, select(job, engine).kept(job)
+    return engine
 
 
 def _each_chunk(
-    job: Job, engine: Engine, cases: Sequence[Case], needs: Needs, read: Callable[[Chunk], list[T]]
+    job: Job,
+    engine: Engine,
+    cases: Sequence[Case],
+    needs: Needs,
+    read: Callable[[Chunk], list[T]],
+    *,
+    audited: bool = True,
 ) -> list[T]:
     with progress(job, "Running", len(cases)) as advance:
-        return read_chunks(engine, cases, needs, read, advance)
+        return read_chunks(engine, cases, needs, read, advance, audited=audited)

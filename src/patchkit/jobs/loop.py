@@ -16,6 +16,7 @@ from patchkit.runtime.chunking import chunks
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.method import Method
 from patchkit.runtime.scoring import Habits, Scorer, Values
+from patchkit.runtime.tiers import PLAIN
 
 _LEAST_PIECES = 10  # under a checkpoint, so that a short run loses little too
 _EARLY_SHARE = 1 / 8  # if the first step is less of the work than this, it is audited at once
@@ -102,12 +103,20 @@ class Loop:
             self.audit.exhibits.offer(scorer, self.job.study.axes, cells, measured)
         if not np.isfinite(measured.values).all():
             metric, _, sample, cell = np.argwhere(~np.isfinite(measured.values))[0]
+            self._explain_nan(chunk, sample, cells[cell])
             raise PatchkitError(
                 f"{chunk.cases[chunk.clean_run[sample]].example.name}: the metric {list(scorer.metrics)[metric]} is "
                 f"NaN or infinite at {self.job.study.axes.name(cells[cell])}. If it divides by something near "
                 "zero, return Ratio(numerator, denominator); if the model overflows, load it in float32."
             )
         return mean_of_draws(chunk, measured.values)
+
+    def _explain_nan(self, chunk: Chunk, sample: int, cell: int) -> None:
+        """The plain engine refuses by name some patches that the others turn into NaN."""
+        plain = self.engine.on(PLAIN)
+        case = chunk.cases[chunk.clean_run[sample]]._replace(samples=[chunk.samples[sample]])
+        alone = run_chunk(plain, [case], self.method.needs(plain, np.array([cell])))
+        self.method.replay(alone, self.job.request.metrics, np.array([0]), np.array([cell]))
 
 
 def mean_of_draws(chunk: Chunk, values: np.ndarray) -> np.ndarray:

@@ -2,25 +2,28 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from inspect import signature
+from typing import Any, Literal
 
 from patchkit.ablations import Ablation
 from patchkit.corruptions import Corruption
 from patchkit.errors import PatchkitError, check_choice, check_count, takes
-from patchkit.metrics import Metric, traits_info
+from patchkit.metrics import Metric, traits_of, without_gap
 from patchkit.models.families import Layout
 from patchkit.models.loading import Model, Tokenizer
 from patchkit.naming import describe
 from patchkit.patchers import Patch
 from patchkit.tasks.task import Task
+from patchkit.values import Condition, Live
 
 _ARGUMENTS = {
     "corruption": ("prompt", "rng"),
     "metric": ("clean", "corrupted", "patched"),
     "patcher": ("shape",),
 }
+_MOST_REPEATS = 100_000
 _EXAMPLES = {"corruption": "GaussianNoise()", "metric": "LogitDifference()", "patcher": 'SingleLayer("head")'}
 
 
@@ -28,7 +31,7 @@ _EXAMPLES = {"corruption": "GaussianNoise()", "metric": "LogitDifference()", "pa
 class Request:
     model: Model
     task: Task
-    corruptions: dict[str, Corruption | Ablation]
+    corruptions: dict[str, Corruption | Ablation | None]
     metrics: dict[str, Metric] = field(default_factory=dict)
     tokenizer: Tokenizer | None = None
     layout: Layout | None = None
@@ -61,36 +64,72 @@ class Request:
         check_choice("precision", self.precision, ("auto", "model", "float32"))
         check_count("seed", self.seed, 0)
         check_count("verify", self.verify, 0)
-        check_count("steps", self.steps)
-        for name in ("draws", "max_tokens"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
+        check_count("steps", self.steps, most=_MOST_REPEATS)
+        if self.draws is not None:
+            check_count("draws", self.draws, most=_MOST_REPEATS)
+        if self.max_tokens is not None:
+            check_count("max_tokens", self.max_tokens)
         if self.verify and self.method == "exact":
             raise PatchkitError('verify= checks estimates. Add method="attribution", or leave it out.')
         if not isinstance(self.checkpoint, str | os.PathLike | None) or self.checkpoint == "":
             raise PatchkitError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}.")
         if self.ablations:
             self._check_ablated()
+        if not self.is_corrupted:
+            self._check_uncorrupted()
+            object.__setattr__(self, "metrics", {label: without_gap(own) for label, own in self.metrics.items()})
+
+    @property
+    def is_corrupted(self) -> bool:
+        """Whether there is a corruption, or an ablation in its place."""
+        return all(part is not None for part in self.corruptions.values())
 
     @property
     def ablations(self) -> list[str]:
         return [label for label, part in self.corruptions.items() if isinstance(part, Ablation)]
 
     @property
-    def base_direction(self) -> str:
-        """The direction, with its default filled in."""
-        return self.direction or ("noise" if self.ablations or not self.corruptions else "denoise")
+    def base_direction(self) -> str | None:
+        """The direction, with its default filled in. There is none without a corruption."""
+        return self.direction or ("noise" if self.ablations else "denoise" if self.is_corrupted else None)
+
+    @property
+    def conditions(self) -> list[Condition]:
+        patched_run: Literal["clean", "corrupted"] = "corrupted" if self.base_direction == "denoise" else "clean"
+        parts = self.corruptions.values()
+        return [Condition(part if isinstance(part, Ablation | None) else Live.OTHER_RUN, patched_run) for part in parts]
+
+    def _check_uncorrupted(self) -> None:
+        if len(self.corruptions) > 1:
+            raise PatchkitError(
+                "With no corruption an effect is what a patch adds, and under one what it restores or takes away, so "
+                "the two cannot be compared. Sweep them apart."
+            )
+        if self.direction is not None:
+            raise PatchkitError("With no corruption, patches are made in the clean run. Leave direction= out.")
+        if self.method == "integrated":
+            raise PatchkitError(
+                'method="integrated" follows the way between two runs, and with no corruption there is one. Use '
+                '"attribution" or "exact".'
+            )
 
     def _check_ablated(self) -> None:
         name = self.ablations[0]
         if self.direction == "denoise":
             raise PatchkitError(f'{name} has no corrupted run to denoise. Leave direction= out, which then is "noise".')
         for label, metric in self.metrics.items():
-            if traits_info(metric)["metric_traits"]["divides_by"] == "probability":
+            if traits_of(metric).divides_by == "probability":
                 raise PatchkitError(
                     f"{label} divides by the corrupted run's probability, and {name} has no such run. Use "
                     "LogitDifference, Probability or KLDivergence."
                 )
+
+
+def check_options(verb: Callable[..., object], options: Mapping[str, object], shared: Iterable[str]) -> None:
+    """`options` are what the verb's signature did not name, and may be any of `shared`."""
+    own = [name for name, parameter in signature(verb).parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
+    for name in options:
+        check_choice(f"option of {verb.__name__}", name, [*own, *shared])
 
 
 def labelled(kind: str, parts: Any) -> dict[str, Any]:
@@ -112,7 +151,7 @@ def labelled(kind: str, parts: Any) -> dict[str, Any]:
 def check_part(kind: str, part: Any) -> None:
     if isinstance(part, type):
         raise PatchkitError(f"The {kind} {part.__name__} is a class. Call it: {part.__name__}().")
-    if not (kind == "corruption" and isinstance(part, Ablation)) and not takes(part, len(_ARGUMENTS[kind])):
+    if not (kind == "corruption" and isinstance(part, Ablation | None)) and not takes(part, len(_ARGUMENTS[kind])):
         raise PatchkitError(
             f"A {kind} is a function of ({', '.join(_ARGUMENTS[kind])}), such as {_EXAMPLES[kind]}, and {part!r} "
             "is not. The order is model, task, corruption, metric, patcher; compare takes lists."

@@ -41,11 +41,10 @@ class _Run:
             raise PatchkitError(f"This rank and rank 0 differ in {'; '.join(found)}. Make the same call on all.")
         saved = checkpoint.failed_tiers() if self._saved_selection() and checkpoint else {}
         failed = {tier: reason for own in ranks.gather(saved) for tier, reason in own.items()}
-        engine = job.with_tables(job.engine)
         while True:  # the last tier is the plain one, which cannot be unfit
             tier = next(tier for tier in job.tiers if tier.name not in failed)
             try:
-                return self._attempt(engine.on(tier), failed)
+                return self._attempt(job.with_tables(job.engine.on(tier)), failed)
             except UnfitError as error:
                 failed[tier.name] = str(error)
                 if checkpoint:

@@ -1,6 +1,6 @@
 """What each verb measures: its axes, and the methods that fill them in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from itertools import product
@@ -21,9 +21,9 @@ from patchkit.methods.paths import Paths, find_receivers, senders_stop
 from patchkit.models.sites import Sites
 from patchkit.models.wiring import Wiring, find_wiring, with_mlp_inputs
 from patchkit.naming import describe, describe_value
-from patchkit.patchers import Grid, Patcher, Shape
+from patchkit.patchers import Grid, Patch, Patcher, Shape
 from patchkit.planning.axes import MOST_CELLS, Axes, checked_coords
-from patchkit.planning.cells import NO_CELLS, Cells, Outside, compile_cells
+from patchkit.planning.cells import Cells, compile_cells
 from patchkit.runtime.engine import Engine
 from patchkit.tasks.encoding import Encoded
 
@@ -60,8 +60,8 @@ class Setting:
         has_no_embeddings = self.has_unequal_runs or self.engine.sites.reads_token_ids
         return "outputs" if has_no_embeddings or corruption in self.request.ablations else "embeddings"
 
-    def compile(self, cells: Any) -> Cells:
-        return compile_cells(cells, self.shape, merge=not self.request.ablations)
+    def compile(self, cells: Iterable[tuple[object, Iterable[Patch]]]) -> Cells:
+        return compile_cells(cells, self.shape, self.request.conditions, is_scored=bool(self.request.metrics))
 
 
 @dataclass(frozen=True)
@@ -129,13 +129,14 @@ def _grid(patcher: Patcher, shape: Shape) -> Grid:
 def _describe(cells: Cells) -> dict[str, Any]:
     wheres = [cells.wheres[number] for number in np.unique(cells.where)]
     plain = [
-        [at if isinstance(at, str) else int(at) for at in where] for where in wheres if not isinstance(where, Outside)
+        [at if isinstance(at, str) else int(at) for at in named]
+        for named in dict.fromkeys(where.named for where in wheres)
     ]
     return {
         "sites": sorted({tap.site for tap in cells.taps}),
         "window": int(cells.layer_spread.max()),
         "at": [where[0] if len(where) == 1 else where for where in plain],
-        "values": [*dict.fromkeys(describe_value(value) for value in cells.values if value is not None)],
+        "values": [*dict.fromkeys(describe_value(value) for value in cells.values if value.parts)],
     }
 
 
@@ -158,11 +159,17 @@ def _wiring(setting: Setting) -> tuple[Wiring, Cells, dict[str, Any]]:
             '"head".'
         )
     info = {"graph": asdict(wiring.graph), "sites": ["edge"], "window": 1, "at": ["all"], "values": []}
-    return wiring, NO_CELLS.with_cell(wiring.senders), info
+    return wiring, setting.compile([]).with_cell(wiring.senders), info
+
+
+def _names(given: object) -> object:
+    """A list of plain strings, from an array, a Series or an iterator."""
+    return [str(name) for name in given] if isinstance(given, Iterable) and not isinstance(given, str) else given
 
 
 def of_edges(senders: Any, receivers: Any, setting: Setting) -> Study:
     request, (wiring, cells, info) = setting.request, _wiring(setting)
+    senders, receivers = _names(senders), _names(receivers)
     graph, edges = wiring.graph, wiring.graph.select(senders, receivers)
     if len(edges) > (most := MOST_CELLS["exact" if request.method == "exact" else "attribution"]):
         raise PatchkitError(
@@ -184,7 +191,8 @@ def of_edges(senders: Any, receivers: Any, setting: Setting) -> Study:
         rows := max(len(setting.examples) * _MOST_EDGE_VALUES // values // 2, 16)
     ):
         pools = min(rows, 100)
-    chosen = "all edges" if len(edges) == len(graph) else f"edges from {senders or 'all'} to {receivers or 'all'}"
+    ends = ["all" if names is None else names for names in (senders, receivers)]
+    chosen = "all edges" if len(edges) == len(graph) else f"edges from {ends[0]} to {ends[1]}"
     info |= {"verb": "edge_sweep", "patcher": chosen, "pooled": pools}
     return Study(axes, wiring.sites, ExactEdges(cells, "noise", wiring, edges), estimate, info, pools=pools)
 

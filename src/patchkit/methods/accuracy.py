@@ -8,13 +8,11 @@ import torch
 from patchkit.errors import PatchkitError
 from patchkit.planning.answers import answer_tree
 from patchkit.planning.ragged import Ids, Index
-from patchkit.runtime.audit import Audit
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.chunking import read_chunks
 from patchkit.runtime.device import download
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.exhibits import Exhibit
+from patchkit.runtime.reading import read_chunks
 from patchkit.runtime.readouts import Reader, Scores
 from patchkit.tasks.encoding import Encoded, Encoder
 from patchkit.tasks.text import splits_word
@@ -28,12 +26,8 @@ def read_clean_runs(
     """For each case, its rows of what `read` gives for the clean runs: one row for each run, or for each read."""
     # Under hooks, the audit would run every example on the plain engine anyway.
     engine = engine.reference if engine.foreign else engine
-    criteria = (lambda case: case.length, lambda case: -case.length, lambda case: case.forks)
-    audited = {max(cases, key=criterion).example.index for criterion in criteria if cases}
 
     def rows(chunk: Chunk) -> list[np.ndarray]:
-        if here := [number for number, case in enumerate(chunk.cases) if case.example.index in audited]:
-            Audit(engine).check([Exhibit.of(chunk, example) for example in here])
         reader, found = Reader(chunk), dict[int, np.ndarray]()
         tiles = list(reader.tiles(np.arange(len(chunk.cases)), whole_vocabulary=True))
         for runs, values in zip(tiles, download([read(reader.base(runs)) for runs in tiles]), strict=True):

@@ -11,7 +11,7 @@ from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from patchkit.bases import Basis, both_coordinates
+from patchkit.bases import both_coordinates
 from patchkit.errors import PatchkitError
 from patchkit.methods.activity import Sides, sides
 from patchkit.methods.gradients import Gradients, Path, Probed
@@ -48,7 +48,7 @@ class Attribution(Gradients):
     column: Index  # which unit of that change it is
 
     @staticmethod
-    def of(grid: Cells, direction: str, engine: Engine, steps: int | None, paths: set[str]) -> "Attribution":
+    def of(grid: Cells, direction: str | None, engine: Engine, steps: int | None, paths: set[str]) -> "Attribution":
         own_unit = np.where(grid.is_function[grid.value], grid.unit, WHOLE)  # a function of one head sees that alone
         kinds = np.stack([grid.tap, grid.where, grid.value, grid.keys, own_unit])
         _, models, change = np.unique(kinds, axis=1, return_index=True, return_inverse=True)
@@ -69,7 +69,7 @@ class Attribution(Gradients):
         """Of each change. Attention saturates, so its softmax is recomputed, and the gradient taken after it."""
         cells, changes = self.cells, np.arange(self.change.max() + 1)
         is_score = np.array([tap.site in ("q", "k") for tap in cells.taps])[cells.tap[changes]]
-        by_component = np.array([isinstance(value, Basis) for value in cells.values])[cells.value[changes]]
+        by_component = np.array([value.is_component for value in cells.values])[cells.value[changes]]
         return (is_score & ~by_component) | (cells.keys[changes] != NONE)
 
     def _probed_taps(self) -> list[Tap]:
@@ -111,7 +111,7 @@ class Attribution(Gradients):
 
     def _direct_terms(self, chunk: Chunk, probed: Probed) -> Iterator[_Terms]:
         for edit, change in self._edits(chunk, probed, np.flatnonzero(~self._is_recomputed)):
-            by_component = len(change) and isinstance(self.cells.values[self.cells.value[change[0]]], Basis)
+            by_component = len(change) and self.cells.values[self.cells.value[change[0]]].is_component
             for piece in sides(chunk, probed.work, edit, most=SWAPPED_AT_ONCE if by_component else len(change)):
                 part = piece.part
                 slopes = [wide(part.pick(own[edit.tap], part.index(edit.tokens))) for own in probed.gradients]

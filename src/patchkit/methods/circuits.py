@@ -13,12 +13,12 @@ from patchkit.methods.edges import replacer
 from patchkit.methods.exact import Exact, Patched
 from patchkit.methods.rewiring import Rewiring, Routes
 from patchkit.models.wiring import Wiring
-from patchkit.patchers import Patch, Position, Shape
-from patchkit.planning.cells import Outside
+from patchkit.patchers import Patch, Shape
 from patchkit.planning.edits import Edit, Operation
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import NEVER, Index, groups
 from patchkit.planning.taps import UNIT_AXIS, Tap
+from patchkit.planning.where import Position, Side, Where
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.engine import Engine, Outputs
 
@@ -35,9 +35,9 @@ def patches_outside(circuit: Circuit, shape: Shape) -> list[Patch]:
         for unit in range(shape.units(site, layer)) if by_unit else [None]:
             kept = tuple(dict.fromkeys([*members.get(None, ()), *members.get(unit, ())]))
             if circuit.inverted and kept:
-                patches.append(Patch(site, layer, at=Outside(Outside(kept)), unit=unit))  # type: ignore[arg-type]
+                patches.append(Patch(site, layer, at=Where(kept, Side.INSIDE), unit=unit))
             elif not circuit.inverted and "all" not in kept:
-                patches.append(Patch(site, layer, at=Outside(kept), unit=unit))  # type: ignore[arg-type]
+                patches.append(Patch(site, layer, at=Where(kept, Side.OUTSIDE), unit=unit))
     # The whole model is a circuit too. A cell needs a member, so it gets one that changes nothing.
     return patches or [Patch("resid_pre", 0, value="clean")]
 

@@ -39,7 +39,7 @@ class Exact:
     is_estimate: ClassVar[bool] = False
 
     cells: Cells
-    direction: str
+    direction: str | None
 
     def needs(self, engine: Engine, cells: Index) -> Needs:
         entries = np.unique(self._entries(engine, cells)).tolist()

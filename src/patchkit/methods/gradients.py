@@ -68,7 +68,7 @@ class Gradients(ABC):
     is_estimate: ClassVar[bool] = True
 
     cells: Cells  # whose changes are multiplied by gradients, and then the path's
-    direction: str
+    direction: str | None
     size: int  # of the grid
     path: Path | None
     _checked_modules: set[object] = field(default_factory=set, init=False)

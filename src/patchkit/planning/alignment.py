@@ -7,9 +7,11 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Int
 
+from patchkit import values
 from patchkit.planning.cells import Cells
 from patchkit.planning.ragged import NEVER, Index, Mask, Ragged
 from patchkit.planning.tree import TokenTree
+from patchkit.planning.where import Onward, Where
 
 Positions = Sequence[Sequence[int]]  # of one prompt: for each "where" of the cells, ascending
 
@@ -24,34 +26,62 @@ class Source:
 
 @dataclass(frozen=True)
 class Targets:
-    """The tokens at which each where writes. A continuation counts as its prompt's last position."""
+    """The tokens at which each where writes: those of the prompt, and then any of the continuation."""
 
     of: Ragged  # of each patched strand and where
     rank: Index  # the target's place in that strand
-    position: Index  # the prompt position that it counts as
+    position: Index  # in the prompt. The continuation counts as the last that is patched, or else the last of all.
+    start: Index  # where a run must begin for it, which is no later than its first read
     partner: Index  # the node of another run that it corresponds to
 
 
 def find_targets(
-    tree: TokenTree, run: Index, positions: Sequence[Positions], partner_run: Index, partners: Sequence[Positions]
+    tree: TokenTree,
+    wheres: Sequence[Where],
+    run: Index,
+    positions: Sequence[Positions],
+    partner_run: Index,
+    partners: Sequence[Positions],
+    *,
+    partner_continues: bool = True,
 ) -> Targets:
-    """For each of some runs: its positions, and as many in a partner run, which may be the same one."""
-    wheres = len(positions[0])
-    chosen, position = Ragged.flatten([where for own in positions for where in own])
-    partner = position if partners is positions else Ragged.flatten([where for own in partners for where in own])[1]
-    (which_run, strand), (_, partner_strand) = tree.strands.items(run), tree.strands.items(partner_run)
-    strand_where, item = chosen.items((which_run[:, None] * wheres + np.arange(wheres)).ravel())
-    position, partner = position[item], partner[item]
-    own, other = strand[strand_where // wheres], partner_strand[strand_where // wheres]
+    """For each of some runs: its positions, and as many in a partner run, which may be the same one.
 
-    covered = Ragged(np.where(position == tree.prompt_length[own] - 1, tree.nodes.counts[own] - position, 1))
-    item, past_position = covered.owner, covered.rank
-    partner_is_last = partner == tree.prompt_length[other] - 1
+    The continuation pairs with the partner's own if `partner_continues`, and else with its last paired token.
+    """
+    lists, position = Ragged.flatten([own for of_run in positions for own in of_run])
+    partner = position if partners is positions else Ragged.flatten([own for of_run in partners for own in of_run])[1]
+
+    # From here on, an entry for each strand and where.
+    which_run, strand = tree.strands.items(run)
+    strand = strand.repeat(len(wheres))
+    partner_strand = tree.strands.items(partner_run)[1].repeat(len(wheres))
+    own_list = (which_run[:, None] * len(wheres) + np.arange(len(wheres))).ravel()
+    in_prompt = lists.counts[own_list]
+    last, partner_last = tree.prompt_length[strand] - 1, tree.prompt_length[partner_strand] - 1
+    final = lists.stops[own_list] - 1
+    final_position = np.where(in_prompt > 0, np.append(position, 0)[final], last)
+    final_partner = np.where(in_prompt > 0, np.append(partner, 0)[final], partner_last)
+    covers_last = (in_prompt > 0) & (final_position == last)
+    onward = np.tile([where.onward for where in wheres], len(which_run))
+    goes_onward = (onward == Onward.GOES) | ((onward == Onward.IF_AT_LAST) & covers_last)
+    targets = Ragged(in_prompt + np.where(goes_onward, tree.nodes.counts[strand] - 1 - last, 0))
+
+    # And now one for each target.
+    entry = targets.owner
+    past_prompt = targets.rank - in_prompt[entry] + 1
+    is_continuation = past_prompt > 0
+    rank = last[entry] + past_prompt
+    partner_rank = partner_last[entry] + past_prompt if partner_continues else final_partner[entry]
+    _, item = lists.items(own_list)
+    rank[~is_continuation] = position[item]
+    partner_rank[~is_continuation] = partner[item]
     return Targets(
-        of=Ragged(np.bincount(strand_where[item], minlength=len(strand) * wheres)),
-        rank=position[item] + past_position,
-        position=position[item],
-        partner=tree.node(other[item], partner[item] + past_position * partner_is_last[item]),
+        of=targets,
+        rank=rank,
+        position=np.where(is_continuation, final_position[entry], rank),
+        start=np.minimum(rank, last[entry]),
+        partner=tree.node(partner_strand[entry], partner_rank),
     )
 
 
@@ -59,6 +89,7 @@ def find_targets(
 class Supply:
     """One origin of values: a run, whose rows are nodes of the tree; a table; or, with no rows, zeros or nothing."""
 
+    origin: values.Source
     targets: Targets
     row: Index | None  # of each target
     table: Source | None
@@ -104,8 +135,8 @@ class Alignment:
 
         def first(targets: Targets, counts: Mask | bool) -> Int[np.ndarray, "run where"]:
             run = self.strands.owner[targets.of.owner // wheres]
-            ranks = np.where(counts & (targets.rank >= self.earliest[run]), targets.rank, NEVER)
-            return targets.of.least(ranks).reshape(-1, wheres)[self.strands.starts]
+            starts = np.where(counts & (targets.rank >= self.earliest[run]), targets.start, NEVER)
+            return self.strands.reduce(np.minimum, targets.of.least(starts).reshape(-1, wheres))
 
         return np.array(
             [[first(s.targets, rule) for rule in (True, s.differs, s.differs_at_input)] for s in self.supplies]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from patchkit.errors import PatchkitError
+from patchkit.errors import PatchkitError, at_most
 from patchkit.planning.ragged import Index
 
 MOST_CELLS = {"exact": 200_000, "attribution": 4_000_000}
@@ -46,13 +46,19 @@ def checked_coords(given: Mapping[str, Any], method: str, copies: int) -> Coords
 
 
 def _labels(dim: str, labels: Any) -> Sequence[Any]:
-    listed = [] if isinstance(labels, str) or not isinstance(labels, Iterable) else list(labels)
-    listed = [label.item() if hasattr(label, "item") else label for label in listed]
-    if not listed or not all(isinstance(label, str | int | float) for label in listed):
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise PatchkitError(f"The axis {dim!r} needs a list of at least one number or string, not {labels!r}.")
-    if len(set(listed)) < len(listed):
-        raise PatchkitError(f"The axis {dim!r} repeats a label in {listed}. List each once.")
+    listed = at_most(max(MOST_CELLS.values()), labels, f"The axis {dim!r}")
+    listed = [label.item() if hasattr(label, "item") else label for label in listed]
+    check_labels(dim, listed)
     return listed
+
+
+def check_labels(dim: str, labels: Sequence[object]) -> None:
+    if not labels or not all(isinstance(label, str | int | float) for label in labels):
+        raise PatchkitError(f"The axis {dim!r} needs a list of at least one number or string, not {labels!r}.")
+    if len(set(labels)) < len(labels):
+        raise PatchkitError(f"The axis {dim!r} repeats a label in {labels}. List each once.")
 
 
 def check_size(cells: int, method: str, copies: int) -> None:

@@ -1,36 +1,34 @@
 """Patches, checked against the model and compiled to arrays."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from patchkit.ablations import Ablation
-from patchkit.bases import Component, basis_of
 from patchkit.errors import PatchkitError, is_integer
-from patchkit.patchers import Patch, Position, Shape
+from patchkit.patchers import Patch, Shape
 from patchkit.planning.axes import Axes, Coords
 from patchkit.planning.ragged import Index, Mask, Ragged
 from patchkit.planning.taps import UNIT_AXIS, Entry, Tap
+from patchkit.planning.where import Position, Where
+from patchkit.values import Component, Condition, Live, PatchValue, Value
 
 WHOLE = -1  # in place of a unit
 NONE = -1  # in place of keys or a component
 
 
-@dataclass(frozen=True)
-class Outside:
-    """Every position but these. Each gets what a patch of all positions would give it."""
+class Member(NamedTuple):
+    """One patch of a cell, in numbers. `Cells` has a column for each field."""
 
-    inside: "Where"
-
-
-Where = tuple[Position, ...] | Outside  # positions that are patched together
-
-
-def _named(where: Where) -> tuple[Position, ...]:
-    return _named(where.inside) if isinstance(where, Outside) else where
+    tap: int
+    unit: int
+    where: int
+    value: int
+    keys: int = NONE  # a where
+    component: int = NONE
 
 
 @dataclass(frozen=True)
@@ -39,23 +37,19 @@ class Cells:
 
     taps: list[Tap]
     wheres: list[Where]
-    values: list[Any]  # as in a `Patch`, but with a basis in place of its components
+    values: list[Value]
+    default_value: Value  # of a patch that names none
     members: Ragged  # of each cell
     tap: Index  # of each member, as are the rest
     unit: Index
     where: Index
     value: Index
-    keys: Index  # a where
+    keys: Index
     component: Index
 
     @cached_property
-    def functions(self) -> list[Any]:
-        """For each value, the function or basis that computes what is written; None if it is written as it is."""
-        return [basis_of(value) or (value if callable(value) else None) for value in self.values]
-
-    @cached_property
     def is_function(self) -> Mask:
-        return np.array([callable(value) for value in self.values])
+        return np.array([value.function is not None for value in self.values])
 
     @cached_property
     def is_input(self) -> Mask:
@@ -66,11 +60,6 @@ class Cells:
         """How many layers each cell reaches across."""
         layer = np.array([tap.layer for tap in self.taps])[self.tap]
         return self.members.reduce(np.maximum, layer) - self.members.reduce(np.minimum, layer) + 1
-
-    @property
-    def positions(self) -> set[Position]:
-        """All that its wheres name."""
-        return {at for where in self.wheres for at in _named(where)}
 
     def entries(self, depth_for: Callable[[Tap], int]) -> Index:
         """The depth at which each cell joins a pass."""
@@ -86,85 +75,114 @@ class Cells:
 
     def with_members(self, members: Index) -> "Cells":
         """A cell for each of these members."""
-        columns = {name: getattr(self, name)[members] for name in _COLUMNS}
+        columns = {name: getattr(self, name)[members] for name in Member._fields}
         return replace(self, members=Ragged(np.ones_like(members)), **columns)
 
     def with_cell(self, taps: list[Tap]) -> "Cells":
         """One more cell, which takes all of these taps from the other run, or from the ablation."""
-        own_taps, wheres = [*dict.fromkeys([*self.taps, *taps])], [*dict.fromkeys([*self.wheres, ("all",)])]
-        values = self.values if any(value is None for value in self.values) else [*self.values, None]
-        value = next(number for number, value in enumerate(values) if value is None)
-        rows = np.array([(own_taps.index(tap), WHOLE, wheres.index(("all",)), value, NONE, NONE) for tap in taps])
-        columns = [np.append(getattr(self, name), added) for name, added in zip(_COLUMNS, rows.T, strict=True)]
-        return Cells(own_taps, wheres, values, Ragged(np.append(self.members.counts, len(taps))), *columns)
+        everywhere = Where(("all",)).settled(None, self.default_value.sources, is_scored=True)
+        all_taps = [*dict.fromkeys([*self.taps, *taps])]
+        wheres = [*dict.fromkeys([*self.wheres, everywhere])]
+        values = [*dict.fromkeys([*self.values, self.default_value])]
+        added = [
+            Member(all_taps.index(tap), WHOLE, wheres.index(everywhere), values.index(self.default_value))
+            for tap in taps
+        ]
+        columns = {name: np.append(getattr(self, name), column) for name, column in _columns(added).items()}
+        members = Ragged(np.append(self.members.counts, len(taps)))
+        return replace(self, taps=all_taps, wheres=wheres, values=values, members=members, **columns)  # type: ignore[arg-type]
 
 
-_COLUMNS = "tap", "unit", "where", "value", "keys", "component"
-NO_CELLS = Cells([], [], [], Ragged(np.arange(0)), *[np.arange(0)] * len(_COLUMNS))
+def _columns(members: list[Member]) -> dict[str, Index]:
+    table = np.array(members, dtype=int).reshape(-1, len(Member._fields))
+    return dict(zip(Member._fields, table.T, strict=True))
 
 
-def compile_cells(cells: Iterable[tuple[Any, Any]], shape: Shape, *, merge: bool = True) -> Cells:
-    """From each cell's name and patches.
+def compile_cells(
+    cells: Iterable[tuple[object, Iterable[Patch]]], shape: Shape, conditions: Sequence[Condition], *, is_scored: bool
+) -> Cells:
+    """From each cell's name and patches. `is_scored` is whether the continuation is an answer, and not generated."""
+    numbering = _Numbering(shape, conditions, is_scored)
+    compiled = [numbering.members(name, patches) for name, patches in cells]
+    return Cells(
+        taps=[Tap(site, int(layer)) for site, layer in numbering.taps],
+        wheres=list(numbering.wheres),
+        values=numbering.values,
+        default_value=numbering.default_value,
+        members=Ragged(np.array([*map(len, compiled)], dtype=int)),
+        **_columns([member for members in compiled for member in members]),
+    )
 
-    With `merge`, patches of a cell that have no value and differ in their position alone become one member.
-    """
-    numbering = _Numbering(shape, merge)
-    compiled = [numbering.members(place, patches) for place, patches in cells]
-    columns = np.array([member for members in compiled for member in members], dtype=int).reshape(-1, len(_COLUMNS)).T
-    taps = [Tap(site, int(layer)) for site, layer in numbering.taps]
-    return Cells(taps, list(numbering.wheres), numbering.values, Ragged(np.array([*map(len, compiled)])), *columns)
+
+def _as_where(positions: object) -> Where:
+    if isinstance(positions, Where):
+        return positions
+    return Where(positions if isinstance(positions, tuple) else (positions,))
 
 
 class _Numbering:
     """Gives taps, wheres and values a number as they turn up."""
 
-    def __init__(self, shape: Shape, merge: bool) -> None:
+    def __init__(self, shape: Shape, conditions: Sequence[Condition], is_scored: bool) -> None:
         self.taps: dict[tuple[str, int], int] = {}
         self.wheres: dict[Where, int] = {}
-        self.values: list[Any] = []
-        self._shape, self._merge = shape, merge
+        self.values: list[Value] = []
+        self.default_value = Value.parse(None, conditions)
+        self._shape, self._conditions, self._is_scored = shape, conditions, is_scored
+        # What a mean or a donor gives a token depends on the other positions of its patch.
+        self._merges = not any(isinstance(condition.default, Ablation) for condition in conditions)
         self._units: list[int] = []
         self._value_numbers: dict[Hashable, int] = {}
+        self._where_numbers: dict[Hashable, int] = {}
 
-    def members(self, place: Any, patches: Any) -> list[tuple[int, ...]]:
-        merged: dict[tuple[Any, ...], dict[Any, None]] = {}
+    def members(self, name: object, patches: Iterable[Patch]) -> list[Member]:
+        """Patches that take the other run and differ in their positions alone become one member."""
+        positions: dict[tuple[Member, bool | None, object], list[object]] = {}
         for patch in patches if isinstance(patches, Iterable) else [patches]:
             if not isinstance(patch, Patch):
-                raise PatchkitError(f"The cell {place} holds {patch!r}. Return a list of patchkit.Patch.")
-            at = patch.at if isinstance(patch.at, tuple | Outside) else (patch.at,)
-            apart = None if self._merge and patch.value is None and not isinstance(at, Outside) else at
-            keys = (
-                NONE
-                if patch.keys is None
-                else self._where(patch.keys if isinstance(patch.keys, tuple) else (patch.keys,))
+                raise PatchkitError(f"The cell {name} holds {patch!r}. Return a list of patchkit.Patch.")
+            keys = self._keys(patch)
+            tap, unit = self._tap_and_unit(patch)
+            value, component = self._value_and_component(patch.value)
+            merges = self._merges and patch.value is None and not isinstance(patch.at, Where)
+            kind = (
+                Member(tap, unit, NONE, value, keys, component),
+                patch.onward,
+                None if merges else _as_where(patch.at),
             )
-            key = *self._tap_and_unit(patch), *self._value_and_component(patch.value), keys, apart
-            merged.setdefault(key, {}).update(dict.fromkeys(() if apart else at))
-        if not merged:
-            raise PatchkitError(f"The cell {place} patches nothing. Return at least one Patch for it.")
+            positions.setdefault(kind, []).append(patch.at)
+        if not positions:
+            raise PatchkitError(f"The cell {name} patches nothing. Return at least one Patch for it.")
         return [
-            (tap, unit, self._where(apart or tuple(at)), value, keys, component)
-            for (tap, unit, value, component, keys, apart), at in merged.items()
+            member._replace(where=self._where(tuple(own), onward, member.value))
+            for (member, onward, _), own in positions.items()
         ]
 
-    def _where(self, where: Where) -> int:
-        if where not in self.wheres:
-            for at in _named(where):
-                if not (isinstance(at, str) or is_integer(at)):
-                    raise PatchkitError(
-                        f"Unknown position {at!r}. Choose 'last', 'all', a token index, a span name, "
-                        "'span.first', 'span.last' or 'span.next'."
-                    )
-            self.wheres[where] = len(self.wheres)
-        return self.wheres[where]
+    def _where(self, positions: tuple[object, ...], onward: bool | None, value: int) -> int:
+        if (key := (positions, onward, value)) not in self._where_numbers:
+            wheres = [_as_where(own) for own in positions]
+            named: tuple[Position, ...] = tuple(dict.fromkeys(at for where in wheres for at in where.named))
+            where = Where(named, wheres[0].side).settled(onward, self.values[value].sources, is_scored=self._is_scored)
+            self._where_numbers[key] = self._number(where)
+        return self._where_numbers[key]
 
-    def _value_and_component(self, given: Any) -> tuple[int, int]:
-        value, component = given if isinstance(given, Component) else (given, NONE)
-        identity = value if isinstance(value, str | Ablation) else id(value)
-        if identity not in self._value_numbers:
-            self._value_numbers[identity] = len(self.values)
-            self.values.append(value)
-        return self._value_numbers[identity], component
+    def _keys(self, patch: Patch) -> int:
+        if patch.keys is None:
+            return NONE
+        # The continuation is among the keys where it would be among the positions of a zero.
+        return self._number(_as_where(patch.keys).settled(None, [Live.NOTHING], is_scored=self._is_scored))
+
+    def _number(self, where: Where) -> int:
+        where.check()
+        return self.wheres.setdefault(where, len(self.wheres))
+
+    def _value_and_component(self, value: PatchValue) -> tuple[int, int]:
+        parts = (value.basis, value.taken) if isinstance(value, Component) else (value,)
+        key = tuple(part if isinstance(part, str | Ablation) else id(part) for part in parts)
+        if key not in self._value_numbers:
+            self._value_numbers[key] = len(self.values)
+            self.values.append(self.default_value if value is None else Value.parse(value, self._conditions))
+        return self._value_numbers[key], value.unit if isinstance(value, Component) else NONE
 
     def _tap_and_unit(self, patch: Patch) -> tuple[int, int]:
         site, layer, unit = patch.site, self._shape._from_zero(patch.layer), patch.unit

@@ -91,15 +91,15 @@ def patch_edits(
         runs = rank >= np.maximum(work.strands.start[strand[item]], alignment.earliest[run[item]])
         item, rank, target = item[runs], rank[runs], target[runs]
 
-        tap, value = cells.taps[cells.tap[model]], cells.value[model]
+        tap, value = cells.taps[cells.tap[model]], cells.values[cells.value[model]]
         rows = None if supply.row is None else kept.row[supply.row[target]] if supply.is_run else supply.row[target]
         columns, operation = None, Operation.REPLACE
         if cells.keys[model] != NONE:
             columns = alignment.key_columns(base[item], cells.keys[member[item]], work.tree.width)
             if rows is None:
                 tap, operation = Tap("scores", tap.layer), Operation.CUT
-        elif cells.functions[value] is not None:
-            operation = Operation.CALL if cells.is_function[value] else Operation.SWAP
+        elif value.combiner is not None:
+            operation = Operation.CALL if value.basis is None else Operation.SWAP
         yield Edit(
             tap,
             operation,
@@ -107,7 +107,7 @@ def patch_edits(
             work.token(strand[item], rank),
             rows,
             units=None if cells.unit[model] == WHOLE else cells.unit[member[item]],
-            function=cells.functions[value],
+            function=value.basis_for(supply.origin) or value.function,
             components=None if cells.component[model] == NONE else cells.component[member[item]],
             columns=columns,
             item=item,

@@ -32,7 +32,7 @@ class Needs:
     taps: Collection[Tap] = ()
     cells: Cells | None = None  # the patches that it will make; without any, every token is kept
     entries: Sequence[int] = (FROM_EMBEDDINGS,)  # the depths at which its tokens join, ascending
-    direction: str = "denoise"
+    direction: str | None = "denoise"  # None if there is no corruption
     last_only: bool = False  # a patch before the last position cannot matter
     values_per_sample: int = 0  # numbers that the method itself holds
     values_per_token: int = 0
@@ -110,7 +110,6 @@ class Chunk:
             is_displaced=[denoising and sample.is_displaced for sample in self.samples],
             task_examples=examples,
             samples=self.samples,
-            direction=self.needs.direction,
             other_run=self.clean_run if denoising else self.corrupted_run,
             donor_run=runs.donors,
             shared=np.where(np.arange(len(runs.example)) < len(self.cases), NEVER, runs.shareable),

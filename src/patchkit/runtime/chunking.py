@@ -1,9 +1,6 @@
 """Running examples in chunks that fit the budget."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
-
-import numpy as np
+from collections.abc import Iterable, Iterator
 
 from patchkit.errors import PatchkitError
 from patchkit.planning.answers import answer_tree
@@ -11,10 +8,9 @@ from patchkit.planning.taps import Tap
 from patchkit.runtime import positions
 from patchkit.runtime.budget import return_freed_pages
 from patchkit.runtime.cases import Case
-from patchkit.runtime.chunk import Chunk, Needs, run_chunk
+from patchkit.runtime.chunk import Needs
 from patchkit.runtime.engine import Engine
 
-T = TypeVar("T")
 _INDEX_BYTES = 100  # that planning takes for a token
 
 
@@ -31,26 +27,6 @@ def chunks(engine: Engine, cases: Iterable[Case], needs: Needs, most: int) -> It
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-def read_chunks(
-    engine: Engine,
-    cases: Sequence[Case],
-    needs: Needs,
-    read: Callable[[Chunk], Sequence[T]],
-    advance: Callable[[int], object] = int,
-) -> list[T]:
-    """`read` gives an item for each case of a chunk. The longest run first, and the items keep the cases' order."""
-    order = sorted(range(len(cases)), key=lambda number: (-cases[number].length, cases[number].example.tokens))
-    found: list[T] = []
-
-    def work() -> None:
-        for group in chunks(engine, (cases[number] for number in order[len(found) :]), needs, len(cases)):
-            found.extend(read(run_chunk(engine, group, needs)))
-            advance(len(group))
-
-    engine.budget.retry(work)
-    return [found[place] for place in np.argsort(order)]
 
 
 class _Footprint:
@@ -91,7 +67,7 @@ class _Footprint:
         cells, last = self.needs.cells, len(case.example.tokens) - 1
         if cells is None or self.needs.last_only:
             return last * self.needs.last_only
-        takes_other_run = all(value is None for value in cells.values)
+        takes_other_run = not any(value.parts for value in cells.values)
         changed = min(sample.changed[0] if sample.changed else 0 for sample in case.samples) * takes_other_run
         patched = (position for where in cells.wheres for position in positions.in_prompt(case.example, where))
         return min((position for position in patched if position >= changed), default=last)

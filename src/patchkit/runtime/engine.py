@@ -18,6 +18,7 @@ from patchkit.planning.passes import Pass, Strands, row_passes, stream_passes
 from patchkit.planning.taps import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Stage, Tap
 from patchkit.planning.tree import TokenTree
 from patchkit.runtime.arithmetic import Arithmetic
+from patchkit.runtime.blame import is_rejection
 from patchkit.runtime.budget import Budget, out_of_memory
 from patchkit.runtime.forward import Forward, Order
 from patchkit.runtime.kernels import Replacements
@@ -48,7 +49,7 @@ class Engine:
     @property
     def reference(self) -> "Engine":
         """The engine that this one is audited against: whole prompts through the whole model."""
-        tier = PLAIN if self.foreign or not self.tier.padding else PADDED
+        tier = PLAIN if self.foreign or self.tier is PADDED or not self.tier.padding else PADDED
         return replace(self, tier=tier, fused_kernels={})
 
     @cached_property
@@ -147,7 +148,7 @@ class Engine:
     def _tried(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # a model or a hook may reject a shortcut in any way
-            if self.tier is PLAIN or out_of_memory(error):
+        except Exception as error:
+            if self.tier is PLAIN or out_of_memory(error) or not is_rejection(error):
                 raise
             raise UnfitError(f"{type(error).__name__}: {error}") from error

@@ -98,6 +98,8 @@ class Forward:
                 stack.enter_context(self.attention.installed(self.model))
                 inputs["position_ids"] = self.indices(self.positions, device)[None]
             self.output = self._at_reads(logits_of(self.model, **inputs))
+        if (stop := self.order.stop_at) is not None:  # the rest of its block did not run
+            self.unreached -= {Tap(site, stop.layer) for site in ("attn_out", "neuron", "mlp_out")}
         if self.unreached:
             site, layer = min(self.unreached)
             raise PatchkitError(
@@ -192,7 +194,7 @@ class Forward:
         if (tokens := self.work.joins.get(entry.depth)) is None:
             return stream
         joining, mlp = self._stored(entry.stream, tokens), Tap("mlp_out", entry.layer)
-        if entry.stage is Stage.AFTER and mlp in self.editor.at and self.sites.residual_scale is not None:
+        if entry.stage is Stage.AFTER and self.editor.touches(mlp, tokens) and self.sites.residual_scale is not None:
             before = self._stored(mlp, tokens)
             change = self.editor.apply(mlp, before, tokens.start) - before
             joining.add_(change.to(joining.device), alpha=self.sites.residual_scale)

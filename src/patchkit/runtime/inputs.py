@@ -24,7 +24,7 @@ from patchkit.tasks.encoding import Encoded
 
 Embeddings = Float[Tensor, "position width"]
 
-_BUILT_IN = SymmetricTokenReplacement, GaussianNoise, *get_args(Ablation)
+_BUILT_IN = SymmetricTokenReplacement, GaussianNoise, type(None), *get_args(Ablation)
 
 
 class UnalignedError(PatchkitError):
@@ -98,7 +98,7 @@ class Corrupter:
         dropped: dict[int, str] = {}
         kinds: dict[object, list[Encoded]] = {}
         reads_spans = any(
-            type(part) is not SymmetricTokenReplacement and not isinstance(part, Ablation)
+            type(part) is not SymmetricTokenReplacement and not isinstance(part, Ablation | None)
             for part in self.corruptions.values()
         )
         for example in self.examples:
@@ -124,7 +124,7 @@ class Corrupter:
                 samples.append(self._replaced(example, number, label))
             elif type(corruption) is GaussianNoise:
                 samples += self._noised(example, number, corruption)
-            elif isinstance(corruption, Ablation):
+            elif isinstance(corruption, Ablation | None):
                 samples.append(Sample(number, 1.0, ablation=corruption))
             else:
                 samples += self._called(example, number, label)

@@ -1,55 +1,36 @@
 """Where a patch's value comes from: a run of the chunk, or a table that was made before the sweep."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from patchkit.ablations import Ablation, ResampleAblation, ZeroAblation
-from patchkit.bases import basis_of
+from patchkit import values
+from patchkit.ablations import ResampleAblation
 from patchkit.planning.alignment import Alignment, Positions, Source, Supply, Targets, find_targets
-from patchkit.planning.cells import Cells, Where
+from patchkit.planning.cells import Cells
 from patchkit.planning.ragged import Index, Ragged
 from patchkit.planning.tree import TokenTree
+from patchkit.planning.where import Where
 from patchkit.runtime import positions
 from patchkit.runtime.cases import Sample
 from patchkit.runtime.store import Store
 from patchkit.tasks.encoding import Encoded
-
-
-class Origin(Enum):
-    """An origin is one of these, an ablation, or the `id` of a tensor."""
-
-    OTHER_RUN = auto()
-    OWN_RUN = auto()
-    NOTHING = auto()
-
-
-def origin_of(value: Any, sample: Sample, direction: str) -> Hashable:
-    if value is None or basis_of(value):
-        value = sample.ablation or Origin.OTHER_RUN
-    elif callable(value):
-        value = Origin.NOTHING if sample.tokens is None else Origin.OTHER_RUN
-    elif isinstance(value, str):
-        value = Origin.OWN_RUN if (value == "clean") == (direction == "noise") else Origin.OTHER_RUN
-    if isinstance(value, ZeroAblation):
-        return Origin.NOTHING
-    return value if isinstance(value, Origin | Ablation) else id(value)
+from patchkit.values import Live, UsersTensor
 
 
 class Table(NamedTuple):
     source: Source
-    # The row for each target, from the runs' examples and the cells' wheres, and each target's run, where and position.
-    rows: Callable[[Sequence[Encoded], Sequence[Where], Index, Index, Index], Index]
+    # The row for each target, from the runs' examples and the cells' wheres, and each target's run and where.
+    rows: Callable[[Sequence[Encoded], Sequence[Where], Index, Index, Targets], Index]
 
 
 @dataclass(frozen=True)
 class Tables:
     """The means and tensors of a job."""
 
-    by_origin: dict[Hashable, Table] = field(default_factory=dict)
+    by_origin: dict[values.Source, Table] = field(default_factory=dict)
     store: Store = field(default_factory=Store)
 
 
@@ -63,7 +44,6 @@ class PatchedRuns:
     is_displaced: Sequence[bool]  # it has the counterfactual's positions, and those are not the prompt's
     task_examples: Sequence[Encoded]  # whose run it is
     samples: Sequence[Sample]
-    direction: str = "noise"
     other_run: Index | None = None
     donor_run: Sequence[dict[ResampleAblation, int]] = ()
     shared: Index | None = None  # for each run of the tree, how many of its first tokens act as in the clean run
@@ -79,19 +59,11 @@ def align(runs: PatchedRuns, cells: Cells, tables: Tables, earliest: Index, *, s
         ]
         for example, is_displaced in zip(runs.examples, runs.is_displaced, strict=True)
     ]
-    own = find_targets(tree, runs.run, own_positions, runs.run, own_positions)
-    numbers: dict[Hashable, int] = {}
-    corruption = np.array([sample.corruption for sample in runs.samples])
-    _, first_sample, sample_kind = np.unique(corruption, return_index=True, return_inverse=True)
-    supply = np.array(
-        [
-            [
-                numbers.setdefault(origin_of(value, runs.samples[sample], runs.direction), len(numbers))
-                for value in cells.values
-            ]
-            for sample in first_sample
-        ]
-    )[sample_kind]
+    own = find_targets(tree, cells.wheres, runs.run, own_positions, runs.run, own_positions)
+    sources = [*dict.fromkeys(source for value in cells.values for source in value.sources)]
+    numbers = {source: number for number, source in enumerate(sources)}
+    by_corruption = np.array([[numbers[source] for source in value.sources] for value in cells.values]).T
+    supply = by_corruption[[sample.corruption for sample in runs.samples]]
     strands = Ragged(tree.strands.counts[runs.run])
     supplier = _Supplier(runs, cells, strands, own, own_positions)
     supplies = [supplier.supply(origin, supply == number, tables) for origin, number in numbers.items()]
@@ -106,21 +78,21 @@ class _Supplier:
     own: Targets
     own_positions: Sequence[Positions]
 
-    def supply(self, origin: Hashable, serves: np.ndarray, tables: Tables) -> Supply:
+    def supply(self, origin: values.Source, serves: np.ndarray, tables: Tables) -> Supply:
         """`serves` says for which [run, value] it is."""
         own, always = self.own, np.ones(len(self.own.rank), dtype=bool)
-        if origin is Origin.NOTHING:
-            return Supply(own, None, None, always, always)
-        if origin is Origin.OWN_RUN:
-            return Supply(own, own.partner, None, ~always, ~always)
-        if origin is Origin.OTHER_RUN or isinstance(origin, ResampleAblation):
+        if origin is Live.NOTHING:
+            return Supply(origin, own, None, None, always, always)
+        if origin is Live.OWN_RUN:
+            return Supply(origin, own, own.partner, None, ~always, ~always)
+        if origin is Live.OTHER_RUN or isinstance(origin, ResampleAblation):
             return self._from_run(origin, serves)
         table, (base, where) = tables.by_origin[origin], np.divmod(own.of.owner, len(self.cells.wheres))
-        examples = self.runs.examples if isinstance(origin, Ablation) else self.runs.task_examples
-        rows = table.rows(examples, self.cells.wheres, self.strands.owner[base], where, own.position)
-        return Supply(own, rows, table.source, always, always)
+        examples = self.runs.task_examples if isinstance(origin, UsersTensor) else self.runs.examples
+        rows = table.rows(examples, self.cells.wheres, self.strands.owner[base], where, own)
+        return Supply(origin, own, rows, table.source, always, always)
 
-    def _from_run(self, origin: Hashable, serves: np.ndarray) -> Supply:
+    def _from_run(self, origin: values.Source, serves: np.ndarray) -> Supply:
         runs, cells, tree = self.runs, self.cells, self.runs.tree
         assert runs.other_run is not None and runs.shared is not None
         is_used = np.zeros((len(cells.values), len(cells.wheres)), dtype=bool)
@@ -129,7 +101,7 @@ class _Supplier:
         partner_run, ours, theirs = runs.other_run.copy(), list(self.own_positions), list(self.own_positions)
         is_aligned = np.ones(len(partner_run), dtype=bool)
         for number, (example, sample) in enumerate(zip(runs.task_examples, runs.samples, strict=True)):
-            if origin is Origin.OTHER_RUN and not sample.is_displaced:
+            if origin is Live.OTHER_RUN and not sample.is_displaced:
                 continue
             if isinstance(origin, ResampleAblation) and origin in sample.donors:
                 partner_run[number] = runs.donor_run[number][origin]
@@ -139,7 +111,10 @@ class _Supplier:
             ]
             ours[number], theirs[number] = ([[pair[side] for pair in own] for own in pairs] for side in (0, 1))
             is_aligned[number] = False
-        targets = find_targets(tree, runs.run, ours, partner_run, ours if is_aligned.all() else theirs)
+        partners = ours if is_aligned.all() else theirs
+        targets = find_targets(
+            tree, cells.wheres, runs.run, ours, partner_run, partners, partner_continues=origin is Live.OTHER_RUN
+        )
 
         base = targets.of.owner // len(cells.wheres)
         run, node = self.strands.owner[base], tree.node(tree.strands.items(runs.run)[1][base], targets.rank)
@@ -148,6 +123,7 @@ class _Supplier:
         is_changed = np.zeros(len(tree.token), dtype=bool)
         is_changed[runs.changed_nodes] = True
         return Supply(
+            origin,
             targets,
             targets.partner,
             None,
@@ -155,7 +131,7 @@ class _Supplier:
             differs & (~is_aligned[run] | is_changed[node] | is_changed[targets.partner]),
         )
 
-    def _pairs(self, origin: Hashable, number: int, example: Encoded, where: Where) -> positions.Pairs:
+    def _pairs(self, origin: values.Source, number: int, example: Encoded, where: Where) -> positions.Pairs:
         """Positions of the patched run, ascending, each with its partner."""
         sample, is_displaced = self.runs.samples[number], self.runs.is_displaced[number]
         if not isinstance(origin, ResampleAblation):

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from patchkit.errors import PatchkitError
-from patchkit.metrics import Metric, Ratio
+from patchkit.metrics import Metric, Ratio, traits_of
 from patchkit.planning.ragged import Index, Ragged
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import download, take
@@ -35,7 +35,8 @@ class Habits:
 class Scorer:
     """Scores the runs of one chunk. `habits` is known after the first chunk.
 
-    Metrics see a sample's corrupted run; under an ablation, flat logits; or else one of `references`.
+    As the corrupted run, metrics see flat logits under an ablation and the clean run under no corruption. One of
+    `references` takes the place of any of those.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Scorer:
         references: Outputs | None = None,
     ) -> None:
         self.chunk, self.metrics, self.reader = chunk, metrics, Reader(chunk, references)
-        runs, is_ablated = len(self.reader.run_example), [sample.tokens is None for sample in chunk.samples]
+        runs, is_ablated = len(self.reader.run_example), [sample.ablation is not None for sample in chunk.samples]
         self.reference_run = (
             np.where(is_ablated, runs, chunk.corrupted_run)
             if references is None
@@ -140,7 +141,10 @@ class Scorer:
 
     def _call(self, label: str, readouts: Sequence[RunReadout], count: int) -> Parts:
         value = self.metrics[label](*readouts)
-        return [_checked(label, part, count) for part in (value if isinstance(value, Ratio) else [value])]
+        parts = [_checked(label, part, count) for part in (value if isinstance(value, Ratio) else [value])]
+        if self.chunk.needs.direction is None and traits_of(self.metrics[label]).is_divergence:
+            parts[0] = -parts[0]
+        return parts
 
     def _collect(self, calls: list[tuple[Index, list[Parts]]], count: int) -> Values:
         values = np.ones((len(self.metrics), 2, count))

@@ -44,12 +44,15 @@ class Editor:
         """For use outside the pass's own hooks."""
         return Editor(edits, store, Indices(array for edit in edits for array in edit.arrays))
 
+    def touches(self, tap: Tap, tokens: range) -> bool:
+        return any(_present(edit, tokens).stop > _present(edit, tokens).start for edit in self.at.get(tap, ()))
+
     def apply(self, tap: Tap, activation: Activation, first_token: int = 0) -> Activation:
         """`activation` is of the pass's tokens from `first_token` on, as far as they have joined."""
         for edit in self.at.get(tap, ()):
-            first, stop = np.searchsorted(edit.tokens, [first_token, first_token + len(activation)]).tolist()
-            if first < stop:
-                activation = self._make(edit, slice(first, stop), activation, first_token)
+            present = _present(edit, range(first_token, first_token + len(activation)))
+            if present.start < present.stop:
+                activation = self._make(edit, present, activation, first_token)
         return activation
 
     def _make(self, edit: Edit, present: slice, activation: Activation, first_token: int) -> Activation:
@@ -138,6 +141,11 @@ class EditPart:
             components = None if edit.components is None else self.index(edit.components)[rows]
             pieces.append(edit.function.swap(current[rows], None if other is None else other[rows], components))
         return torch.cat(pieces)
+
+
+def _present(edit: Edit, tokens: range) -> slice:
+    """Which of an edit's tokens are among these."""
+    return slice(*np.searchsorted(edit.tokens, [tokens.start, tokens.stop]).tolist())
 
 
 def _is_range(tokens: np.ndarray, count: int) -> bool:

@@ -1,33 +1,34 @@
 """Making the tables that patches write from: the user's tensors, and mean activations."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from patchkit.ablations import MeanAblation
 from patchkit.errors import PatchkitError
 from patchkit.models.sites import Activation, Place
 from patchkit.naming import describe
-from patchkit.planning.alignment import Source
-from patchkit.planning.cells import Outside, Where
-from patchkit.planning.ragged import Index
+from patchkit.planning.alignment import Source, Targets
+from patchkit.planning.ragged import Index, evenly
 from patchkit.planning.taps import UNIT_AXIS, Tap
+from patchkit.planning.where import Onward, Where
 from patchkit.runtime import positions
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.chunking import read_chunks
-from patchkit.runtime.device import Indices, upload
+from patchkit.runtime.device import take, upload
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.origins import Table
+from patchkit.runtime.reading import read_chunks
+from patchkit.runtime.store import SWAPPED_AT_ONCE
 from patchkit.runtime.unembedding import wide
 from patchkit.tasks.encoding import Encoded
+from patchkit.values import Mean
 
 
 def tensor_rows(value: Any, tap: Tap, place: Place, *, by_unit: bool, examples: int) -> Activation:
@@ -57,50 +58,64 @@ def tensor_rows(value: Any, tap: Tap, place: Place, *, by_unit: bool, examples: 
 
 
 def tensor_table(value: Any, rows: int) -> Table:
-    def row_of(examples: Sequence[Encoded], _: Sequence[Where], run: Index, *__: Index) -> Index:
+    def row_of(examples: Sequence[Encoded], _: Sequence[Where], run: Index, *__: object) -> Index:
         return np.array([example.index for example in examples])[run] * (rows > 1)
 
     return Table(Source(id(value), rows), row_of)
+
+
+class Sums(NamedTuple):
+    """What one process has added up for each row of a table of means."""
+
+    activations: dict[Tap, Activation]
+    weights: Float[np.ndarray, " row"]
 
 
 @dataclass(frozen=True)
 class Means:
     """What an ablation averages. Row 0 is the first token's; the others are by where, or by group and position."""
 
-    ablation: MeanAblation
+    mean: Mean
     reference: Sequence[Encoded]
     wheres: Sequence[Where]
+    taps: list[Tap]
+    by_unit: bool  # whether features are of one head or neuron at a time
 
-    @staticmethod
-    def averaged(where: Where) -> Where:
-        return ("all",) if isinstance(where, Outside) else where
+    @cached_property
+    def _averaged(self) -> list[Where]:
+        return [*dict.fromkeys(where.averaged for where in self.wheres)]
 
     @cached_property
     def _first_row(self) -> dict[Hashable, int]:
         """Of each where, or of each group. The last item is the size of the table."""
-        if self.ablation.by is None:
-            sizes: dict[Hashable, int] = dict.fromkeys(map(self.averaged, self.wheres), 1)
+        if self.mean.by is None:
+            sizes: dict[Hashable, int] = dict.fromkeys(self._averaged, 1)
         else:
             sizes = {self._group(example): len(example.tokens) for example in self.reference}
         return dict(zip([*sizes, Means], np.cumsum([1, *sizes.values()]).tolist(), strict=True))
 
     def _group(self, example: Encoded) -> Hashable:
         meta: Any = example.example.meta or {}
-        if meta.get(self.ablation.by) is None:
+        if meta.get(self.mean.by) is None:
             raise PatchkitError(
-                f"{example.name} has no {self.ablation.by!r} in its meta, by which the means are taken. Add it, or "
+                f"{example.name} has no {self.mean.by!r} in its meta, by which the means are taken. Add it, or "
                 f"choose from {list(meta)}."
             )
-        return meta[self.ablation.by]
+        return meta[self.mean.by]
 
-    def check(self, examples: Sequence[Encoded], *, displaced: bool) -> None:
+    def check(self, examples: Sequence[Encoded], *, displaced: bool, continues: bool) -> None:
         """That there is a mean for every token of these examples that may get one."""
-        name = describe(self.ablation, brief=True)
-        if self.ablation.by is None:
+        name = describe(self.mean.ablation, brief=True)
+        if self.mean.by is None:
+            if {example.tokens for example in [*self.reference, *examples]} == {examples[0].tokens}:
+                raise PatchkitError(
+                    f"{examples[0].name}: {name} has this prompt alone to average. Add prompts, or give over=."
+                )
             is_averaged = {row for example in self.reference for row, *_ in self._terms(example)}
             for where in self.wheres:
                 is_asked_for = any(any(positions.in_prompt(example, where)) for example in examples)
-                if is_asked_for and self._first_row[self.averaged(where)] not in is_averaged:
+                is_asked_for |= continues and where.onward >= Onward.IF_AT_LAST
+                if is_asked_for and self._first_row[where.averaged] not in is_averaged:
                     raise PatchkitError(
                         f"{name} has nothing but first tokens to average at {where}. Give other prompts."
                     )
@@ -128,55 +143,60 @@ class Means:
     def _terms(self, example: Encoded) -> Iterator[tuple[int, int, float]]:
         """The rows that a prompt goes into, each with a position and its share of the prompt's weight."""
         yield 0, 0, 1.0
-        if self.ablation.by is not None:
+        if self.mean.by is not None:
             first = self._first_row[self._group(example)]
             yield from ((first + position, position, 1.0) for position in range(len(example.tokens)))
             return
-        for where in dict.fromkeys(map(self.averaged, self.wheres)):
+        for where in self._averaged:
             later = [position for position in positions.in_prompt(example, where) if position]
             yield from ((self._first_row[where], position, 1 / len(later)) for position in later)
 
     @property
     def table(self) -> Table:
         def row_of(
-            examples: Sequence[Encoded], wheres: Sequence[Where], run: Index, where: Index, position: Index
+            examples: Sequence[Encoded], wheres: Sequence[Where], run: Index, where: Index, targets: Targets
         ) -> Index:
-            if self.ablation.by is not None:
-                return np.array([self._first_row[self._group(example)] for example in examples])[run] + position
-            return np.array([self._first_row.get(self.averaged(own), 0) for own in wheres])[where] * (position > 0)
+            if self.mean.by is not None:
+                return np.array([self._first_row[self._group(example)] for example in examples])[run] + targets.position
+            rows = np.array([self._first_row.get(own.averaged, 0) for own in wheres])[where]
+            return np.where(targets.rank > 0, rows, 0)
 
-        return Table(Source(self.ablation, self._first_row[Means]), row_of)
+        return Table(Source(self.mean, self._first_row[Means]), row_of)
 
-    def compute(
-        self, engine: Engine, taps: list[Tap], share: Sequence[Encoded], add_up: Callable[[Any], Any]
-    ) -> dict[Tap, Activation]:
-        """From this process's `share` of the reference. `add_up` sums a value over all processes."""
-        places, size = engine.sites.places, self._first_row[Means]
-        sums = {tap: torch.zeros(size, places[tap].units, places[tap].features) for tap in taps}
-        weights = np.zeros(size)
+    def sums(self, engine: Engine, share: Sequence[Encoded]) -> Sums:
+        """Over this process's `share` of the reference."""
+        sums = Sums({}, np.zeros(self._first_row[Means]))
 
         def add(chunk: Chunk) -> Sequence[Case]:
             terms = [(run, *term) for run, case in enumerate(chunk.cases) for term in self._terms(case.example)]
             run, row, position, weight = map(np.array, zip(*terms, strict=True))
             stored = chunk.kept.row[chunk.tree.node(run, position)]
-            index, tables = Indices([row, stored]), {tap: chunk.store[chunk.kept.source, tap] for tap in taps}
-            sums.update({tap: _added(sums[tap], tables[tap], index, row, stored, weight) for tap in taps})
-            np.add.at(weights, row, weight)
+            totals = dict(sums.activations)  # so that a chunk which runs out of memory is not counted twice
+            for tap in self.taps:
+                for piece in evenly(np.arange(len(row)), SWAPPED_AT_ONCE if self.mean.features else len(row)):
+                    values = self._averaged_values(engine, take(chunk.store[chunk.kept.source, tap], stored[piece]))
+                    values = values * torch.from_numpy(weight[piece]).to(values)[:, None, None]
+                    total = totals[tap] if tap in totals else values.new_zeros(len(sums.weights), *values.shape[1:])
+                    totals[tap] = total.index_add(0, upload(row[piece], values.device), values)
+            sums.activations.update(totals)
+            np.add.at(sums.weights, row, weight)
             return chunk.cases
 
-        read_chunks(engine, [Case.of_prompt(example) for example in share], Needs(taps), add)
-        total = torch.from_numpy(np.maximum(add_up(weights), 1e-9))[:, None, None]
-        return {tap: add_up(sums[tap]) / total.to(sums[tap]) for tap in taps}
+        read_chunks(engine, [Case.of_prompt(example) for example in share], Needs(self.taps), add)
+        return sums._replace(activations={tap: total.cpu() for tap, total in sums.activations.items()})
 
+    def _averaged_values(self, engine: Engine, activations: Activation) -> Activation:
+        if self.mean.features is None:
+            return wide(activations)
+        rows = activations.flatten(0, 1) if self.by_unit else activations.flatten(1)
+        with engine.arithmetic.in_effect():
+            features = self.mean.features.coordinates(rows)
+        return wide(features).unflatten(0, (len(activations), -1))
 
-def _added(
-    sums: Activation, table: Activation, index: Indices, row: Index, stored: Index, weight: Float[np.ndarray, " term"]
-) -> Activation:
-    values = wide(table.index_select(0, index(stored, table.device)))
-    values = (
-        values
-        * upload(weight.astype(np.float64 if values.dtype == torch.float64 else np.float32), values.device)[
-            :, None, None
-        ]
-    )
-    return sums.to(values).index_add(0, index(row, values.device), values)
+    def of(self, sums: Sequence[Sums]) -> dict[Tap, Activation]:
+        """The means, from the sums of all processes."""
+        weights = torch.from_numpy(np.maximum(sum(own.weights for own in sums), 1e-9))[:, None, None]
+        totals = {
+            tap: torch.stack([own.activations[tap] for own in sums if own.activations]).sum(0) for tap in self.taps
+        }
+        return {tap: total / weights.to(total) for tap, total in totals.items()}

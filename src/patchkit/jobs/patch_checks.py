@@ -1,0 +1,117 @@
+"""Refusing patches that would not give a right number, before anything runs."""
+
+from collections.abc import Sequence
+
+from patchkit.ablations import ResampleAblation
+from patchkit.errors import PatchkitError, StopsEarlyError
+from patchkit.jobs.overlaps import check_one_partner, check_overlaps
+from patchkit.jobs.uses import Patching, Use
+from patchkit.naming import describe_value
+from patchkit.planning.where import Onward
+from patchkit.runtime import positions
+from patchkit.tasks.encoding import Encoded
+from patchkit.values import Live
+
+
+def check_patches(patching: Patching) -> None:
+    for use in patching.uses:
+        _check_source(use)
+        _check_pattern(use, patching.displaced)
+        _check_positions(use, patching)
+    for cells in [*patching.cells[:1], patching.given]:
+        if cells is not None:
+            check_overlaps(cells, patching)
+
+
+def _check_source(use: Use) -> None:
+    patch = f"patch of {use.taps[0].site} has value={describe_value(use.value)}"
+    if use.is_given and (isinstance(use.source, ResampleAblation) or use.source in (Live.OTHER_RUN, Live.OWN_RUN)):
+        raise PatchkitError(
+            f"A given {patch}, but it holds in every run and so has no other run to take from. Give it "
+            "ZeroAblation(), MeanAblation(), a tensor or a function."
+        )
+    if use.source is Live.OTHER_RUN and not use.condition.has_other_run:
+        raise PatchkitError(
+            f"A {patch}, but there is no other run to take that from. Give it an ablation, a tensor or a function, "
+            "or use a corruption."
+        )
+
+
+def _check_pattern(use: Use, displaced: Sequence[Encoded]) -> None:
+    other_sites = [tap.site for tap in use.taps if tap.site != "pattern"]
+    if use.keys and other_sites:
+        raise PatchkitError(
+            f'keys= names attended positions, which {other_sites[0]!r} has none of. Patch the site "pattern".'
+        )
+    if len(other_sites) == len(use.taps):
+        return
+    if use.value.combiner is not None or not isinstance(use.source, Live):
+        name = describe_value(use.value) if use.value.parts else describe_value(use.condition.default)
+        raise PatchkitError(
+            f"A pattern cannot take {name}: its rows are as long as their prompts. Use the other run or "
+            'ZeroAblation(), or patch "head", "q" or "k".'
+        )
+    for example in displaced if use.source is Live.OTHER_RUN else ():
+        pairs = (pair for where in use.wheres for pair in positions.counterfactual_pairs(example, where))
+        if example.aligned and all(own == other for own, other in pairs):
+            continue
+        cause = "the patched words stand at other tokens in the counterfactual"
+        raise PatchkitError(
+            f"{example.name}: {cause if example.aligned else 'prompt and counterfactual have unequal token counts'}, "
+            'so the columns of their patterns do not correspond. Patch "q", "k" or "head", or drop such examples '
+            "with skip_unaligned=True on the task."
+        )
+
+
+def _check_positions(use: Use, patching: Patching) -> None:
+    """Finding a position refuses one that is missing or ambiguous."""
+    for text in patching.texts(use.condition, is_given=use.is_given):
+        found = {where: text.positions(where) for where in use.wheres}
+        for queries, keys in use.keys:
+            attended = text.positions(keys)
+            if use.source is Live.NOTHING:
+                _check_cut(text.example, found[queries], attended)
+    is_donors = isinstance(use.source, ResampleAblation)
+    # A donor is paired with the prompt, and reaches a counterfactual through that.
+    pairs_up = use.source is Live.OTHER_RUN or (is_donors and use.condition.patched_run == "corrupted")
+    for where in use.wheres:
+        for example in patching.displaced if pairs_up else ():
+            check_one_partner(example, [where], use.condition)
+        for donor in patching.reference(use.source.over) if isinstance(use.source, ResampleAblation) else ():
+            positions.donor_pairs(patching.examples[0], donor, where)
+
+
+def _check_cut(example: Encoded, queries: Sequence[int], keys: Sequence[int]) -> None:
+    first_uncut = next(position for position in range(len(keys) + 1) if position not in keys)
+    if queries and queries[0] < first_uncut:
+        raise PatchkitError(
+            f"{example.name}: with these keys= cut, the token at position {queries[0]} has nothing left to attend "
+            "to. Choose a later at=, or fewer keys."
+        )
+
+
+def check_answers_are_reached(patching: Patching) -> None:
+    """A patch that stops at the prompt's last token seems idle if the answer is decided only after that."""
+    for use in patching.uses if patching.is_scored else ():
+        if not (stopped := [where for where in use.wheres if where.onward is Onward.STOPS_BY_DEFAULT]):
+            continue
+        for text in patching.texts(use.condition, is_given=use.is_given):
+            if (reason := _why_decided_later(text.example)) and any(map(text.covers_last, stopped)):
+                raise StopsEarlyError(
+                    f"{text.example.name}: {reason}, so a later token decides it. The patch of {use.taps[0].site} at "
+                    "the last prompt token stops before that, and would seem to do nothing. Move what is not decisive "
+                    'into the prompt (with separator="" if it ends in a space); or, on a Patch or patcher, set '
+                    "onward=True to patch the answer's tokens too, or onward=False to stop all the same."
+                )
+
+
+def _why_decided_later(example: Encoded) -> str | None:
+    if max(map(len, example.answers + example.foils)) == 1:
+        return None
+    openings = {answer[0] for answer in example.answers}
+    if openings <= {foil[0] for foil in example.foils}:
+        return f"answer and foil both begin with {example.speller.pieces([min(openings)])[0]!r}"
+    is_longer = all(len(answer) > 1 for answer in example.answers)
+    if is_longer and all(example.speller.pieces([token])[0].isspace() for token in openings):
+        return "the answer's first token is a lone space"
+    return None

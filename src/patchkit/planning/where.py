@@ -1,0 +1,109 @@
+"""The tokens of a patch: some of the prompt, and perhaps the continuation, which is all that follows it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, IntEnum, auto
+
+from patchkit.ablations import ResampleAblation
+from patchkit.errors import PatchkitError, is_integer
+from patchkit.values import Live, Mean, Source
+
+Position = str | int
+
+CONTINUATION = "continuation"
+_SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?")
+
+
+class Onward(IntEnum):
+    """Whether a patch goes on into the continuation. A later one does so more often."""
+
+    STOPS = auto()
+    STOPS_BY_DEFAULT = auto()
+    IF_AT_LAST = auto()  # in the examples whose last prompt token it covers
+    GOES = auto()
+
+
+class Side(Enum):
+    """A circuit is run by ablating one side of its members, with what a patch of all positions would write."""
+
+    OUTSIDE = auto()
+    INSIDE = auto()
+
+
+@dataclass(frozen=True)
+class Where:
+    """Positions that are patched together."""
+
+    named: tuple[Position, ...]  # as the user wrote them
+    side: Side | None = None
+    onward: Onward = Onward.STOPS
+
+    def __str__(self) -> str:
+        return ", ".join(map(repr, self.named))
+
+    @property
+    def in_prompt(self) -> tuple[Position, ...]:
+        return tuple(at for at in self.named if at != CONTINUATION)
+
+    @property
+    def averaged(self) -> "Where":
+        """The tokens over which a mean for this patch is taken."""
+        return Where(("all",) if self.side else self.in_prompt or ("last",))
+
+    def check(self) -> None:
+        for at in self.named:
+            if not (isinstance(at, str) or is_integer(at)):
+                raise PatchkitError(
+                    f"Unknown position {at!r}. Choose 'last', 'all', 'continuation', a token index, a slice, a span "
+                    "name, 'span.first', 'span.last' or 'span.next'."
+                )
+
+    def settled(self, asked: bool | None, sources: Sequence[Source], *, is_scored: bool) -> "Where":
+        """With its `onward`, which is the same under all the corruptions that give it these sources."""
+        if CONTINUATION in self.named and self.side is None:
+            if asked is False:
+                raise PatchkitError('onward=False stops a patch before "continuation", which it names. Drop one.')
+            onward = Onward.GOES
+        elif asked is None:
+            onward = min(self._default_onward(source, is_scored) for source in sources)
+        else:
+            onward = Onward.GOES if asked else Onward.STOPS
+        return replace(self, onward=onward)
+
+    def _default_onward(self, source: Source, is_scored: bool) -> Onward:
+        is_by_position = isinstance(source, ResampleAblation) or (isinstance(source, Mean) and source.by)
+        if is_by_position:
+            return Onward.STOPS_BY_DEFAULT
+        if CONTINUATION in self.named:
+            return Onward.STOPS if self.side is Side.OUTSIDE else Onward.GOES
+        if self.side:
+            return Onward.IF_AT_LAST
+        if "all" in self.named:
+            return Onward.GOES
+        if not isinstance(source, Live):  # one stored vector, which belongs to the tokens that it was stored for
+            return Onward.STOPS_BY_DEFAULT
+        if any(map(_names_last, self.named)):
+            return Onward.GOES
+        # A run that reads the same answer has the right value for each of its tokens.
+        is_run = source is not Live.NOTHING
+        return Onward.IF_AT_LAST if is_run and is_scored else Onward.STOPS_BY_DEFAULT
+
+
+def _names_last(at: Position) -> bool:
+    stretch = as_slice(at)
+    return at in ("last", -1) or (stretch is not None and stretch.stop is None and stretch.step is None)
+
+
+def slice_name(stretch: slice) -> str:
+    """Such as "-5:", which unlike a slice can be a key, a label and part of a file."""
+    step = () if stretch.step in (None, 1) else (stretch.step,)
+    name = ":".join("" if bound is None else str(bound) for bound in (stretch.start, stretch.stop, *step))
+    if as_slice(name) is None:
+        raise PatchkitError(f"A slice of positions needs whole numbers and a positive step, unlike {stretch}.")
+    return name
+
+
+def as_slice(at: Position) -> slice | None:
+    found = _SLICE.fullmatch(at) if isinstance(at, str) else None
+    return slice(*(int(bound) if bound else None for bound in found.groups())) if found else None
