@@ -79,3 +79,15 @@ def test_erased_embeddings_serve_where_positions_fill_the_stream():
     arguments = tiny.shared("gpt2"), TASK, tiny.erase_key, RAW, FIRST_STREAM
     estimate = sweep(*arguments, method="integrated", steps=200)
     assert estimate.effect == pytest.approx(sweep(*arguments).effect, rel=0.03)
+
+
+def test_a_circuit_keeps_what_a_hook_adds_at_one_word():
+    """The prompt on which the wiring is traced lacks the word, so the hook is not seen there."""
+    model, seen = tiny.build("mistral", "eager"), {}
+    (word,) = tiny.tokenizer().encode(" cat")
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.update(tokens=args[0]))
+    reference.blocks(model)[0].register_forward_hook(lambda _, __, out: out + (seen["tokens"] == word)[..., None])
+    names, cut = edges(tiny.shared("mistral"), TASK, tiny.STR, RAW).coords["edge"], ["m0->m2", "a1.h0->logits"]
+    task = pk.Task([pk.Example("a big dog", "the", foil="a"), EXAMPLE])
+    found = faithfulness(model, task, ZERO, gap, pk.Circuit({*names} - {*cut}), may_fall_back=True)
+    assert found.per_example[1, 0] == pytest.approx(gap_under_zeros(model, cut), abs=1e-4)

@@ -59,12 +59,12 @@ class Rewiring:
         self.head_streams: Float[Tensor, "row token width"] = torch.empty(0)
         self.stream: Float[Tensor, "token width"] = torch.empty(0)  # with every sender so far replaced
         self.mlp_stream = self.stream  # the same, as far as this block's MLP sees it
-        self.input: Float[Tensor, "token width"] = torch.empty(0)
+        self.all_changes: Float[Tensor, "token width"] = torch.empty(0)  # their sum
+        self.largest: Float[Tensor, "token 1"] = torch.empty(0)  # the size that the model's stream has reached
         self.first_head_row = 0
 
     def steps(self) -> Iterator[tuple[Tap, Callable[[Tap, Activation], Activation]]]:
         yield self.wiring.input, self._send_input
-        yield Tap("resid_pre", 0), self._add_positions
         for layer in range(self.wiring.graph.layers):
             yield Tap("resid_pre", layer), self._enter_block
             yield Tap("head", layer), self._send_heads
@@ -74,14 +74,10 @@ class Rewiring:
         yield self.wiring.final_stream, self._receive_logits
 
     def _send_input(self, tap: Tap, activation: Activation) -> Activation:
-        self.input = wide(activation)[:, 0].clone()
-        self.changes = self.input.new_zeros(self.routes.is_kept.shape[1], *self.input.shape)
+        self.all_changes = torch.zeros_like(wide(activation)[:, 0])
+        self.largest = torch.zeros_like(self.all_changes[:, :1])
+        self.changes = self.all_changes.new_zeros(self.routes.is_kept.shape[1], *self.all_changes.shape)
         self.stream = self._send(tap, activation)[:, 0].clone()
-        return activation
-
-    def _add_positions(self, tap: Tap, activation: Activation) -> Activation:
-        """Learned position embeddings belong to no sender. Other models add nothing here."""
-        self.stream = self.stream + (wide(activation)[:, 0].to(self.input.device) - self.input)
         return activation
 
     def _send_heads(self, tap: Tap, activation: Activation) -> Activation:
@@ -104,11 +100,22 @@ class Rewiring:
         self.changes.index_add_(
             0, columns.narrow(0, self.wiring.first_sender(tap), len(change)), change.to(self.changes)
         )
+        self.all_changes += change.sum(0).to(self.all_changes)
         return replacement
+
+    def _take_in_the_rest(self, activation: Activation) -> None:
+        """What the model's stream holds that is no sender's and is not rounding: positions, or what a hook adds."""
+        own = wide(activation)[:, 0]
+        self.stream = self.stream.to(own.device)
+        self.largest = self.largest.to(own.device).maximum(own.norm(dim=1, keepdim=True))
+        rest = own + self.all_changes.to(own.device) - self.stream
+        rounding = max(1e-4, 4 * torch.finfo(activation.dtype).eps) * self.largest
+        self.stream = self.stream + rest.where(rest.norm(dim=1, keepdim=True) > rounding, 0)
 
     def _enter_block(self, tap: Tap, activation: Activation) -> Activation:
         """The streams of q, k and v come from one product, since reading the changes is most of its cost."""
-        self.stream = self.mlp_stream = self.stream.to(activation.device)
+        self._take_in_the_rest(activation)
+        self.mlp_stream = self.stream
         taps, norm = [Tap(site, tap.layer) for site in PROJECTIONS], self.wiring.blocks[tap.layer].attention_norm
         self.head_streams = norm.standardized(self._gathered(*taps).add_(self.stream))
         self.first_head_row = self._rows(*taps).start
@@ -137,4 +144,5 @@ class Rewiring:
         return self.wiring.blocks[tap.layer].mlp_norm(stream)[:, None].to(activation)
 
     def _receive_logits(self, tap: Tap, activation: Activation) -> Activation:
+        self._take_in_the_rest(activation)
         return (self.stream + self._gathered(tap)[0])[:, None].to(activation)
