@@ -2,6 +2,8 @@ import gc
 import os
 from functools import cache
 
+os.environ.pop("TQDM_DISABLE", None)  # tqdm reads it on import, and a test looks at the progress bar
+
 import matplotlib.pyplot as plt
 import pytest
 import tiny

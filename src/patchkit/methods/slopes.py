@@ -71,7 +71,8 @@ def _differentiable(scorer: Scorer, label: str, samples: Index, scores: Scores) 
 
 def check_not_flat(scorer: Scorer, samples: Index, slopes: list[Slope]) -> None:
     """Refuse a metric whose slope at the base run could carry it nowhere."""
-    chunk, noising = scorer.chunk, scorer.chunk.needs.direction == "noise"
+    chunk = scorer.chunk
+    is_at_clean = chunk.needs.direction != "denoise"
     clean, corrupted = (wide(chunk.outputs_of(runs[samples])) for runs in (chunk.clean_run, chunk.corrupted_run))
     distance, length, *sizes = download(
         [(corrupted - clean).norm(dim=1), clean.norm(dim=1), *(slope.size for slope in slopes)]
@@ -82,10 +83,10 @@ def check_not_flat(scorer: Scorer, samples: Index, slopes: list[Slope]) -> None:
         change = np.abs(scorer.at_clean[slope.metric, 0] - scorer.at_corrupted[slope.metric, 0])[samples]
         reach = np.where(size > 2 * _TINY, size, 0) * np.sqrt(clean.shape[1]) * way
         # A divergence is at its minimum on the clean run, where only rounding gives it a slope.
-        if slope.part == 0 and change.any() and (reach <= 1e-3 * change * noising).all():
+        if slope.part == 0 and change.any() and (reach <= 1e-3 * change * is_at_clean).all():
             raise PatchkitError(
                 f"The metric {list(scorer.metrics)[slope.metric]} has no gradient at the "
-                f"{'clean' if noising else 'corrupted'} run: it is flat there, so every estimate would be zero. Use "
+                f"{'clean' if is_at_clean else 'corrupted'} run: it is flat there, so every estimate would be zero. Use "
                 f'another metric or direction, method="integrated", {EXACT_INSTEAD}'
             )
 

@@ -93,10 +93,11 @@ class Scorer:
 
     @cached_property
     def _at_base_runs(self) -> Values:
-        """The metrics where the patched run is the clean one, and where it is the corrupted one."""
+        """The metrics where the patched run is the clean one, and where it is the corrupted one or else flat."""
         chunk, calls = self.chunk, []
         sample = np.tile(np.arange(len(chunk.samples)), 2)
-        run = np.concatenate([chunk.clean_run, self.reference_run])
+        flat = np.full_like(chunk.clean_run, len(self.logprobs) - 1)
+        run = np.concatenate([chunk.clean_run, flat if chunk.needs.direction is None else self.reference_run])
         for tile in self.reader.tiles(chunk.clean_run[sample], whole_vocabulary=self.habits.base_logits):
             parts = [self.parts(label, sample[tile], self._base(sample[tile], run[tile])) for label in self.metrics]
             calls.append((tile, parts))
