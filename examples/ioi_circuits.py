@@ -18,6 +18,10 @@ WANG = pk.Circuit(
     for at, heads in WANG_HEADS.items()
     for layer, head in (name.split(".") for name in heads.split())
 )
+RANDOM = pk.Circuit(
+    pk.Patch("head", head // 12, unit=head % 12, at=patch.at)
+    for head, patch in zip(random.Random(0).sample(range(12 * 12), len(WANG)), WANG, strict=True)
+)
 SWAP, METRIC = pk.SymmetricTokenReplacement(), pk.LogitDifference()
 
 
@@ -43,11 +47,7 @@ def wang(model, n, out):
         "resampling": pk.ResampleAblation(),
         "zeros": pk.ZeroAblation(),
     }
-    heads = random.Random(0).sample(range(12 * 12), len(WANG))
-    arbitrary = pk.Circuit(
-        pk.Patch("head", head // 12, unit=head % 12, at=patch.at) for head, patch in zip(heads, WANG, strict=True)
-    )
-    for name, circuit in {"Wang et al.": WANG, "Random heads at the same positions": arbitrary}.items():
+    for name, circuit in {"Wang et al.": WANG, "Random heads at the same positions": RANDOM}.items():
         print(f"{name}\n{pk.check_circuit(model, task, circuit, ablations, leave_out=0)}\n", flush=True)
     WANG.plot().savefig(out / "wang.png", dpi=100)
 

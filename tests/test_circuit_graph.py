@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import tiny
+import torch
 
 from patchkit import Patch, PatchkitError
 from patchkit.circuits.circuit import Circuit
@@ -144,12 +145,35 @@ def test_files_are_those_of_eap_ig(tmp_path):
         ("2.0", "NaN", "score of a1.h0->logits"),
         ('"m0->m1"', '"a1.h0->logits"', "twice"),
         ('"a1.h0": {', '"a1.h0": {"neurons": [1, 0], ', "neurons"),
+        ('"in_graph": true', '"in_graph": false', "chooses no edge, as MIB's importances.json"),
+        ('"n_layers": 2', '"n_layers": 1000000000', "too large"),
+        ('"n_heads": 2', '"n_heads": 1000000000', "too large"),
+        pytest.param("2.0", "[" * 200_000, "nested too deeply", id="nesting"),
     ],
 )
 def test_a_malformed_file_is_refused_by_name(tmp_path, old, new, message):
     (tmp_path / "bad.json").write_text(json.dumps(theirs()).replace(old, new))
     with pytest.raises(PatchkitError, match=rf"bad\.json.*{message}"):
         Circuit.load(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_pt_file_is_named(tmp_path, zipped):
+    torch.save({"cfg": {"n_layers": 2}}, tmp_path / "circuit.pt", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(PatchkitError, match=r"\.pt files of EAP-IG and MIB.*to_json"):
+        Circuit.load(tmp_path / "circuit.pt")
+
+
+@pytest.mark.parametrize("member", ["m1000000000->logits", Patch("mlp_out", 10**9)])
+def test_a_member_of_no_model_is_refused_before_it_is_drawn(member):
+    with pytest.raises(PatchkitError, match="below 1,000"):
+        Circuit([member])
+
+
+def test_a_small_circuit_of_a_huge_model_needs_no_table_of_all_edges():
+    graph = Graph(126, 128, False, 16384)
+    assert list(Circuit(["a3.h127->a125.h5<k>"], graph=graph)) == ["a3.h127->a125.h5<k>"]
+    assert not {"edge_sender", "edge_receiver"} & set(vars(graph))
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):

@@ -34,6 +34,24 @@ def test_the_top_hundred_are_pruned_as_eap_ig_prunes_them():
     assert circuit.graph == GPT2
 
 
+def test_the_circuit_of_all_edges_saves_every_score_for_mib(tmp_path):
+    graph = Graph(2, 2, False, 8)
+    scores = np.random.default_rng(0).normal(size=len(graph))
+    edges = made_up.result([scores], coords={"edge": graph.names()}, graph=asdict(graph))
+    edges.circuit(edges.effect.size).save(tmp_path / "importances.json")
+    saved = json.loads((tmp_path / "importances.json").read_text())["edges"]
+    assert [saved[name]["score"] for name in graph.names()] == scores.tolist()
+
+
+def test_a_circuit_says_how_it_was_selected(tmp_path):
+    circuit = ladder_of(edge_result(GOLDEN["integrated"]), [100], signed=True)["100"]
+    circuit.without(circuit.edges[:2]).save(tmp_path / "c.json")
+    assert Circuit.load(tmp_path / "c.json").selection == (
+        "the 100 of 32,491 edges with the most positive effects on probability under token replacement, as measured by "
+        "exact patching on 1 example, less those on no path from the input to the logits, and then removed 2 more"
+    )
+
+
 def test_eap_igs_larger_circuit_needs_no_pruning():
     edges = GOLDEN["circuits"][1]["edges"]
     assert GPT2.names(GPT2.connected(GPT2.numbers(edges))) == edges

@@ -8,6 +8,15 @@ import patchkit as pk
 SCRIPT = Path(__file__).parent.parent / "examples/ioi_circuits.py"
 
 
+def test_the_default_check_passes_the_26_heads_and_fails_random_ones(gpt2):
+    script = runpy.run_path(str(SCRIPT))
+    task = pk.tasks.ioi(8)
+    wang = pk.check_circuit(gpt2, task, script["WANG"], leave_out=0, progress=False)
+    assert wang.verdict == "The circuit holds under token replacement."
+    arbitrary = pk.faithfulness(gpt2, task, script["SWAP"], script["METRIC"], script["RANDOM"], progress=False)
+    assert arbitrary.interval()[1] < 0.7
+
+
 def test_the_26_heads_keep_most_of_the_logit_difference(gpt2):
     script, task = runpy.run_path(str(SCRIPT)), pk.tasks.ioi(32)
     ablation = pk.MeanAblation(script["three_names"](task, copies=4), by="template")

@@ -2,24 +2,61 @@
 
 import ast
 from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
+
+import pytest
 
 import patchkit as pk
 
-RUNNING = {"engine", "jobs", "methods", "runtime", "planning"}
+ROOT = Path(pk.__file__).parent
+SOURCES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path.read_text("utf-8")
+    for path in ROOT.rglob("*.py")
+}
+RESULTS = [module for module in SOURCES if module.startswith("patchkit.results.")]
+RUNNING = {"jobs", "methods", "runtime"}
 
 
-def imports(path):
+def imports(module, source):
     """Those inside functions too."""
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
-            yield from (node.module, *(f"{node.module}.{name.name}" for name in node.names))
+            origin = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (origin, *(f"{origin}.{name.name}" for name in node.names))
         elif isinstance(node, ast.Import):
             yield from (name.name for name in node.names)
 
 
-def test_results_import_nothing_that_runs_a_model_and_have_no_cycle():
-    files = Path(pk.__file__).parent.glob("results/*.py")
-    graph = {f"patchkit.results.{path.stem}": set(imports(path)) for path in files}
-    assert not set().union(*graph.values()) & {f"patchkit.{package}" for package in RUNNING}
-    TopologicalSorter(graph).prepare()
+def running_code_reached(sources):
+    """From results/, through any number of modules."""
+    reached = set(RESULTS)
+    waiting = list(RESULTS)
+    while waiting:
+        module = waiting.pop()
+        new = set(imports(module, sources.get(module, ""))) - reached
+        reached |= new
+        waiting += new
+    return {module for module in reached if module.startswith("patchkit.") and module.split(".")[1] in RUNNING}
+
+
+def test_results_reach_nothing_that_runs_a_model():
+    assert not running_code_reached(SOURCES)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from patchkit.runtime.engine import Engine",
+        "import patchkit.runtime.engine",
+        "from ..runtime import engine",
+        "from patchkit import sweep",
+    ],
+)
+def test_an_import_of_the_engine_would_be_seen(line):
+    assert "patchkit.runtime.engine" in running_code_reached(SOURCES | {"patchkit.results.tables": line})
+
+
+def test_results_have_no_cycle():
+    graph = {module: set(imports(module, SOURCES[module])) for module in RESULTS}
+    assert set(TopologicalSorter(graph).static_order()) >= set(RESULTS)

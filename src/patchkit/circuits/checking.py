@@ -1,7 +1,8 @@
 """Whether a circuit holds: which circuits to run for that, and what to read from them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,22 @@ import numpy as np
 from jaxtyping import Float
 
 from patchkit import sweep
-from patchkit.ablations import MeanAblation, ResampleAblation, ZeroAblation
-from patchkit.circuits.circuit import Circuit, Member, digests
+from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
+from patchkit.circuits.circuit import Circuit, Member
 from patchkit.circuits.controls import random_edges, random_patches
 from patchkit.circuits.graph import Graph
+from patchkit.circuits.provenance import corruption_from
+from patchkit.circuits.records import seen_by
 from patchkit.circuits.report import NO_COST, CircuitReport, Removal, Trial, is_faithful
 from patchkit.corruptions import Corruption, SymmetricTokenReplacement
 from patchkit.errors import PatchkitError, check_count
 from patchkit.jobs.request import labelled
 from patchkit.metrics import KLDivergence, LogitDifference, Metric
 from patchkit.models.loading import Model, tokenizer_of
-from patchkit.results.display import Method, merged_warnings
+from patchkit.results.display import Method, merged_warnings, method_name
 from patchkit.results.result import Result
-from patchkit.results.statistics import Estimate, ratio_interval
+from patchkit.results.statistics import bounded_interval, ratio_interval
+from patchkit.results.wording import in_words
 from patchkit.tasks.encoding import Encoded, Encoder
 from patchkit.tasks.task import Task
 
@@ -33,10 +37,12 @@ class _Runs:
     """One method's values, on the scale from 0 for the empty circuit to 1 for the whole model, whatever the metric."""
 
     def __init__(self, result: Result) -> None:
-        self.result = result
+        # The report itself says how the circuit was chosen, and on which examples.
+        self.result = replace(result, info={name: value for name, value in result.info.items() if name != "circuits"})
         self._values = dict(zip(result.coords["circuit"], result.per_example.T, strict=True))
         self._gaps = self._gain("whole", "empty")
-        self._gap = Estimate.mean(self._gaps)
+        self._mean = result._effects.sampling.mean
+        self._gap = self._mean(self._gaps)
         self._sampled = self._gap.count > 1
 
     def _gain(self, circuit: str, over: str) -> Float[np.ndarray, "example 1"]:
@@ -48,8 +54,14 @@ class _Runs:
     def interval(self, circuit: str, over: str = "empty") -> tuple[float, float]:
         if not self._sampled:
             return -np.inf, np.inf
-        low, high = ratio_interval(Estimate.mean(self._gain(circuit, over)), self._gap, _LEVEL).ravel().tolist()
-        return low, high
+        gain = self._gain(circuit, over)
+        ends = ratio_interval(self._mean(gain), self._gap, _LEVEL)
+        if bounds := self.result._effects.scale.bounds:  # successes that all agree have no spread, yet are not certain
+            share = self.share(circuit, over)
+            width = bounds[1] - bounds[0]
+            shifts = bounded_interval(self._mean(gain - share * self._gaps), (-width, width), _LEVEL)
+            ends = np.append(ends, share + shifts / self._gap.value)
+        return float(ends.min()), float(ends.max())
 
     def costs_nothing(self, reduced: str) -> bool:
         return max(map(abs, self.interval("circuit", reduced))) <= NO_COST
@@ -94,7 +106,8 @@ def check_circuit(
         model: A causal language model from transformers.
         task: Preferably other examples than those that chose the circuit. The report says if they are not.
         circuit: Of edges or of patches.
-        corruptions: By default token replacement, if the task allows it, and mean, resample and zero ablation.
+        corruptions: The circuit must hold under all of them. By default it must hold under the one that chose it, or
+            else token replacement, or else mean ablation; the other built-in ones only show how much that matters.
         metrics: By default `LogitDifference()`, or `KLDivergence()` for a task without foils.
         leave_out: The most members to try leaving out: the weakest, or a sample if the circuit has no scores.
         options: As for `faithfulness`. `seed` draws the random circuits too.
@@ -102,15 +115,17 @@ def check_circuit(
     _check_arguments(task, circuit)
     check_count("leave_out", leave_out, 0)
     check_count("seed", seed := options.get("seed", 0), 0)
-    notes: list[str] = []
-    if corruptions is None or metrics is None:
-        tokenizer = options.get("tokenizer")
-        examples = task.encode(Encoder(tokenizer_of(model) if tokenizer is None else tokenizer)).examples
-        if corruptions is None:
-            corruptions, notes = _default_corruptions(task, examples)
-        if metrics is None:
-            metrics = [LogitDifference() if all(example.foils for example in examples) else KLDivergence()]
-    corruptions_by_label, metrics_by_label = labelled("corruption", corruptions), labelled("metric", metrics)
+    tokenizer = options.get("tokenizer")
+    examples = task.encode(Encoder(tokenizer_of(model) if tokenizer is None else tokenizer)).examples
+    if metrics is None:
+        metrics = [LogitDifference() if all(example.foils for example in examples) else KLDivergence()]
+    metrics_by_label = labelled("metric", metrics)
+    if corruptions is None:
+        corruptions_by_label, decisive, notes = _default_corruptions(task, examples, circuit)
+    else:
+        corruptions_by_label = labelled("corruption", corruptions)
+        decisive = list(corruptions_by_label)
+        notes = []
     empty = Circuit([], sites=circuit.sites)
     references = {"circuit": circuit, "empty": empty, "whole": empty.complement()}
 
@@ -127,24 +142,63 @@ def check_circuit(
         )
         return {method: _Runs(comparison[method]) for method in methods}
 
-    methods = [(corruption, metric) for corruption in corruptions_by_label for metric in metrics_by_label]
-    runs = measure("circuit", methods, {"complement": circuit.complement()})
-    trials = {method: own.trial() for method, own in runs.items()}
-    first, removal = runs[methods[0]].result, Removal()
-    judged = [method for method in methods if trials[method].judged]
-    if tested := [method for method in judged if is_faithful(trials[method].faithfulness)] or judged[:1]:
+    def measure_circuit(stage: str, labels: Iterable[str]) -> dict[Method, _Runs]:
+        return measure(stage, list(product(labels, metrics_by_label)), {"complement": circuit.complement()})
+
+    runs, refusals = _under_each(measure_circuit, list(corruptions_by_label), decisive)
+    deciding = tuple(product(decisive, metrics_by_label))
+    trials = {method: runs[method].trial() for method in dict.fromkeys([*deciding, *runs])}
+    first = runs[deciding[0]].result
+    removal = Removal()
+    if tested := _worth_controls(trials, deciding):
         rng = np.random.default_rng([seed, _RANDOM_CIRCUITS])  # not the stream that a user's own seed would give
         controls = {f"random {index}": _random(circuit, first.info, rng) for index in range(_RANDOM_CIRCUITS)}
         removal = _leave_each_out(measure, tested[0], circuit, _weakest(circuit, leave_out, rng))
         groups = _ever_fewer(removal.alone)
-        later = measure("controls", tested, controls | {name: circuit.without(gone) for name, gone in groups.items()})
+        reduced = {name: circuit.without(gone) for name, gone in groups.items()}
+        later = measure("random circuits", tested, controls | reduced)
         for method, own in later.items():
             trials[method] = replace(trials[method], random=tuple(map(own.share, controls)))
-        harmless = (gone for name, gone in groups.items() if all(own.costs_nothing(name) for own in later.values()))
+        judges = [own for method, own in later.items() if method in (*deciding, removal.method)]
+        harmless = (gone for name, gone in groups.items() if all(own.costs_nothing(name) for own in judges))
         removal = replace(removal, together=next(harmless, ()))
-    seen = sum(digest in circuit.chosen_on for digest in digests(first.prompts)) if circuit.chosen_on else None
-    notes += merged_warnings({f"{metric} under {label}": own.result.warnings for (label, metric), own in runs.items()})
-    return CircuitReport(circuit, trials, removal, len(first.prompts), seen, notes)
+    warnings = merged_warnings({method_name(method): own.result.warnings for method, own in runs.items()})
+    return CircuitReport(
+        circuit=circuit,
+        trials=trials,
+        deciding=deciding,
+        removal=removal,
+        result=first.sel(circuit=["circuit"]),
+        seen=len({*seen_by(circuit.chosen_on, examples)} & {*first.info["kept"]}) if circuit.chosen_on else None,
+        notes=[*notes, *refusals, *warnings],
+    )
+
+
+def _under_each(
+    measure: Callable[[str, Iterable[str]], dict[Method, _Runs]], labels: Sequence[str], decisive: Sequence[str]
+) -> tuple[dict[Method, _Runs], list[str]]:
+    """The runs, and a note for each corruption that was refused but has no say in the verdict."""
+    try:
+        return measure("circuit", labels), []
+    except PatchkitError:
+        if labels == decisive:
+            raise
+    runs = measure("verdict", decisive)
+    refusals = []
+    for index, label in enumerate(label for label in labels if label not in decisive):
+        try:
+            runs |= measure(f"sensitivity {index}", [label])
+        except PatchkitError as error:
+            refusals.append(f"Not tried under {in_words(label)}: {error}")
+    return runs, refusals
+
+
+def _worth_controls(trials: Mapping[Method, Trial], deciding: Sequence[Method]) -> list[Method]:
+    """Where the circuit is faithful, and at least one method that decides."""
+    faithful = [method for method, trial in trials.items() if is_faithful(trial.faithfulness)]
+    if any(method in deciding for method in faithful):
+        return faithful
+    return [method for method in deciding if trials[method].judged][:1] + faithful
 
 
 def _check_arguments(task: object, circuit: object) -> None:
@@ -159,15 +213,33 @@ def _check_arguments(task: object, circuit: object) -> None:
         raise PatchkitError("This circuit is empty, as a small one may be after pruning. Take a larger one.")
 
 
-def _default_corruptions(task: Task, examples: Sequence[Encoded]) -> tuple[list[Any], list[str]]:
-    ablations = [MeanAblation(), ResampleAblation(), ZeroAblation()]
+def _default_corruptions(
+    task: Task, examples: Sequence[Encoded], circuit: Circuit
+) -> tuple[dict[str, Corruption | Ablation], list[str], list[str]]:
+    """The corruptions by their labels, the label that decides, and notes."""
+    corruptions: list[Corruption | Ablation] = [MeanAblation(), ResampleAblation(), ZeroAblation()]
+    notes = []
     paired = [example.aligned or (task.align and example.counterfactual is not None) for example in examples]
     if all(paired) or (task.skip_unaligned and any(paired)):
-        return [SymmetricTokenReplacement(), *ablations], []
-    return ablations, [
-        f"Token replacement was not tried: {paired.count(False):,} of {len(paired):,} examples have no counterfactual "
-        "of their own token count."
-    ]
+        corruptions.insert(0, SymmetricTokenReplacement())
+    else:
+        notes.append(
+            f"Token replacement was not tried: {paired.count(False):,} of {len(paired):,} examples have no "
+            "counterfactual of their own token count."
+        )
+    decisive = corruptions[0]
+    provenance = circuit.provenance
+    if provenance and provenance.corruption_settings:
+        chosen = corruption_from(provenance.corruption_settings)
+        if not isinstance(chosen, SymmetricTokenReplacement):  # which comes first anyway, if the task allows it
+            decisive = chosen
+    elif provenance:
+        notes.append(
+            f"The circuit was chosen under {provenance.corruption}, which it cannot hold on record. To judge it under "
+            "that, pass it in corruptions=."
+        )
+    by_label = labelled("corruption", corruptions if decisive in corruptions else [decisive, *corruptions])
+    return by_label, [label for label, corruption in by_label.items() if corruption == decisive], notes
 
 
 def _random(circuit: Circuit, info: Mapping[str, Any], rng: np.random.Generator) -> Circuit:
@@ -187,7 +259,7 @@ def _leave_each_out(measure: _Measure, method: Method, circuit: Circuit, members
     if not members:
         return Removal()
     names = {member: f"without member {index}" for index, member in enumerate(members)}
-    runs = measure("members", [method], {name: circuit.without([member]) for member, name in names.items()})[method]
+    runs = measure("left out", [method], {name: circuit.without([member]) for member, name in names.items()})[method]
     costs = {member: runs.share("circuit", name) for member, name in names.items()}
     cheapest_first = sorted(members, key=lambda member: abs(costs[member]))
     return Removal(method, costs, tuple(member for member in cheapest_first if runs.costs_nothing(names[member])))

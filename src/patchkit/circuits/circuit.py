@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from patchkit.circuits.graph import Edges, Graph, split_edge
+from patchkit.circuits.graph import MOST_LAYERS, Edges, Graph, split_edge
+from patchkit.circuits.provenance import Provenance
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
 from patchkit.files import FilePath
 from patchkit.patchers import Patch
@@ -35,12 +36,14 @@ class Circuit(Displayed):
         graph: For edges, the shape of their model, such as an edge sweep's `info["graph"]`.
         inverted: The circuit is all edges, or everything of its sites, except its members.
         chosen_on: Digests of the prompts that chose the circuit.
+        provenance: The sweep that chose it.
     """
 
     sites: tuple[str, ...]
     graph: Graph | None
     inverted: bool
     chosen_on: frozenset[str]
+    provenance: Provenance | None
     # With a graph, edges are kept as numbers: a ladder's millions of names are seldom read.
     _held: Edges | tuple[Any, ...]
     _scores: Float[np.ndarray, " member"] | None
@@ -53,6 +56,7 @@ class Circuit(Displayed):
         graph: Graph | Mapping[str, Any] | None = None,
         inverted: bool = False,
         chosen_on: Iterable[str] = (),
+        provenance: Provenance | None = None,
     ) -> None:
         given = _listed_members(members)
         patches = [member for member in given if isinstance(member, Patch)]
@@ -70,16 +74,15 @@ class Circuit(Displayed):
             graph=graph,
             inverted=bool(inverted),
             chosen_on=frozenset(chosen_on),
+            provenance=provenance,
             _held=tuple(patches or map(str, given)) if graph is None else graph.numbers(given),
             _scores=_checked_scores(members) if isinstance(members, Mapping) else None,
         )
 
     @staticmethod
-    def numbered(
-        graph: Graph, edges: Edges, scores: Float[np.ndarray, " edge"] | None = None, chosen_on: Iterable[str] = ()
-    ) -> "Circuit":
+    def numbered(graph: Graph, edges: Edges, scores: Float[np.ndarray, " edge"] | None = None) -> "Circuit":
         """A circuit from distinct edge numbers of a graph."""
-        return Circuit([], graph=graph, chosen_on=chosen_on)._with(_held=edges, _scores=scores)
+        return Circuit([], graph=graph)._with(_held=edges, _scores=scores)
 
     def _with(self, **changes: Any) -> "Circuit":
         circuit = object.__new__(Circuit)
@@ -103,6 +106,11 @@ class Circuit(Displayed):
         """Each member's effect, if the circuit came with them."""
         return None if self._scores is None else MappingProxyType(dict(zip(self, self._scores.tolist(), strict=True)))
 
+    @property
+    def selection(self) -> str | None:
+        """How the members were chosen, in words that end "We selected ...". `None` if no sweep chose them."""
+        return self.provenance.in_words(of_edges=not self.sites) if self.provenance else None
+
     def mask(self, graph: Graph) -> Bool[np.ndarray, " edge"]:
         """Which edges of a model are kept. Those are the members, or all others if the circuit is inverted."""
         if self.sites:
@@ -124,7 +132,9 @@ class Circuit(Displayed):
                 raise PatchkitError(f"{member!r} is not a member of this circuit. list(circuit) gives them all.")
         places = np.delete(np.arange(len(self)), [self._places[member] for member in gone])
         held = self._held[places] if isinstance(self._held, np.ndarray) else tuple(self._held[i] for i in places)
-        return self._with(_held=held, _scores=None if self._scores is None else self._scores[places])
+        scores = None if self._scores is None else self._scores[places]
+        provenance = self.provenance and replace(self.provenance, removed=self.provenance.removed + len(gone))
+        return self._with(_held=held, _scores=scores, provenance=provenance)
 
     def complement(self) -> "Circuit":
         """The model without the circuit."""
@@ -179,6 +189,8 @@ class Circuit(Displayed):
     def _blocks(self) -> Sequence[Block]:
         model = "" if self.graph is None else f", of {len(self.graph):,} in a model with {self.graph}"
         blocks: list[Block] = [f"Circuit: {self._size()}{model}"]
+        if self.selection:
+            blocks.append(f"{'Left out' if self.inverted else 'Selected'}: {self.selection}.")
         members, kind = tuple(self), "patch" if self.sites else "edge"
         if self._scores is not None and members:
             largest = np.argsort(-np.abs(self._scores), kind="stable")[:_MOST_SHOWN]
@@ -222,6 +234,8 @@ def _plain_patch(patch: Patch) -> Patch:
             )
     check_choice("site", patch.site, SITES)
     check_count(f"The layer of {patch}", patch.layer, 0)
+    if patch.layer >= MOST_LAYERS:
+        raise PatchkitError(f"No model has a layer {patch.layer:,}. Give a member a layer below {MOST_LAYERS:,}.")
     if patch.unit is not None:
         check_count(f"The unit of {patch}", patch.unit, 0)
     if not isinstance(patch.at, str | int):

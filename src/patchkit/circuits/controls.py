@@ -4,32 +4,58 @@ from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
+from jaxtyping import Bool, Int
 
 from patchkit.circuits.circuit import Circuit
 from patchkit.circuits.graph import Graph
 from patchkit.patchers import Patch
 
 
-def random_edges(circuit: Circuit, graph: Graph, rng: np.random.Generator) -> Circuit:
-    """As many edges, among as many random heads and MLPs, and connected as far as that number allows.
+def likeness(circuit: Circuit) -> str:
+    """What a random circuit shares with this one, in words."""
+    if circuit.sites:
+        return "as many components of each kind at each position, from any layer"
+    if _has_heads(circuit):
+        return "the same wiring and every head exchanged for another of its layer"
+    return "the same wiring and its MLPs moved to other layers"
 
-    Edges drawn from the whole graph would seldom form a path, and so would be no rival to any circuit.
-    """
-    start, end = graph.edge_sender, graph.receiver_node[graph.edge_receiver]
-    kept = circuit.mask(graph)
-    kinds = np.array([name[0] for name in (*graph.senders, "logits")])
-    used = np.isin(np.arange(len(kinds)), np.append(start[kept], end[kept]))
-    drawn = np.ones(len(kinds), dtype=bool)
-    for kind in "a", "m":
-        drawn[kinds == kind] = rng.permutation(used[kinds == kind])
-    among_drawn = drawn[start] & drawn[end]
-    candidates = rng.permutation(np.flatnonzero(among_drawn))
-    # First a way into and out of every node, then other edges between them, then any.
-    rank = np.where(among_drawn, 1, 2) + rng.random(len(graph))
-    for nodes in start, end:
-        _, first_of_node = np.unique(nodes[candidates], return_index=True)
-        rank[candidates[first_of_node]] %= 1
-    return Circuit.numbered(graph, np.sort(np.argpartition(rank, len(circuit) - 1)[: len(circuit)]))
+
+def _has_heads(circuit: Circuit) -> bool:
+    return any(".h" in edge for edge in circuit.edges)
+
+
+def random_edges(circuit: Circuit, graph: Graph, rng: np.random.Generator) -> Circuit:
+    """The same wiring, with every head exchanged for another of its layer. So each path stays a path."""
+    senders, receivers = graph.ends(np.flatnonzero(circuit.mask(graph)))
+    new_sender = np.arange(len(graph.senders))
+    new_receiver = np.arange(len(graph.receivers))
+    # Views, with the heads of a layer first and its MLP last.
+    sender_layers = new_sender[1:].reshape(graph.layers, -1)
+    receiver_layers = new_receiver[:-1].reshape(graph.layers, -1)
+    if _has_heads(circuit):
+        for own_senders, own_receivers in zip(sender_layers, receiver_layers, strict=True):
+            other = _derangement(graph.heads, rng)
+            own_senders[:-1] = own_senders[other]
+            own_receivers[:-1] = own_receivers[:-1].reshape(3, -1)[:, other].ravel()
+    else:  # a layer has one MLP, so a circuit of MLPs alone can only move to other layers
+        mlps = np.isin(sender_layers[:, -1], senders) | np.isin(receiver_layers[:, -1], receivers)
+        moved = _other_layers(mlps, rng)
+        sender_layers[mlps, -1] = sender_layers[moved, -1]
+        receiver_layers[mlps, -1] = receiver_layers[moved, -1]
+    return Circuit.numbered(graph, np.sort(graph.first_edge[new_receiver[receivers]] + new_sender[senders]))
+
+
+def _derangement(count: int, rng: np.random.Generator) -> Int[np.ndarray, " head"]:
+    """A permutation that moves every head, since a control that keeps the one head that matters is no control."""
+    cycle = rng.permutation(count)
+    return np.roll(cycle, 1)[np.argsort(cycle)]
+
+
+def _other_layers(used: Bool[np.ndarray, " layer"], rng: np.random.Generator) -> Bool[np.ndarray, " layer"]:
+    drawn = used
+    while 0 < used.sum() < len(used) and (drawn == used).all():
+        drawn = rng.permutation(used)
+    return drawn
 
 
 def random_patches(circuit: Circuit, units: Mapping[str, Mapping[str, int]], rng: np.random.Generator) -> Circuit:

@@ -2,22 +2,27 @@
 
 import json
 import os
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from patchkit.circuits.circuit import Circuit
 from patchkit.circuits.graph import Graph, split_edge
-from patchkit.errors import PatchkitError, excerpt
+from patchkit.circuits.provenance import METHODS, Provenance
+from patchkit.errors import PatchkitError, check_choice, excerpt
 from patchkit.files import FilePath, write_atomically
 from patchkit.patchers import Patch
 
 _VERSION = 1
 _CFG = {"n_layers": "layers", "n_heads": "heads", "parallel_attn_mlp": "parallel", "d_model": "width"}
+_TORCH_FILE_STARTS = (b"PK\x03\x04", b"\x80\x02")  # a zip archive, or before that a pickle
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a whole number", str: "text"}
 
 
 def write_circuit(circuit: Circuit, path: FilePath) -> None:
     own = {"version": _VERSION, "inverted": circuit.inverted, "chosen_on": sorted(circuit.chosen_on)}
+    if circuit.provenance:
+        own["provenance"] = asdict(circuit.provenance)
     content = _patches_as_json(circuit) if circuit.sites else _edges_as_json(circuit)
     write_atomically(path, json.dumps({**content, "patchkit": own}, default=lambda scalar: scalar.item()).encode())
 
@@ -50,15 +55,26 @@ def _edges_as_json(circuit: Circuit) -> dict[str, Any]:
 def read_circuit(path: FilePath) -> Circuit:
     name = repr(os.fspath(path))
     try:
-        return _circuit(json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_without_repeats))
+        return _circuit(_parsed(Path(path).expanduser().read_bytes()))
     except PatchkitError as error:
         raise PatchkitError(f"{name} cannot be read as a circuit. {error}") from error
     except OSError as error:
         raise PatchkitError(f"Could not read {name} ({error}). Check the path.") from error
+    except RecursionError as error:
+        raise PatchkitError(f"{name} is nested too deeply to be a circuit. Check the path.") from error
     except ValueError as error:
         raise PatchkitError(
             f"{name} is truncated, damaged or not JSON ({error}). Copy it again from its source."
         ) from error
+
+
+def _parsed(content: bytes) -> object:
+    if content.startswith(_TORCH_FILE_STARTS):
+        raise PatchkitError(
+            "It is a zip archive or a pickle, such as the .pt files of EAP-IG and MIB, and patchkit reads only their "
+            "JSON. Convert it in EAP-IG with Graph.from_pt(path).to_json(new_path)."
+        )
+    return json.loads(content, object_pairs_hook=_without_repeats)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -89,7 +105,19 @@ def _circuit(content: Any) -> Circuit:
     members, shape = _edges(content, inverted) if "edges" in content else _patches(content)
     # EAP-IG's format has no way to leave a score out, and holds zeros instead.
     scored = any(score not in (None, 0) for score in members.values())
-    return Circuit(members if scored else list(members), **shape, inverted=inverted, chosen_on=chosen_on)
+    provenance = _provenance(own["provenance"]) if "provenance" in own else None
+    return Circuit(
+        members if scored else list(members), **shape, inverted=inverted, chosen_on=chosen_on, provenance=provenance
+    )
+
+
+def _provenance(record: object) -> Provenance:
+    kinds = {field.name: field.type if field.type in (bool, int, str) else object for field in fields(Provenance)}
+    provenance = Provenance(**{key: _entry(record, key, kind, "'provenance'") for key, kind in kinds.items()})
+    check_choice("method", provenance.method, list(METHODS))
+    if provenance.corruption_settings is not None:
+        _entry(record, "corruption_settings", dict, "'provenance'")
+    return provenance
 
 
 def _edges(content: dict[str, Any], inverted: bool) -> tuple[dict[Any, Any], dict[str, Any]]:
@@ -106,6 +134,13 @@ def _edges(content: dict[str, Any], inverted: bool) -> tuple[dict[Any, Any], dic
         if partial and node.get("in_graph"):
             raise PatchkitError(f"It keeps only some 'neurons' of {name}. Export a circuit of whole edges.")
     members = [name for name, edge in edges.items() if _entry(edge, "in_graph", bool, f"Edge {name!r}") != inverted]
+    parts = [*edges.values(), *content["nodes"].values()]
+    if not members and any(isinstance(part, dict) and part.get("score") for part in parts):
+        raise PatchkitError(
+            "It has scores but chooses no edge, as MIB's importances.json does, so it is a ranking and not a circuit. "
+            "Choose edges in EAP-IG with graph.apply_topn(n) and export it again, or pass those that you want to "
+            "Circuit({edge: score, ...})."
+        )
     return {name: edges[name].get("score") for name in members}, {"graph": graph}
 
 

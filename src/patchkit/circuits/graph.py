@@ -12,7 +12,11 @@ from patchkit.errors import PatchkitError, check_count, excerpt
 
 Edges = Int[np.ndarray, " edge"]  # edge numbers
 
-_INDEX = "(?:0|[1-9][0-9]*)"
+# Beyond any model. A file may claim more, and every layer and head would get a name and a place in a figure.
+MOST_LAYERS = 1000
+_MOST_NODES = 2**15
+
+_INDEX = "(?:0|[1-9][0-9]{0,2})"
 _HEAD, _MLP = rf"a{_INDEX}\.h{_INDEX}", f"m{_INDEX}"
 _EDGE = re.compile(f"(input|{_HEAD}|{_MLP})->(?:({_HEAD})<([qkv])>|({_MLP}|logits))")
 
@@ -22,7 +26,8 @@ def split_edge(name: object) -> tuple[str, str, str]:
     if not (isinstance(name, str) and (match := _EDGE.fullmatch(name))):
         raise PatchkitError(
             f"{excerpt(str(name))} is not the name of an edge. Write sender->receiver without spaces, and with <q>, "
-            "<k> or <v> after a receiving head, as in 'input->m0', 'a5.h5->a8.h6<v>' or 'a9.h9->logits'."
+            "<k> or <v> after a receiving head, as in 'input->m0', 'a5.h5->a8.h6<v>' or 'a9.h9->logits'. "
+            f"Layers and heads are numbered from 0 and below {MOST_LAYERS:,}."
         )
     sender, head, letter, other = match.groups("")
     return sender, head or other, letter
@@ -47,6 +52,11 @@ class Graph:
     def __post_init__(self) -> None:
         for name in "layers", "heads", "width":
             check_count(f"A graph's {name}", getattr(self, name))
+        if max(self.layers, self.heads) > MOST_LAYERS or self.layers * (self.heads + 1) > _MOST_NODES:
+            raise PatchkitError(
+                f"A graph of {self} is too large: the limits are {MOST_LAYERS:,} layers, as many heads in each, and "
+                f"{_MOST_NODES:,} heads and MLPs in all. Check the model's shape."
+            )
 
     def __str__(self) -> str:
         return f"{self.layers} {'parallel ' * self.parallel}layers of {self.heads} heads and width {self.width}"
@@ -99,12 +109,17 @@ class Graph:
     def _sender_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.senders)}
 
+    def ends(self, edges: Edges) -> tuple[Int[np.ndarray, " edge"], Int[np.ndarray, " edge"]]:
+        """The sender and the receiver of some edges, without a table of all edges."""
+        receivers = self.first_edge.searchsorted(edges, side="right") - 1
+        return edges - self.first_edge[receivers], receivers
+
     def names(self, edges: Edges | None = None) -> list[str]:
         """The names of some edges, or of all."""
-        chosen = slice(None) if edges is None else np.asarray(edges, dtype=int)
+        senders, receivers = self.ends(np.arange(len(self)) if edges is None else np.asarray(edges, dtype=int))
         starts = np.array([f"{sender}->" for sender in self.senders], dtype=object)
         ends = np.array(self.receivers, dtype=object)
-        return list(starts[self.edge_sender[chosen]] + ends[self.edge_receiver[chosen]])
+        return list(starts[senders] + ends[receivers])
 
     def numbers(self, names: Iterable[str]) -> Edges:
         """The numbers of named edges, in the order given."""
@@ -153,7 +168,8 @@ class Graph:
 
     def connected(self, edges: Edges) -> Edges:
         """Those of `edges` that lie on a path of them from the input to the logits, in the order given."""
-        start, end = self.edge_sender[edges], self.receiver_node[self.edge_receiver[edges]]
+        start, receivers = self.ends(edges)
+        end = self.receiver_node[receivers]
         nodes = len(self.senders) + 1
         feeds = np.zeros((nodes, nodes), dtype=bool)
         feeds[start, end] = True

@@ -1,6 +1,6 @@
 """How a circuit was chosen, in a form that a file can hold."""
 
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from numbers import Real
 
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
@@ -9,10 +9,66 @@ from patchkit.errors import PatchkitError
 
 Settings = dict[str, str | float | None]  # a corruption's class as "name", and its arguments
 
+METHODS = {
+    "exact": "measured by exact patching",
+    "attribution": "estimated by attribution patching",
+    "integrated": "estimated by integrated gradients",
+}
 _BUILT_IN = {
     kind.__name__: kind
     for kind in (SymmetricTokenReplacement, GaussianNoise, MeanAblation, ResampleAblation, ZeroAblation)
 }
+# Older results have only a description. These are those of the defaults.
+_DESCRIBED = {
+    "SymmetricTokenReplacement()": "SymmetricTokenReplacement",
+    "GaussianNoise(scale=3.0, std=None, span='key')": "GaussianNoise",
+    "MeanAblation(over=None, by=None)": "MeanAblation",
+    "ResampleAblation(over=None)": "ResampleAblation",
+    "ZeroAblation()": "ZeroAblation",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """The sweep that chose a circuit, and how.
+
+    Attributes:
+        size: How many cells were taken, before any were pruned.
+        total: How many cells were swept.
+        signed: Whether the most positive effects were taken, and not the largest by size.
+        method: `"exact"`, `"attribution"` or `"integrated"`.
+        verified: How many estimates were replaced by exact patching.
+        metric: In words.
+        corruption: In words.
+        corruption_settings: What makes the corruption again, unless it holds a function or a task.
+        examples: The number of examples.
+        removed: How many members were taken out afterwards, with `without`.
+    """
+
+    size: int
+    total: int
+    signed: bool
+    method: str
+    verified: int
+    metric: str
+    corruption: str
+    corruption_settings: Settings | None
+    examples: int
+    removed: int = 0
+
+    def in_words(self, *, of_edges: bool) -> str:
+        """Ends the sentence "We selected ..."."""
+        ranking = "most positive" if self.signed else "largest absolute"
+        words = (
+            f"the {self.size:,} of {self.total:,} {'edges' if of_edges else 'components'} with the {ranking} effects "
+            f"on {self.metric} under {self.corruption}, as {METHODS[self.method]} on {self.examples:,} "
+            f"example{'s' if self.examples > 1 else ''}"
+        )
+        if self.verified:
+            words += f" (with {self.verified:,} estimates replaced by exact patching)"
+        if of_edges:
+            words += ", less those on no path from the input to the logits"
+        return f"{words}, and then removed {self.removed:,} more" if self.removed else words
 
 
 def settings_of(corruption: object) -> Settings | None:
@@ -24,6 +80,10 @@ def settings_of(corruption: object) -> Settings | None:
     if not all(isinstance(value, str | Real | None) for value in arguments.values()):
         return None
     return {"name": kind.__name__, **arguments}
+
+
+def settings_described_by(description: str) -> Settings | None:
+    return {"name": _DESCRIBED[description]} if description in _DESCRIBED else None
 
 
 def corruption_from(settings: Settings) -> Corruption | Ablation:

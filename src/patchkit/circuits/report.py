@@ -1,12 +1,20 @@
 """What `check_circuit` found, as data and in words."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isnan, nan
+from typing import TYPE_CHECKING
 
 from patchkit.circuits.circuit import Circuit, Member, label
+from patchkit.circuits.controls import likeness
+from patchkit.results.cautions import seen_examples
 from patchkit.results.display import Block, Displayed, Method, Table, listed
+from patchkit.results.result import Result
 from patchkit.results.wording import in_words
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 FAITHFUL = (0.7, 1.3)  # far above 1, a circuit has left out what works against the answer
 NO_COST = 0.02
@@ -78,7 +86,7 @@ class Removal:
         method: The corruption and metric under which members were left out one at a time.
         costs: For each member that was tried, the faithfulness lost without it.
         alone: Those that can go singly, the cheapest first.
-        together: Those of `alone` that can go at once, under every method that has random circuits.
+        together: Those of `alone` that can go at once, under every deciding method that has random circuits.
     """
 
     method: Method | None = None
@@ -94,23 +102,30 @@ class CircuitReport(Displayed):
     Attributes:
         circuit: The circuit that was checked.
         trials: A `Trial` for each (corruption, metric) pair of labels.
+        deciding: The pairs that the verdict rests on. The others show how much the choice of corruption matters.
         removal: The members that can go, as in `report.circuit.without(report.removal.together)`.
-        examples: The number of examples.
-        seen: How many of those chose the circuit, or `None` if the circuit does not say.
+        result: The circuit's `faithfulness` under the first deciding pair.
+        seen: How many of the examples chose the circuit, or `None` if the circuit does not say.
         notes: Warnings, and what was not tried.
     """
 
     circuit: Circuit
     trials: Mapping[Method, Trial]
+    deciding: tuple[Method, ...]
     removal: Removal
-    examples: int
+    result: Result
     seen: int | None
     notes: Sequence[str]
 
     @property
+    def examples(self) -> int:
+        """The number of examples."""
+        return len(self.result.prompts)
+
+    @property
     def holds(self) -> bool:
-        """Whether the circuit holds under every corruption and metric that was tried."""
-        return all(trial.outcome == "holds" for trial in self.trials.values())
+        """Whether the circuit holds under every deciding corruption and metric."""
+        return all(self.trials[method].outcome == "holds" for method in self.deciding)
 
     @property
     def verdict(self) -> str:
@@ -121,16 +136,72 @@ class CircuitReport(Displayed):
         holds = "holds, on examples that chose it," if self.seen else "holds"
         if clauses:
             return f"The circuit {holds} only under {self._under('holds')}. It {'; it '.join(clauses)}."
+        if self._others:
+            return f"The circuit {holds} under {self._under('holds')}."
         if len({corruption for corruption, _ in self.trials}) == 1:
             return f"The circuit {holds} under {self._under('holds')}, the only corruption tried. Others may differ."
         return f"The circuit {holds} under every corruption tried."
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the circuit's faithfulness under each corruption, beside that of the random circuits."""
+        from patchkit.circuits.report_plot import plot_trials
+
+        rows = [(self._name(method), trial) for method, trial in self.trials.items()]
+        return plot_trials(rows, len(self.deciding), self._title(), self._warnings(), ax)
+
+    def methods(self) -> str:
+        """The methods paragraph of a paper. Any warnings follow it in brackets."""
+        measurement, _, _ = self.result.methods().partition(" [Warning")
+        return " ".join([measurement, *self._procedure(), *(f"[{warning}]" for warning in self._warnings())])
+
+    def _procedure(self) -> Iterator[str]:
+        circuit = self.circuit
+        yield f"The circuit had {circuit._size()}."
+        if circuit.selection:
+            yield f"We selected {circuit.selection}."
+        if self.seen == 0:
+            yield "None of the examples on which we tested it had been used to select it."
+        yield (
+            f"We took the circuit to hold if, under {listed([*map(self._name, self.deciding)])}, the 95% interval of "
+            f"its faithfulness (0 for the empty circuit and 1 for the whole model) lay within {FAITHFUL[0]} to "
+            f"{FAITHFUL[1]}, and its faithfulness was at least {_LEAD_OVER_RANDOM} closer to 1 than that of any random "
+            "circuit."
+        )
+        if count := max(len(trial.random) for trial in self.trials.values()):
+            yield f"We drew {count} random circuits, each with {likeness(circuit)}."
+        if self._others:
+            yield f"To show sensitivity, we also measured it under {listed([*map(self._name, self._others)])}."
+        if self.removal.method:
+            yield (
+                f"We left out {self._left_out()} in turn under {self._name(self.removal.method)}, and called a member "
+                f"dispensable if the 95% interval of the change in faithfulness lay within ±{NO_COST}."
+            )
+
+    def _left_out(self) -> str:
+        tried = len(self.removal.costs)
+        if tried == len(self.circuit):
+            return "each member"
+        return f"{tried:,} of its members, {'drawn at random' if self.circuit.scores is None else 'the weakest'},"
+
+    @property
+    def _others(self) -> list[Method]:
+        return [method for method in self.trials if method not in self.deciding]
+
+    def _title(self) -> str:
+        metrics = listed(list(dict.fromkeys(metric for _, metric in self.trials)))
+        examples = f"{self.examples:,} example{'s' if self.examples > 1 else ''}"
+        return f"A circuit of {self.circuit._size()}, by {metrics} on {examples}"
+
+    def _warnings(self) -> list[str]:
+        seen = [self._provenance()] if self.seen else []
+        return [*seen, *(note for note in self.notes if note.startswith("Warning"))]
 
     def _name(self, method: Method) -> str:
         several_metrics = len({metric for _, metric in self.trials}) > 1
         return in_words(method[0]) + f" by {method[1]}" * several_metrics
 
     def _under(self, outcome: str) -> str:
-        names = [self._name(method) for method, trial in self.trials.items() if trial.outcome == outcome]
+        names = [self._name(method) for method in self.deciding if self.trials[method].outcome == outcome]
         return listed(names) if names else ""
 
     def _findings(self) -> Iterator[str]:
@@ -148,8 +219,8 @@ class CircuitReport(Displayed):
                 f"its size {trial.best_random:z.0%}. It is faithful on {trial.faithful_examples:.0%} of the examples "
                 "taken singly."
             )
-        if self._under("no gap"):
-            yield f"Under {self._under('no gap')}, the whole model is not clearly better than the empty circuit."
+        if unjudged := [self._name(method) for method in self.trials if method not in judged]:
+            yield f"Under {listed(unjudged)}, the whole model is not clearly better than the empty circuit."
 
     def _removable(self) -> Iterator[str]:
         removal, size = self.removal, len(self.circuit)
@@ -178,12 +249,10 @@ class CircuitReport(Displayed):
             return "The circuit does not record which examples chose it. Make sure that these are others."
         if not self.seen:
             return "None of these examples chose the circuit."
-        return (
-            f"Warning: {self.seen:,} of these {self.examples:,} examples chose the circuit, which flatters it. Check "
-            "it on others."
-        )
+        return f"Warning: {seen_examples(self.seen, self.examples)}"
 
-    def _blocks(self) -> Sequence[Block]:
+    def _table(self, methods: Iterable[Method]) -> Table:
+        trials = {method: self.trials[method] for method in methods}
         header = ["", "outcome", "kept", "95% interval", "by example", "best random", "lost without", "empty to whole"]
         rows = [
             [
@@ -196,14 +265,17 @@ class CircuitReport(Displayed):
                 _share(trial.lost_without),
                 _range(*reversed(trial.ends)),
             ]
-            for method, trial in self.trials.items()
+            for method, trial in trials.items()
         ]
-        examples = f"{self.examples:,} example{'s' * (self.examples > 1)}"
-        metrics = listed(list(dict.fromkeys(metric for _, metric in self.trials)))
+        return Table(header, rows)
+
+    def _blocks(self) -> Sequence[Block]:
+        sensitivity: list[Block] = ["Sensitivity to the corruption, outside the verdict:", self._table(self._others)]
         return [
-            f"A circuit of {self.circuit._size()}, by {metrics} on {examples}",
+            self._title(),
             self.verdict,
-            Table(header, rows),
+            self._table(self.deciding),
+            *(sensitivity if self._others else []),
             *self._findings(),
             *self._removable(),
             self._provenance(),

@@ -6,13 +6,15 @@ from fractions import Fraction
 from typing import Any, Protocol
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from patchkit.circuits.circuit import Circuit, digests
 from patchkit.circuits.graph import Graph
+from patchkit.circuits.provenance import Provenance, settings_described_by
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.patchers import Patch
 from patchkit.planning.taps import UNIT_AXIS
+from patchkit.results import wording
 from patchkit.results.display import Block, Displayed, Table, listed
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
@@ -26,6 +28,7 @@ class Swept(Protocol):
     coords: dict[str, list[Any]]
     info: dict[str, Any]
     prompts: list[str]
+    exact: Bool[np.ndarray, "*grid"]
 
     @property
     def effect(self) -> Float[np.ndarray, "*grid"]: ...
@@ -55,20 +58,19 @@ class Ladder(Displayed, dict[str, Circuit]):
 
 def circuit_of(result: Swept, size: int) -> Circuit:
     """The `size` largest effects, positive or negative, less the edges on no path from the input to the logits."""
-    build = _builder(result)
-    return build(_ranked(result, signed=False)[: _checked_size(size, result.effect.size)])
+    return _chooser(result, signed=False)(_checked_size(size, result.effect.size))
 
 
 def ladder_of(result: Swept, sizes: Iterable[float] | None = None, signed: bool = False) -> Ladder:
     """A circuit for each size: a count, or a share such as 0.05, which is rounded down. By default MIB's ten shares."""
-    build, total = _builder(result), result.effect.size
+    choose = _chooser(result, bool(signed))
+    total = result.effect.size
     sizes = MIB_SHARES if sizes is None else sizes
     given = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
     if not given:
         raise PatchkitError(f"sizes must list counts or shares, such as [100, 300] or [0.01, 0.1], not {sizes!r}.")
     shares, counts, labels = zip(*sorted({_rung(size, total) for size in given}), strict=True)
-    ranked = _ranked(result, signed)
-    circuits = {label: build(ranked[:count]) for label, count in zip(labels, counts, strict=True)}
+    circuits = {label: choose(count) for label, count in zip(labels, counts, strict=True)}
     info = {"labels": list(labels), "sizes": list(counts), "shares": list(shares), "total": total}
     return Ladder(circuits, {**info, "members": list(map(len, circuits.values())), "signed": bool(signed)})
 
@@ -90,9 +92,28 @@ def _checked_size(size: int, total: int) -> int:
     return int(size)
 
 
-def _ranked(result: Swept, signed: bool) -> Int[np.ndarray, " cell"]:
+def _chooser(result: Swept, signed: bool) -> Callable[[int], Circuit]:
+    """From a size to the circuit of that many cells."""
+    build = _builder(result)
     effect = result.effect.ravel()
-    return np.argsort(-(effect if signed else np.abs(effect)), kind="stable")
+    ranked = np.argsort(-(effect if signed else np.abs(effect)), kind="stable")
+    chosen_on = frozenset(digests(result.prompts))
+    return lambda size: build(ranked[:size])._with(chosen_on=chosen_on, provenance=_provenance(result, size, signed))
+
+
+def _provenance(result: Swept, size: int, signed: bool) -> Provenance:
+    info = result.info
+    return Provenance(
+        size=size,
+        total=result.effect.size,
+        signed=signed,
+        method=info["method"],
+        verified=0 if info["method"] == "exact" else int(result.exact.sum()),
+        metric=info["metric_traits"].get("quantity") or info["labels"]["metric"],
+        corruption=wording.corruption(info),
+        corruption_settings=info.get("corruption_settings", settings_described_by(info["corruption"])),
+        examples=len(result.prompts),
+    )
 
 
 def _builder(result: Swept) -> Builder:
@@ -102,7 +123,7 @@ def _builder(result: Swept) -> Builder:
 
 
 def _edge_builder(result: Swept) -> Builder:
-    graph, chosen_on = Graph(**result.info["graph"]), frozenset(digests(result.prompts))
+    graph = Graph(**result.info["graph"])
     swept = graph.numbers(result.coords["edge"])
     scores, has_path = np.zeros(len(graph)), np.zeros(len(graph), dtype=bool)
     scores[swept], has_path[graph.connected(swept)] = result.effect, True
@@ -116,13 +137,13 @@ def _edge_builder(result: Swept) -> Builder:
                 "keep the largest unpruned with Circuit(result.top(n))."
             )
         edges = graph.connected(chosen)
-        return Circuit.numbered(graph, edges, scores[edges], chosen_on)
+        return Circuit.numbered(graph, edges, scores[edges])
 
     return build
 
 
 def _patch_builder(result: Swept) -> Builder:
-    site, chosen_on = _swept_site(result), frozenset(digests(result.prompts))
+    site = _swept_site(result)
 
     def patch(cell: int) -> Patch:
         indices = np.unravel_index(cell, result.effect.shape)
@@ -130,9 +151,7 @@ def _patch_builder(result: Swept) -> Builder:
         at = place["position"] if "position" in place else result.info["at"][0]
         return Patch(site, place["layer"], at=at, unit=place[UNIT_AXIS[site]] if site in UNIT_AXIS else None)
 
-    return lambda cells: Circuit(
-        {patch(cell): result.effect.flat[cell] for cell in cells}, sites=[site], chosen_on=chosen_on
-    )
+    return lambda cells: Circuit({patch(cell): result.effect.flat[cell] for cell in cells}, sites=[site])
 
 
 def _swept_site(result: Swept) -> str:

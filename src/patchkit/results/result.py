@@ -129,6 +129,7 @@ class Result(Record):
         if (
             self.dims[0] != "layer"
             or not all(map(is_integer, layers))
+            or len(set(layers)) != self.info["layers"]
             or set(layers) != set(range(self.info["layers"]))
         ):
             raise PatchkitError("Summing windows needs a sweep of every layer. Use SingleLayer without layers=.")

@@ -107,6 +107,8 @@ def _along(result: AnyRecord, dim: str, wanted: Any) -> AnyRecord:
         shared = below.shape[axis + 1] == 1
         below = (below.squeeze(axis + 1) if drop else below) if shared else taken(below, axis + 1)
     info = {name: value for name, value in result.info.items() if name != "ladder"}
+    if dim == "circuit" and "circuits" in info:
+        info["circuits"] = {str(label): info["circuits"][str(label)] for label in labels}
     return replace(
         result,
         numerator=numerator,

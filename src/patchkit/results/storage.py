@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from patchkit.errors import PatchkitError
 from patchkit.results.contrasts import contrast
 from patchkit.results.effects import compact
 from patchkit.results.migration import migrated
@@ -34,6 +35,17 @@ def pack_all(results: Iterable[Record], prefix: str = "") -> tuple[list[Header],
 
 
 def unpack(kind: type[AnyRecord], header: Header, arrays: Arrays, prefix: str = "") -> AnyRecord:
+    try:
+        return _unpack(kind, header, arrays, prefix)
+    except PatchkitError:
+        raise
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise PatchkitError(
+            f"The file's header does not describe a result ({error!r}). Copy it again from its source."
+        ) from error
+
+
+def _unpack(kind: type[AnyRecord], header: Header, arrays: Arrays, prefix: str) -> AnyRecord:
     if "sides" in header:
         difference = contrast(*unpack_all(kind, header["sides"], arrays, prefix))
         difference.info = header["info"]

@@ -1,0 +1,40 @@
+"""What a result of `faithfulness` keeps of its circuits."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from patchkit.circuits.circuit import Circuit, digests
+from patchkit.tasks.encoding import Encoded
+
+
+class CircuitRecord(TypedDict):
+    members: int
+    size: str  # such as "212 edges"
+    selection: str | None  # as `Circuit.selection`
+    seen: list[int]  # the examples that chose it, by their index in the task
+
+
+def circuit_records(circuits: Mapping[str, Circuit], examples: Sequence[Encoded]) -> dict[str, CircuitRecord]:
+    """The entry `info["circuits"]`."""
+    seen = {chosen_on: seen_by(chosen_on, examples) for chosen_on in {own.chosen_on for own in circuits.values()}}
+    return {
+        str(label): CircuitRecord(
+            members=len(circuit), size=circuit._size(), selection=circuit.selection, seen=seen[circuit.chosen_on]
+        )
+        for label, circuit in circuits.items()
+    }
+
+
+def seen_by(chosen_on: frozenset[str], examples: Sequence[Encoded]) -> list[int]:
+    """The examples whose prompt chose a circuit, or whose counterfactual did: a pair reversed is the same pair."""
+    if not chosen_on:
+        return []
+    return [example.index for example in examples if chosen_on.intersection(digests(_texts(example)))]
+
+
+def _texts(example: Encoded) -> list[str]:
+    """Each side, as it would be recorded if it were the prompt."""
+    if example.counterfactual is None:
+        return [example.prompt]
+    written = example.example.counterfactual
+    return [example.prompt, written if isinstance(written, str) else example.speller.decode(example.counterfactual)]
