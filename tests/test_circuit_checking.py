@@ -147,7 +147,7 @@ def test_a_result_keeps_each_circuits_size_selection_and_examples():
     circuits = {"found": sweep.circuit(3), "own": Circuit([pk.Patch("head", 0, unit=0)])}
     examples = reversed_pairs(tiny.EXAMPLES[:3]).encode(Encoder(tiny.tokenizer())).examples
     records = circuit_records(circuits, examples)
-    assert records["own"] == {"members": 1, "size": "1 patch of head", "selection": None, "seen": []}
+    assert records["own"] == {"members": 1, "size": "1 attention head at a set position", "selection": None, "seen": []}
     assert records["found"]["selection"] == (
         f"the 3 of {sweep.effect.size} components with the largest absolute effects on logit difference under token "
         "replacement, as measured by exact patching on 2 examples"
@@ -159,7 +159,7 @@ def test_a_result_keeps_each_circuits_size_selection_and_examples():
 
 def chosen_under(corruption, tmp_path):
     """A circuit that has been through a file."""
-    found = tiny.sweep(tiny.shared("llama"), tiny.TASK, corruption, tiny.LD, pk.SingleLayer("head")).circuit(2)
+    found = tiny.sweep(tiny.shared("llama"), tiny.TASK, corruption, tiny.LD, pk.SingleLayer("head", "all")).circuit(2)
     found.save(tmp_path / "circuit.json")
     return Circuit.load(tmp_path / "circuit.json")
 
@@ -226,7 +226,7 @@ def test_copies_of_one_example_cannot_show_that_a_circuit_holds():
     model = tiny.shared("llama")
     heads = tiny.sweep(model, tiny.TASK, tiny.STR, tiny.LD, pk.SingleLayer("head", "all"))
     options = {"tokenizer": tiny.tokenizer(), "progress": False, "leave_out": 0}
-    reports = [check_circuit(model, pk.Task([e] * 5), heads.circuit(6), **options) for e in tiny.EXAMPLES[:2]]
+    reports = [check_circuit(model, pk.Task([e] * 5), heads.circuit(6), **options) for e in tiny.EXAMPLES]
     intervals = [trial.interval for report in reports for trial in report.trials.values() if trial.judged]
     assert intervals and set(intervals) == {(-np.inf, np.inf)}
     assert not any(report.holds for report in reports)

@@ -8,7 +8,9 @@ from made_up import result, said
 from tiny import STR, TASK, sweep
 
 import patchkit as pk
+from patchkit.files import write_file
 from patchkit.metrics import Traits
+from patchkit.results.storage import pack
 
 
 def subclass(metric):
@@ -36,6 +38,14 @@ def LogitDifference(clean, corrupted, patched):
 def test_a_tiny_steady_gap_is_flagged_by_trait_and_not_by_name(metric, flagged):
     found = result(np.ones((4, 1)), 0.005, metric=metric)
     assert ("not clearly above zero" in said(found)) == flagged
+
+
+@pytest.mark.parametrize("damage", [{"info": {}}, {"baselines": 3}, {"sides": [{"sides": []}]}])
+def test_a_file_whose_header_is_no_result_is_refused(tmp_path, damage):
+    header, arrays = pack(result(np.ones((2, 2))))
+    write_file(tmp_path / "odd", "Result", header | damage, arrays)
+    with pytest.raises(pk.PatchkitError, match="does not describe a result"):
+        pk.Result.load(tmp_path / "odd")
 
 
 def test_a_subclass_keeps_its_traits_through_a_sweep_and_a_file(model, tmp_path):

@@ -22,10 +22,10 @@ from patchkit.errors import PatchkitError, check_count
 from patchkit.jobs.request import labelled
 from patchkit.metrics import KLDivergence, LogitDifference, Metric
 from patchkit.models.loading import Model, tokenizer_of
+from patchkit.results import wording
 from patchkit.results.display import Method, merged_warnings, method_name
 from patchkit.results.result import Result
 from patchkit.results.statistics import bounded_interval, ratio_interval
-from patchkit.results.wording import in_words
 from patchkit.tasks.encoding import Encoded, Encoder
 from patchkit.tasks.task import Task
 
@@ -167,11 +167,18 @@ def check_circuit(
         circuit=circuit,
         trials=trials,
         deciding=deciding,
+        metrics=_in_words({label: runs[decisive[0], label].result for label in metrics_by_label}),
         removal=removal,
         result=first.sel(circuit=["circuit"]),
         seen=len({*seen_by(circuit.chosen_on, examples)} & {*first.info["kept"]}) if circuit.chosen_on else None,
         notes=[*notes, *refusals, *warnings],
     )
+
+
+def _in_words(results: Mapping[str, Result]) -> dict[str, str]:
+    """Two settings of one metric have the same words, and so keep their labels."""
+    words = {label: wording.metric(result.info, label) for label, result in results.items()}
+    return words if len(set(words.values())) == len(words) else {label: label for label in words}
 
 
 def _under_each(
@@ -189,7 +196,7 @@ def _under_each(
         try:
             runs |= measure(f"sensitivity {index}", [label])
         except PatchkitError as error:
-            refusals.append(f"Not tried under {in_words(label)}: {error}")
+            refusals.append(f"Not tried under {wording.in_words(label)}: {error}")
     return runs, refusals
 
 

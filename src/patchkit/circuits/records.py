@@ -4,7 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from patchkit.circuits.circuit import Circuit, digests
+from patchkit.results.display import listed
 from patchkit.tasks.encoding import Encoded
+
+_COMPONENTS = {
+    "resid_pre": "block input",
+    "resid_post": "block output",
+    "attn_out": "attention output",
+    "mlp_out": "MLP output",
+    "head": "attention head",
+    "q": "query vector",
+    "k": "key vector",
+    "v": "value vector",
+    "pattern": "attention pattern",
+}
 
 
 class CircuitRecord(TypedDict):
@@ -19,10 +32,20 @@ def circuit_records(circuits: Mapping[str, Circuit], examples: Sequence[Encoded]
     seen = {chosen_on: seen_by(chosen_on, examples) for chosen_on in {own.chosen_on for own in circuits.values()}}
     return {
         str(label): CircuitRecord(
-            members=len(circuit), size=circuit._size(), selection=circuit.selection, seen=seen[circuit.chosen_on]
+            members=len(circuit), size=size_in_words(circuit), selection=circuit.selection, seen=seen[circuit.chosen_on]
         )
         for label, circuit in circuits.items()
     }
+
+
+def size_in_words(circuit: Circuit) -> str:
+    """For a paper, such as "26 attention heads at set positions"."""
+    count = len(circuit)
+    kinds = [_COMPONENTS.get(site, site) for site in circuit.sites] or ["edge"]
+    words = f"{count:,} {listed([kind if count == 1 else f'{kind}s' for kind in kinds])}"
+    if any(patch.at != "all" for patch in circuit.patches):
+        words += " at a set position" if count == 1 else " at set positions"
+    return f"all but {words}" if circuit.inverted else words
 
 
 def seen_by(chosen_on: frozenset[str], examples: Sequence[Encoded]) -> list[int]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from patchkit.circuits.circuit import Circuit, Member, label
 from patchkit.circuits.controls import likeness
+from patchkit.circuits.records import size_in_words
 from patchkit.results.cautions import seen_examples
 from patchkit.results.display import Block, Displayed, Method, Table, listed
 from patchkit.results.result import Result
@@ -103,6 +104,7 @@ class CircuitReport(Displayed):
         circuit: The circuit that was checked.
         trials: A `Trial` for each (corruption, metric) pair of labels.
         deciding: The pairs that the verdict rests on. The others show how much the choice of corruption matters.
+        metrics: Each metric's label, and its name in words.
         removal: The members that can go, as in `report.circuit.without(report.removal.together)`.
         result: The circuit's `faithfulness` under the first deciding pair.
         seen: How many of the examples chose the circuit, or `None` if the circuit does not say.
@@ -112,6 +114,7 @@ class CircuitReport(Displayed):
     circuit: Circuit
     trials: Mapping[Method, Trial]
     deciding: tuple[Method, ...]
+    metrics: Mapping[str, str]
     removal: Removal
     result: Result
     seen: int | None
@@ -156,7 +159,9 @@ class CircuitReport(Displayed):
 
     def _procedure(self) -> Iterator[str]:
         circuit = self.circuit
-        yield f"The circuit had {circuit._size()}."
+        yield f"The circuit had {size_in_words(circuit)}."
+        if circuit.sites:
+            yield "Only the other components of that kind, and its members at other positions, lay outside it."
         if circuit.selection:
             yield f"We selected {circuit.selection}."
         if self.seen == 0:
@@ -188,17 +193,17 @@ class CircuitReport(Displayed):
         return [method for method in self.trials if method not in self.deciding]
 
     def _title(self) -> str:
-        metrics = listed(list(dict.fromkeys(metric for _, metric in self.trials)))
+        metrics = listed(list(self.metrics.values()))
         examples = f"{self.examples:,} example{'s' if self.examples > 1 else ''}"
-        return f"A circuit of {self.circuit._size()}, by {metrics} on {examples}"
+        return f"A circuit of {size_in_words(self.circuit)}, by {metrics} on {examples}"
 
     def _warnings(self) -> list[str]:
         seen = [self._provenance()] if self.seen else []
         return [*seen, *(note for note in self.notes if note.startswith("Warning"))]
 
     def _name(self, method: Method) -> str:
-        several_metrics = len({metric for _, metric in self.trials}) > 1
-        return in_words(method[0]) + f" by {method[1]}" * several_metrics
+        corruption, metric = method
+        return f"{in_words(corruption)} by {self.metrics[metric]}" if len(self.metrics) > 1 else in_words(corruption)
 
     def _under(self, outcome: str) -> str:
         names = [self._name(method) for method in self.deciding if self.trials[method].outcome == outcome]
