@@ -1,51 +1,134 @@
 """Any patch by bare hooks, from the documented definitions. A prompt here is a list of token ids."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
-from unittest import mock
+from functools import cache
+from itertools import count
 
 import reference
 import tiny
 import torch
+from tiny import STR
 
 import patchkit as pk
+
+STOPS_EARLY = "onward="
+NO_OTHER_RUN = "no other run"
+UNCLEAR = "align=True"
+CLASH = "different values to the same place"
+NO_KEYS_LEFT = "nothing left to attend to"
+OTHER_COLUMNS = "columns of their patterns|pattern.*moved|moved.*pattern"
+STORED_PATTERN = "pattern cannot take"
+OTHER_LENGTH = "do not line up"
 
 
 def encode(text):
     return tiny.tokenizer().encode(text)
 
 
-@dataclass
-class Text:
-    """A prompt, whose key is the one word that stands between `before` tokens and `after` tokens."""
+def listed(at):
+    """The entries of `at`. A slice lists its indices."""
+    if isinstance(at, list | tuple):
+        return [entry for part in at for entry in listed(part)]
+    if isinstance(at, slice):
+        return list(range(at.start, at.stop or 0, at.step or 1))
+    return [at]
 
-    ids: list
-    before: int
-    after: int
+
+def names_the_end(at):
+    return any(entry in ("last", -1, "all") for entry in listed(at))
+
+
+@dataclass(frozen=True)
+class Text:
+    """A prompt in pieces. Piece i of a counterfactual stands for piece i of its prompt."""
+
+    pieces: tuple
+    names: tuple
+
+    @property
+    def ids(self):
+        return [token for piece in self.pieces for token in piece]
+
+    @property
+    def last(self):
+        return len(self.ids) - 1
+
+    def parts(self, name=None):
+        """The positions of each piece, or of each piece of a span."""
+        positions = count()
+        parts = [[next(positions) for _ in piece] for piece in self.pieces]
+        return [part for part, own in zip(parts, self.names, strict=True) if name in (None, own)]
 
     def find(self, at):
-        count = len(self.ids)
-        key = list(range(self.before, count - self.after))
-        named = {"all": list(range(count)), "last": [count - 1], "key": key, "key.last": key[-1:], "key.first": key[:1]}
-        return named[at] if isinstance(at, str) else [at % count]
+        return sorted({position for entry in listed(at) for position in self._find(entry)})
+
+    def _find(self, entry):
+        if isinstance(entry, int):
+            return [range(len(self.ids))[entry]]
+        if entry in ("all", "last", "continuation"):
+            return {"all": range(len(self.ids)), "last": [self.last], "continuation": []}[entry]
+        name, _, end = entry.partition(".")
+        span = [position for part in self.parts(name) for position in part]
+        return {"": span, "first": span[:1], "last": span[-1:], "next": [span[-1] + 1]}[end]
+
+    def read(self, at):
+        """Where a stored value is taken from. The continuation takes the last token's."""
+        return self.find(["last" if entry == "continuation" else entry for entry in listed(at)])
+
+
+def marked(text, answer, foil, **meta):
+    """The example for "the[ cat| big dog] sat on{ a mat}", in which the key is in brackets and "noun" in braces."""
+    prompt, counterfactual = (re.sub(r"[{}]", "", re.sub(r"\[(.*?)\|(.*?)\]", side, text)) for side in (r"\1", r"\2"))
+    spans = {"noun": re.search(r"\{ ?(.*?)\}", text)[1]}
+    meta = {"marked": text, **meta}
+    return pk.Example(prompt, answer, counterfactual=counterfactual, foil=foil, spans=spans, meta=meta)
 
 
 def texts(example):
-    """The prompt and the counterfactual. The key reaches from their first difference to their last."""
-    clean, corrupted = encode(example.prompt), encode(example.counterfactual)
+    """The prompt and the counterfactual. Unless it is marked, the key reaches from first difference to last."""
+    if "marked" in example.meta:
+        return _marked_texts(example.meta["marked"])
+    clean, corrupted = encode(example.prompt), encode(example.counterfactual or example.prompt)
     before, after = (
-        next(i for i, (a, b) in enumerate(zip(clean[::step], corrupted[::step], strict=False)) if a != b)
+        next((i for i, (a, b) in enumerate(zip(clean[::step], corrupted[::step], strict=False)) if a != b), 0)
         for step in (1, -1)
     )
-    return Text(clean, before, after), Text(corrupted, before, after)
+    cuts = [(ids[:before], ids[before : len(ids) - after], ids[len(ids) - after :]) for ids in (clean, corrupted)]
+    return [Text(tuple(map(tuple, pieces)), ("", "key", "")) for pieces in cuts]
 
 
-def mean(model, examples, patch, by):
+@cache
+def _marked_texts(text):
+    pieces = re.findall(r"\[.*?\]|\{.*?\}|[^[{]+", text)
+    names = tuple({"[": "key", "{": "noun"}.get(piece[0], "") for piece in pieces)
+    sides = [[piece.strip("[]{}").split("|")[side] for piece in pieces] for side in (0, -1)]
+    return [Text(tuple(tuple(encode(piece)) for piece in side), names) for side in sides]
+
+
+def pairs(clean, corrupted, entry, align):
+    """(position in the prompt, position in the counterfactual) for one entry of `at`; None if that is unclear."""
+    ours = clean.find(entry)
+    is_from_start = entry == "all" or (isinstance(entry, int) and entry >= 0)
+    is_span = entry in clean.names
+    if is_from_start and clean.last == corrupted.last and not align:
+        return list(zip(ours, ours, strict=True))
+    if not is_from_start and not (is_span and [*map(len, clean.parts(entry))] != [*map(len, corrupted.parts(entry))]):
+        return list(zip(ours, corrupted.find(entry), strict=True))
+    if not align:
+        return None
+    both = zip(clean.parts(), corrupted.parts(), strict=True)
+    return [(a, b) for own, other in both for a, b in zip(own[::-1], other[::-1], strict=False) if a in ours]
+
+
+def mean(model, examples, patch, by, transform=lambda values: values):
     """A function from a position to the [unit, feature] that it gets."""
     rows = []
     for example in examples:
         text = texts(example)[0]
         units = reference.recorded(model, text.ids, [(patch.site, patch.layer)])[patch.site, patch.layer]
-        rows.append((torch.stack(units, 1), [p for p in text.find(patch.at) if p]))
+        rows.append((transform(torch.stack(units, 1)), [p for p in text.read(patch.at) if p]))
     if by:
         return lambda position: torch.stack([values[position] for values, _ in rows]).mean(0)
     first = torch.stack([values[0] for values, _ in rows]).mean(0)
@@ -53,117 +136,262 @@ def mean(model, examples, patch, by):
     return lambda position: torch.stack(later).mean(0) if position else first
 
 
-def counted(text, tail, positions):
-    """Each token that is patched, with the position that it counts as."""
-    last = len(text.ids) - 1
-    return [(p, p) for p in positions] + [(last + 1 + i, last) for i in range(len(tail))] * (last in positions)
+def options(example):
+    """The tokens of each answer, and of each foil."""
+    length = len(encode(example.prompt))
+    sides = [[side] if isinstance(side, str) else side for side in (example.answer, example.foil)]
+    return [[encode(f"{example.prompt} {option}")[length:] for option in side] for side in sides]
 
 
+def first_token_decides(example):
+    answers, foils = options(example)
+    undecided = [*encode(" "), *(foil[0] for foil in foils)]
+    return any(answer[0] not in undecided for answer in answers)
+
+
+def source_of(patch, corruption):
+    """What a patch reads: "other", "clean", "corrupted", an ablation, a tensor, or nothing."""
+    if patch.value is None or hasattr(patch.value, "basis"):
+        return "other" if corruption == STR else corruption
+    if isinstance(patch.value, str | torch.Tensor | pk.ZeroAblation | pk.MeanAblation | pk.ResampleAblation):
+        return patch.value
+    return "other" if corruption == STR else None
+
+
+def goes_onward_by_default(source, at, *, covers_last, is_scored):
+    if isinstance(source, pk.ResampleAblation) or getattr(source, "by", None):
+        return False
+    if isinstance(source, torch.Tensor | pk.MeanAblation):
+        return "all" in listed(at)
+    return names_the_end(at) or (isinstance(source, str) and is_scored and covers_last)
+
+
+@dataclass(frozen=True)
 class Run:
-    """One prompt and continuation under the given patches."""
+    """One side of an example, and the tokens that it reads after the prompt."""
 
-    def __init__(self, model, examples, example, text, tail, given):
-        self.model, self.examples, self.example, self.text, self.tail = model, examples, example, text, tail
+    example: pk.Example
+    text: Text
+    tail: tuple
+    is_scored: bool
+
+    @property
+    def continuation(self):
+        return [self.text.last + 1 + step for step in range(len(self.tail))]
+
+
+class Experiment:
+    """A sweep's runs, one at a time. `refusals` gathers a pattern for each message that it could be refused with."""
+
+    def __init__(
+        self, model, examples, corruption=STR, *, direction=None, given=(), donor=None, align=False, beside=()
+    ):
+        self.model = model
+        self.examples = examples
+        self.corruption = corruption
+        self.beside = beside  # the other corruptions of a `compare`
+        self.base = "corrupted" if corruption == STR and direction != "noise" else "clean"
         self.given = given
+        self.donor = donor
+        self.align = align
+        self.refusals = set()
+        self._means = {}
 
-    def like(self, text):
-        return Run(self.model, self.examples, self.example, text, self.tail, self.given)
+    def scores(self, example, patches=(), side=None):
+        """log P(answer) and log P(foil)."""
+        logprobs = cache(lambda tail: self.logprobs(example, tail, patches, side))
+        return [
+            float(torch.stack([logprobs(tuple(o[:-1]))[range(len(o)), o].sum() for o in own]).logsumexp(0))
+            for own in options(example)
+        ]
 
-    def _with(self, call, patches, **sources):
-        actions, cuts = [], []
-        for patch, own in [*((patch, {}) for patch in self.given), *((patch, sources) for patch in patches)]:
-            value = own.get("ablation") if patch.value is None else patch.value
-            if patch.keys is not None and isinstance(value, pk.ZeroAblation):
-                cuts.append(patch)
-            else:
-                actions.append((patch.site, patch.layer, self._action(patch, value, **own)))
-        softmax, layers = torch.nn.functional.softmax, iter(range(99))
+    def gap(self, example, patches=(), side=None):
+        answer, foil = self.scores(example, patches, side)
+        return answer - foil
 
-        def cut(scores, *args, **kwargs):
-            layer = next(layers) if scores.ndim == 4 else None
-            for patch in (patch for patch in cuts if patch.layer == layer):
-                scores = scores.clone()
-                for query, _ in counted(self.text, self.tail, self.text.find(patch.at)):
-                    keys = [key for key, _ in counted(self.text, self.tail, self.text.find(patch.keys))]
-                    scores[0, slice(None) if patch.unit is None else patch.unit, query, keys] = -torch.inf
-            return softmax(scores, *args, **kwargs)
+    def generate(self, example, patches, new_tokens):
+        tail = ()
+        while len(tail) < new_tokens and tiny.tokenizer().eos_token_id not in tail:
+            tail += (int(self.logprobs(example, tail, patches, is_scored=False)[-1].argmax()),)
+        return list(tail)
 
-        with mock.patch("torch.nn.functional.softmax", cut):
-            return call(self.model, self.text.ids + self.tail, actions)
+    def logprobs(self, example, tail, patches=(), side=None, is_scored=True):
+        """[position, token], from the last prompt token on."""
+        run = Run(example, texts(example)[(side or self.base) == "corrupted"], tail, is_scored)
+        return self._forward(run, patches)[run.text.last :]
 
-    def logprobs(self, patches=(), **sources):
-        return self._with(reference.run, patches, **sources)
+    def _forward(self, run, patches=(), reader=None):
+        made = [(patch, True) for patch in self.given] + [(patch, False) for patch in patches]
+        steps = defaultdict(list)
+        # A cut comes before the softmax, and so before anything that is written into the pattern.
+        for patch, is_given in sorted(made, key=lambda own: not self._is_cut(*own)):
+            steps[patch.site, patch.layer].append(self._action(run, patch, is_given))
+        if reader:
+            steps[reader[0]].append(reader[1])
+        actions = [(*tap, lambda units, own=own: [step(units) for step in own]) for tap, own in steps.items()]
+        return reference.run(self.model, [*run.text.ids, *run.tail], actions)
 
-    def activation(self, patch):
-        tap = patch.site, patch.layer
-        found = self._with(lambda model, tokens, actions: reference.recorded(model, tokens, [tap], actions), ())
-        return torch.stack(found[tap], 1)
+    def _activation(self, run, patch):
+        """[position, unit, feature] under the given patches."""
+        found = []
+        self._forward(run, reader=((patch.site, patch.layer), lambda units: found.append(torch.stack([*units], 1))))
+        return found[0]
 
-    def _action(self, patch, value, other=None, clean=None, donor=None, ablation=None):
-        positions = self.text.find(patch.at)
-        origin = (ablation or other) if hasattr(value, "basis") else value
-        if isinstance(origin, pk.MeanAblation):
-            group = [e for e in self.examples if origin.by is None or e.meta[origin.by] == self.example.meta[origin.by]]
-            row_at = mean(self.model, group, patch, origin.by)
-            rows = {token: row_at(position) for token, position in counted(self.text, self.tail, positions)}
-        elif isinstance(origin, pk.ResampleAblation):
-            later = [p for p in donor.text.find(patch.at) if p] or [1]
-            later = later[:1] * len(positions) + later
-            partners = [there if own else 0 for own, there in zip(positions, later[-len(positions) :], strict=True)]
-            rows = self._taken(patch, donor, positions, partners)
-        elif isinstance(origin, pk.ZeroAblation | torch.Tensor) or (other is None and not isinstance(origin, str)):
-            rows = dict.fromkeys(token for token, _ in counted(self.text, self.tail, positions))
+    def _source(self, patch, is_given):
+        return source_of(patch, None if is_given else self.corruption)
+
+    def _is_cut(self, patch, is_given):
+        return patch.keys is not None and isinstance(self._source(patch, is_given), pk.ZeroAblation)
+
+    def _goes_onward(self, run, patch, is_given, positions):
+        if "continuation" in listed(patch.at):
+            return True
+        if patch.onward is not None:
+            return patch.onward
+        covers_last = run.text.last in positions
+        sources = [source_of(patch, own) for own in ([None] if is_given else [self.corruption, *self.beside])]
+        goes = all(
+            goes_onward_by_default(s, patch.at, covers_last=covers_last, is_scored=run.is_scored) for s in sources
+        )
+        if covers_last and not goes and run.is_scored and not first_token_decides(run.example):
+            self.refusals.add(STOPS_EARLY)
+        return goes
+
+    def _refuse(self, message):
+        self.refusals.add(message)
+        return {}
+
+    def _rows(self, run, patch, is_given):
+        """Each token that is patched, with the [unit, feature] that the patch reads for it, if any."""
+        source = self._source(patch, is_given)
+        is_function = callable(patch.value) and not hasattr(patch.value, "basis")
+        if source is None and not is_function:
+            return self._refuse(NO_OTHER_RUN)
+        if isinstance(source, str):
+            return self._rows_of_run(run, patch, source)
+        if patch.site == "pattern" and not isinstance(source, pk.ZeroAblation):
+            return self._refuse(STORED_PATTERN)
+        read = run.text.read(patch.at)
+        if isinstance(source, pk.MeanAblation):
+            stored = self._mean_rows(run, patch, source, read)
+        elif isinstance(source, pk.ResampleAblation):
+            stored = self._donor_rows(run, patch, read)
         else:
-            source = self if isinstance(value, str) and (value == "clean") == (self is clean) else other
-            rows = self._taken(patch, source, positions, source.text.find(patch.at))
+            stored = dict.fromkeys(read)
+        positions = run.text.find(patch.at)
+        rows = {position: stored.get(position) for position in positions}
+        if self._goes_onward(run, patch, is_given, positions):
+            rows |= dict.fromkeys(run.continuation, stored.get(read[-1]))
+        return rows
+
+    def _mean_rows(self, run, patch, ablation, positions):
+        group = [*(ablation.over or self.examples)]
+        if ablation.by:
+            group = [example for example in group if example.meta[ablation.by] == run.example.meta[ablation.by]]
+            if any(texts(example)[0].last != run.text.last for example in group):
+                return self._refuse(OTHER_LENGTH)
+        key = id(patch), id(group[0])
+        if key not in self._means:
+            basis = getattr(patch.value, "basis", None)
+            transform = [lambda values: basis.encode(values.flatten(1))[:, None]] * isinstance(basis, pk.Features)
+            self._means[key] = patch, mean(self.model, group, patch, ablation.by, *transform)
+        return {position: self._means[key][1](position) for position in positions}
+
+    def _donor_rows(self, run, patch, positions):
+        donor = texts(self.donor)[0]
+        values = self._activation(Run(run.example, donor, (), is_scored=False), patch)
+        later = [position for position in donor.read(patch.at) if position] or [1]
+        partners = (later[:1] * len(positions) + later)[-len(positions) :]
+        return {own: values[there if own else 0] for own, there in zip(positions, partners, strict=True)}
+
+    def _rows_of_run(self, run, patch, side):
+        if side == "corrupted" and self.corruption != STR:
+            return self._refuse(NO_OTHER_RUN)
+        if side == self.base:
+            other = run
+            partners = {position: position for position in run.text.find(patch.at)}
+        else:
+            other = Run(run.example, texts(run.example)[self.base == "clean"], run.tail, run.is_scored)
+            partners = self._partners(run, patch.at)
+            columns = self._partners(run, patch.keys) if patch.keys is not None else {}
+            has_moved = any(own != there for own, there in [*partners.items(), *columns.items()])
+            if patch.site == "pattern" and (has_moved or other.text.last != run.text.last):
+                return self._refuse(OTHER_COLUMNS)
+        if self._goes_onward(run, patch, False, partners):
+            partners |= dict(zip(run.continuation, other.continuation, strict=True))
+        values = self._activation(other, patch)
+        return {own: values[there] for own, there in partners.items()}
+
+    def _partners(self, run, at):
+        """From positions of the patched run to those of the other."""
+        partners = {}
+        for entry in listed(at):
+            found = pairs(*texts(run.example), entry, self.align)
+            if found is None:
+                self.refusals.add(UNCLEAR)
+            for pair in found or ():
+                own, there = pair if self.base == "clean" else pair[::-1]
+                if partners.setdefault(own, there) != there:
+                    self.refusals.add(CLASH)
+        return partners
+
+    def _action(self, run, patch, is_given):
+        rows = self._rows(run, patch, is_given)
+        if patch.keys is not None:
+            is_onward = names_the_end(patch.keys) or "continuation" in listed(patch.keys)
+            keys = run.text.find(patch.keys) + (run.continuation if is_onward else [])
 
         def write(units):
-            chosen = range(len(units)) if patch.unit is None else [patch.unit]
+            chosen = [*units] if patch.unit is None else [units[patch.unit]]
             for token, row in rows.items():
-                current = torch.cat([units[unit][token].reshape(-1) for unit in chosen])
-                theirs = None if row is None else torch.cat([row[unit].reshape(-1) for unit in chosen])
-                new = self._new(patch, value, current, theirs)
-                for unit, piece in zip(chosen, new.view(len(chosen), -1), strict=True):
-                    units[unit][token] = piece.view(units[unit][token].shape)
+                if row is not None and patch.unit is not None:
+                    row = row[patch.unit][None]
+                current = torch.stack([unit[token] for unit in chosen])
+                if patch.keys is None:
+                    new = self._new(run, patch, current.flatten(), None if row is None else row.flatten())
+                elif row is None:
+                    new = self._cut(current, keys, token)
+                else:
+                    new = current.clone()
+                    new[:, keys] = row[:, keys]
+                for unit, piece in zip(chosen, new.view(current.shape), strict=True):
+                    unit[token] = piece
 
         return write
 
-    def _taken(self, patch, source, positions, partners):
-        values, rows = source.activation(patch), {}
-        for token, position in counted(self.text, self.tail, positions):
-            partner = partners[positions.index(position)]
-            rows[token] = values[partner + (token - position) * (partner == len(source.text.ids) - 1)]
-        return rows
+    def _cut(self, weights, keys, query):
+        """A softmax without some keys is the same as the other weights, scaled to sum to one."""
+        rest = weights.clone()
+        rest[:, keys] = 0
+        if (rest[:, : query + 1].sum(1) == 0).any():
+            self.refusals.add(NO_KEYS_LEFT)
+            return weights
+        return rest / rest.sum(1, keepdim=True)
 
-    def _new(self, patch, value, current, theirs):
+    def _new(self, run, patch, current, theirs):
+        value = patch.value
+        basis = getattr(value, "basis", None)
         if isinstance(value, torch.Tensor):
-            return (value if value.ndim == 1 else value[self.examples.index(self.example)]).to(current)
+            return (value if value.ndim == 1 else value[self.examples.index(run.example)]).to(current)
+        if isinstance(basis, pk.Features):
+            ours = basis.encode(current[None])
+            if theirs is None:
+                features = torch.zeros_like(ours)
+            else:
+                features = theirs[None] if isinstance(self.corruption, pk.MeanAblation) else basis.encode(theirs[None])
+            return current + (basis.decode(features) - basis.decode(ours))[0]
         if callable(value):
             return value(current[None], None if theirs is None else theirs[None])[0]
         theirs = torch.zeros_like(current) if theirs is None else theirs
-        if hasattr(value, "basis"):
-            span = value.basis.matrix.to(current)
+        if basis is not None:
+            span = basis.matrix.to(current)
             return current + (theirs - current) @ torch.linalg.pinv(span) @ span
-        if patch.keys is not None:
-            heads = self.model.config.num_attention_heads if patch.unit is None else 1
-            named = torch.zeros(len(current) // heads, dtype=torch.bool, device=current.device)
-            named[[key for key, _ in counted(self.text, self.tail, self.text.find(patch.keys))]] = True
-            return theirs.where(named.repeat(heads), current)
         return theirs
 
 
-def gap(model, examples, example, patches, *, direction="denoise", ablation=None, given=(), donor=None):
-    """log P(answer) − log P(foil) in the patched run."""
-    clean_text, corrupted_text = texts(example)
-
-    def patched_run(base, _, prompt):
-        own = corrupted_text if direction == "denoise" else clean_text
-        clean = Run(model, examples, example, clean_text, base[len(own.ids) :], given)
-        corrupted = None if ablation else clean.like(corrupted_text)
-        run, other = (corrupted, clean) if direction == "denoise" else (clean, corrupted)
-        drawn = donor and clean.like(texts(donor)[0])
-        logprobs = run.logprobs(patches, other=other, clean=clean, donor=drawn, ablation=ablation)
-        return torch.cat([logprobs.new_zeros(prompt - 1, logprobs.shape[1]), logprobs[len(own.ids) - 1 :]])
-
-    answer, foil = reference.scored(example, direction, patched_run)
-    return answer - foil
+def gap(model, examples, example, patches, *, direction="denoise", ablation=None, **how):
+    """log P(answer) − log P(foil) in the patched run of a sweep that is not to be refused."""
+    experiment = Experiment(model, examples, ablation or STR, direction=direction, **how)
+    found = experiment.gap(example, patches)
+    assert not experiment.refusals
+    return found

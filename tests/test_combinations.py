@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from test_values import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO, blend, cell, check
+from patching import ALIGNED, DECIDED, MEAN, RESAMPLE, UNEQUAL, ZERO, blend, cell, check
 from tiny import LD, STR, TASK, faithfulness, gap, sweep
 
 import patchkit as pk
@@ -18,13 +18,13 @@ def randn(*shape):
 
 
 def test_a_tensor_with_as_many_examples_as_heads_must_say_which_it_means(model):
-    def effects(value, task=TASK):
-        return sweep(model, task, STR, gap, cell(pk.Patch("head", 1, unit=2, value=value))).per_example
+    def effects(value, examples=DECIDED):
+        return sweep(model, pk.Task(examples), STR, gap, cell(pk.Patch("head", 1, unit=2, value=value))).per_example
 
-    rows = randn(len(TASK), 12)
+    rows = randn(len(DECIDED), 12)
     with pytest.raises(pk.PatchkitError, match=r"each example or for each head.*\(4, 1, 12\).*\(1, 4, 12\)"):
         effects(rows)
-    np.testing.assert_allclose(effects(rows[:, None])[3], effects(rows[3], TASK[3:])[0], atol=1e-4)
+    np.testing.assert_allclose(effects(rows[:, None])[3], effects(rows[3], DECIDED[3:])[0], atol=1e-4)
     np.testing.assert_allclose(effects(rows[None]), effects(rows[2]), atol=1e-4)
 
 
@@ -118,8 +118,7 @@ def cut(at, keys):
     ids=["a grid of keys", "two patches", "with a given one", "a sliding window"],
 )
 def test_a_token_with_every_key_cut_does_not_attend_to_masked_ones(family, arguments, engine):
-    # The fast engine's mask is infinite, so there such a row may be refused as NaN.
-    with pytest.raises(pk.PatchkitError, match="nothing left to attend to" + "|is NaN" * (engine == "auto")):
+    with pytest.raises(pk.PatchkitError, match="nothing left to attend to"):
         sweep(tiny.shared(family, "eager"), pk.Task(ALIGNED), ZERO, gap, engine=engine, **arguments)
 
 

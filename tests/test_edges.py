@@ -12,7 +12,7 @@ import reference
 import tiny
 import torch
 from operations import count_operations
-from test_values import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO
+from patching import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO
 from tiny import EXAMPLES, GN, LD, STR, TASK, edges, faithfulness, gap
 
 import patchkit as pk

@@ -9,46 +9,25 @@ import tiny
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from patching import (
+    ALIGNED,
+    DECIDED,
+    DONOR,
+    FAMILIES,
+    MEAN,
+    RESAMPLE,
+    UNEQUAL,
+    ZERO,
+    autoencoder,
+    blend,
+    cell,
+    check,
+    size_of,
+)
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, gap, sweep
 
 import patchkit as pk
 from patchkit.planning.taps import SITES, UNIT_AXIS
-
-ZERO, MEAN = pk.ZeroAblation(), pk.MeanAblation()
-FAMILIES = ["gpt2", "gptj", "gpt_neox", "bloom", "llama", "gemma2", "gpt_oss", "lfm2"]
-# Ragged; a fork, and alternatives; the key is one word, so that the reference can find it.
-ALIGNED = [replace(EXAMPLES[1], counterfactual="a big red cat saw the small fish in"), EXAMPLES[3]]
-UNEQUAL = [
-    replace(EXAMPLES[1], counterfactual="a big red New York saw the small fish in"),
-    pk.Example("the capital of New Delhi Spain is", "New York", counterfactual="the capital of Italy is", foil="Rome"),
-]
-DONOR = pk.Example("a small dog ran to the house", "and", counterfactual="a small cat ran to the house")
-RESAMPLE = pk.ResampleAblation(pk.Task([DONOR]))
-
-
-def blend(current, other):
-    return (current * 0.5).tanh() + (1 if other is None else other.flip(-1))
-
-
-def check(model, examples, cells, corruption=STR, *, direction=None, held=(), **options):
-    """Sweep these cells, and compare each with the reference."""
-    grid = pk.Grid({"cell": range(len(cells))}, cells.__getitem__)
-    result = sweep(model, pk.Task(examples), corruption, gap, grid, direction=direction, given=held, draws=1, **options)
-    how = {"direction": result.info["direction"], "given": held, "donor": DONOR}
-    how["ablation"] = None if corruption == STR else corruption
-    expected = np.array(
-        [[interventions.gap(model, examples, e, cell, **how) for cell in [[], *cells]] for e in examples]
-    )
-    unpatched, patched = expected[:, :1], expected[:, 1:]
-    np.testing.assert_allclose(
-        result.per_example, unpatched - patched if how["direction"] == "noise" else patched, atol=1e-4, rtol=0
-    )
-    return np.abs(patched - unpatched).max(0)
-
-
-def size_of(model, site, unit=None):
-    units = interventions.reference.recorded(model, [2, 3], [(site, 1)])[site, 1]
-    return units[0][0].numel() * (len(units) if unit is None else 1)
 
 
 @pytest.mark.parametrize("site", SITES)
@@ -171,13 +150,6 @@ def test_swapping_a_full_basis_or_all_features_swaps_the_activation(model, corru
     np.testing.assert_allclose([basis, features], [whole, whole], atol=1e-4)
 
 
-def autoencoder(device):
-    """It reconstructs badly, and half of its features never fire."""
-    encoder, decoder = torch.randn(2, 32, 12, generator=torch.Generator().manual_seed(0)).to(device) * 0.3
-    bias = torch.tensor([0.0, -1e3] * 6, device=device)
-    return pk.Features(lambda x: (x @ encoder + bias).relu(), lambda f: f @ decoder.T + 1)
-
-
 def test_a_cell_swaps_one_direction_or_feature(model):
     features, matrix = autoencoder(model.device), torch.randn(3, 32, generator=torch.Generator().manual_seed(1))
 
@@ -235,7 +207,7 @@ def test_estimates_of_every_value_converge_as_the_change_shrinks(method):
 def test_attribution_of_an_ablation_is_the_slope_towards_it(ablation):
     """A metric of the last residual stream is nearly linear in one neuron there."""
     model = tiny.shared("gpt2", "eager", torch.float64)
-    arguments = model, TASK, ablation, pk.LogitDifference(None), pk.SingleLayer("neuron", layers=[2])
+    arguments = model, pk.Task(DECIDED), ablation, pk.LogitDifference(None), pk.SingleLayer("neuron", layers=[2])
     estimate, exact = (sweep(*arguments, method=method, draws=1).per_example for method in ("attribution", "exact"))
     assert np.linalg.norm(estimate - exact) < 0.1 * np.linalg.norm(exact)
 
@@ -257,12 +229,12 @@ def test_align_changes_nothing_on_aligned_pairs_and_pairs_the_rest(model):
         sweep(model, pk.Task(UNEQUAL), STR, LD, patcher)
     found = sweep(model, pk.Task(UNEQUAL[1:], align=True), STR, gap, pk.SingleLayer("resid_pre", "all", layers=[1]))
     patches = [pk.Patch("resid_pre", 1, at=at) for at in (0, 1, 2, "key.last", "last")]
-    assert found.effect == pytest.approx(interventions.gap(model, UNEQUAL, UNEQUAL[1], patches), abs=1e-4)
+    assert found.effect == pytest.approx(interventions.gap(model, UNEQUAL, UNEQUAL[1], patches, align=True), abs=1e-4)
 
 
 def test_an_ablation_is_measured_against_chance(model):
     found = compare(
-        model, pk.Task(EXAMPLES[:3]), [STR, MEAN], [LD, pk.LogitDifference(None), pk.Probability(), pk.KLDivergence()]
+        model, pk.Task(DECIDED[:3]), [STR, MEAN], [LD, pk.LogitDifference(None), pk.Probability(), pk.KLDivergence()]
     )
     share, lost = found[MEAN, LD], found[MEAN, pk.LogitDifference(None)]
     assert {found[key].info["direction"] for key in found} == {"noise"}
@@ -281,10 +253,6 @@ def test_each_draw_resamples_another_prompt(model):
         for e in (DONOR, EXAMPLES[3])
     ]
     assert found.per_example[0, 0] == pytest.approx(np.mean(each), abs=0.15 * abs(each[0] - each[1]))
-
-
-def cell(*patches):
-    return pk.Grid({"cell": [0]}, lambda _: patches)
 
 
 def grouped(*groups):
@@ -335,7 +303,7 @@ def test_a_checkpoint_notices_a_changed_tensor_reference_or_function(model, tmp_
     def call(over=TASK, held=vector):
         patcher = cell(pk.Patch("head", 1, value=lambda x, _: x * strength[0] + 1), pk.Patch("mlp_out", 1))
         options = {"given": [pk.Patch("resid_pre", 1, value=held)], "checkpoint": tmp_path}
-        return sweep(model, TASK, pk.MeanAblation(over), LD, patcher, **options)
+        return sweep(model, pk.Task(DECIDED), pk.MeanAblation(over), LD, patcher, **options)
 
     assert call().effect == call(held=vector.clone()).effect
     other_prompts = pk.Task([*EXAMPLES[:3], DONOR])
