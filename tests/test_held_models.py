@@ -14,6 +14,7 @@ import pytest
 import reference
 import tiny
 import torch
+from huggingface_hub import constants
 from shrink import tiny_model
 from tiny import EXAMPLES, LD, STR, TASK, answer, sweep
 from tokenizers import Tokenizer
@@ -143,30 +144,54 @@ def test_a_tokenizer_that_cannot_be_known_is_asked_for(tmp_path):
     check(model, model)
 
 
-def test_a_revision_has_its_own_tokenizer(tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    repository = tmp_path / "models--made--up"
+def publish_revisions(cache, branches):
+    repository = cache / "models--made--up"
     (repository / "refs").mkdir(parents=True)
-    for branch, commit in {"main": "a" * 40, "early": "b" * 40}.items():
+    for branch in branches:
+        commit = {"main": "a", "early": "b"}[branch] * 40
         publish(repository / "snapshots" / commit, is_other=branch == "main")
         (repository / "refs" / branch).write_text(commit)
+
+
+@pytest.fixture
+def default_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "default"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "default"
+
+
+def test_a_revision_has_its_own_tokenizer(default_cache):
+    publish_revisions(default_cache, ["main", "early"])
     model = AutoModelForCausalLM.from_pretrained("made/up", revision="early")
     check(model, tiny.shared("llama"), tokenizer=None)
+    model.get_input_embeddings().weight.data *= 1.01  # as some training would
+    assert tokenizer_of(model).encode(" cat") == tiny.tokenizer().encode(" cat")
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_revision_from_another_cache_never_gets_the_main_tokenizer(default_cache, tmp_path, has_weights):
+    publish_revisions(default_cache, ["main"])
+    publish_revisions(tmp_path / "own", ["main", "early"])
+    if not has_weights:
+        next(default_cache.rglob("*.safetensors")).unlink()
+    source = {"revision": "early", "cache_dir": tmp_path / "own"}
+    with pytest.raises(pk.PatchkitError, match=r"cache_dir or a revision.*Pass tokenizer="):
+        sweep(AutoModelForCausalLM.from_pretrained("made/up", **source), TASK, STR, LD, tokenizer=None)
+    check(pk.load("made/up", **source), tiny.shared("llama"), tokenizer=None)
 
 
 @pytest.mark.parametrize("has_tokenizer", [False, True])
 def test_an_adapters_folder(tmp_path, has_tokenizer):
     base, folder = publish(tmp_path / "base", is_other=has_tokenizer), tmp_path / "adapter"
     wrapper = adapted(inner := pk.load(base), lora())
-    assert tokenizer_of(wrapper) is tokenizer_of(pk.load(base))
+    assert tokenizer_of(wrapper) is tokenizer_of(copy.deepcopy(wrapper)) is tokenizer_of(pk.load(base))
     wrapper.save_pretrained(folder)
     if has_tokenizer:
         tiny.tokenizer().save_pretrained(folder)
     check(pk.load(folder), Through(wrapper, inner), tokenizer=None)
-    for model in (AutoModelForCausalLM.from_pretrained(folder), peft.PeftModel.from_pretrained(pk.load(base), folder)):
+    held = [peft.PeftModel.from_pretrained(pk.load(base), folder, is_trainable=trains) for trains in (False, True)]
+    held.append(peft.AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True))
+    for model in (AutoModelForCausalLM.from_pretrained(folder), *held):
         with pytest.raises(pk.PatchkitError, match=r"adapter may have a tokenizer.*Pass tokenizer="):
             sweep(model, TASK, STR, LD, tokenizer=None)
         check(model, Through(wrapper, inner))

@@ -32,10 +32,12 @@ def check_adapter(config: Any) -> None:
         )
 
 
-def may_have_own_tokenizer(config: Any) -> bool:
-    """An adapter that was read from files, which PEFT marks for inference, or one that learns embeddings."""
+def may_have_own_tokenizer(config: Any, base_name: str) -> bool:
+    """An adapter that was read from files, or one that learns embeddings."""
     learns_tokens = getattr(config, "modules_to_save", None) or getattr(config, "trainable_token_indices", None)
-    return bool(config.inference_mode or learns_tokens)
+    # The one trace that is_trainable=True leaves: a new adapter holds the model's own string, and a read one a copy.
+    was_read = config.inference_mode or config.base_model_name_or_path is not base_name
+    return bool(was_read or learns_tokens)
 
 
 def adapter_config(name: str, source: Mapping[str, Any]) -> Any:

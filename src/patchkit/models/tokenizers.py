@@ -1,17 +1,22 @@
 """The tokenizer that belongs to a model. transformers keeps a model's name, but not its subfolder or revision."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from patchkit.errors import PatchkitError
 from patchkit.models.adapters import adapters_of, may_have_own_tokenizer
 
 Tokenizer = Any
 Source = Mapping[str, Any]  # arguments of from_pretrained that say which files are meant
+Rows = Float[Tensor, "token width"]  # of embeddings
 
 
 def remember(model: Any, source: Source, *, tokenizer_name: str | None = None) -> None:
@@ -24,7 +29,8 @@ def own_tokenizer(model: Any) -> Tokenizer:
     if not model.name_or_path:
         raise PatchkitError("This model was not loaded by name, so its tokenizer is unknown. Pass tokenizer=.")
     known = getattr(model, "_patchkit_adapters", {})
-    if any(may_have_own_tokenizer(config) and known.get(key) != config for key, config in adapters_of(model).items()):
+    added = [config for key, config in adapters_of(model).items() if known.get(key) != config]
+    if any(may_have_own_tokenizer(config, model.name_or_path) for config in added):
         raise PatchkitError(
             "The model's adapter may have a tokenizer of its own, and PEFT does not record where an adapter came "
             "from. Pass tokenizer=, or load the adapter's folder with patchkit.load."
@@ -74,26 +80,49 @@ def _possible_sources(model: Any) -> list[Source]:
 
     name = model.name_or_path
     cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    roots = {Path(name): {}} if os.path.isdir(name) else {root: {"revision": root.name} for root in cached.glob("*")}
+    is_folder = os.path.isdir(name)
+    roots = {Path(name): {}} if is_folder else {root: {"revision": root.name} for root in cached.glob("*")}
     sources: dict[Path, Source] = {}
     for root, revision in roots.items():
         for config in (file for depth in range(3) for file in sorted(root.glob("*/" * depth + "config.json"))):
             subfolder = config.parent.relative_to(root).as_posix()
             sources[config.parent] = revision if config.parent == root else {**revision, "subfolder": subfolder}
-    matching = [folder for folder in sources if len(sources) > 1 and _holds_embeddings(folder, model)]
-    return [sources[folder] for folder in matching or sources] or [{}]
+    matching = [folder for folder in sources if len(sources) > 1 and _holds_embeddings(folder, model, torch.equal)]
+    plausible = matching or [folder for folder in sources if is_folder or _may_hold_model(folder, model)]
+    if not plausible and not is_folder:
+        raise PatchkitError(
+            f"No revision of {name!r} in the Hub's default cache holds this model's embeddings, and transformers does "
+            "not record a cache_dir or a revision. Pass tokenizer=, or load the model with patchkit.load."
+        )
+    return [sources[folder] for folder in plausible] or [{}]
 
 
-def _holds_embeddings(folder: Path, model: Any) -> bool:
+def _may_hold_model(folder: Path, model: Any) -> bool:
+    """Whether the embeddings there are the model's, but for some training. Any weights do if they cannot be read."""
+    if any(folder.glob("*.safetensors")) and _is_readable(model.get_input_embeddings().weight):
+        return _holds_embeddings(folder, model, _point_alike)
+    return any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
+
+
+def _point_alike(saved: Rows, own: Rows) -> bool:
+    return bool(torch.cosine_similarity(saved.flatten().float(), own.flatten().float(), dim=0) > 0.9)
+
+
+def _is_readable(weight: Tensor) -> bool:
+    """Not offloaded, sharded or packed."""
+    return type(weight) is torch.nn.Parameter and not weight.is_meta
+
+
+def _holds_embeddings(folder: Path, model: Any, agree: Callable[[Rows, Rows], bool]) -> bool:
     from safetensors import SafetensorError, safe_open
 
     weight = model.get_input_embeddings().weight
-    if weight.is_meta:
+    if not _is_readable(weight):
         return False
     rows = slice(len(weight) // 2, len(weight) // 2 + 8)
     for file in folder.glob("*.safetensors"):
         with suppress(OSError, SafetensorError), safe_open(file, "pt") as tensors:  # another job may be writing it
             for saved in map(tensors.get_slice, tensors.keys()):
-                if saved.get_shape() == list(weight.shape) and saved[rows].to(weight).equal(weight[rows]):
+                if saved.get_shape() == list(weight.shape) and agree(saved[rows].to(weight), weight[rows]):
                     return True
     return False
