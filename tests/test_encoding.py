@@ -15,9 +15,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_input import encode, refused
-from test_tables import ROW, ids, pairs, read
-from test_tasks import ROWS, capitals, drawn
+from prompts import ROW, ROWS, capitals, drawn, encode, ids, pairs, read, refused
 from tiny import EXAMPLES, LD, STR, answer, sweep
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
@@ -47,6 +45,17 @@ def test_years_that_merge_with_the_century_are_left_out_and_counted(gpt2):
     result = pk.patch_sweep(gpt2, task, STR, answer, pk.SingleLayer(layers=[11]), progress=False)
     assert np.exp(result.baselines["clean_logprob"][0]) == pytest.approx(expected, abs=1e-4)
     assert expected > 0.9
+
+
+def test_token_ids_score_the_alternatives_that_would_merge(gpt2):
+    tokenizer, prompt = AutoTokenizer.from_pretrained(gpt2.name_or_path), "1141, 1158, 1170, 1179, 1188, 11"
+    endings = [str(number) for number in range(89, 100)]
+    options = {"prompt": "prompt", "counterfactual": None, "answer": "answer", "separator": ""}
+    (as_text,) = drawn(pk.Task.from_pairs([{"prompt": prompt, "answer": endings}], **options), tokenizer)
+    assert (as_text.merged, len(as_text.answers)) == (10, 1)
+    rows = [{"prompt": prompt, "answer": tokenizer(endings)["input_ids"]}]
+    (as_ids,) = drawn(pk.Task.from_pairs(rows, token_ids=True, **options), tokenizer)
+    assert (as_ids.merged, tokenizer.batch_decode(as_ids.answers)) == (0, endings)
 
 
 def test_answers_and_foils_that_merge_are_counted_until_none_is_left():

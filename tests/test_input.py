@@ -11,19 +11,11 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from prompts import encode, refused
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, sweep
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import patchkit as pk
-from patchkit.tasks.encoding import Encoder
-
-
-def refused(message):
-    return pytest.raises(pk.PatchkitError, match=f"(?s){message}")
-
-
-def encode(example, tokenizer=None):
-    return pk.Task([example]).encode(Encoder(tokenizer or tiny.tokenizer())).examples[0]
 
 
 def one(prompt, answer, **options):

@@ -7,9 +7,7 @@ import reference
 import tiny
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
-from test_input import refused
-from test_tables import ROW, ids, pairs
-from test_tasks import ROWS, capitals, drawn
+from prompts import ROW, ROWS, capitals, drawn, ids, pairs, refused
 from tiny import LD, STR, sweep
 from transformers import AutoTokenizer
 

@@ -13,8 +13,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_input import encode, refused
-from test_tasks import ROWS, capitals, drawn
+from prompts import ROW, ROWS, capitals, drawn, encode, ids, pairs, read, refused
 from tiny import LD, STR, sweep
 
 import patchkit as pk
@@ -34,20 +33,6 @@ WRITTEN = [
     pk.Example("Ann, a cat, saw", ".", counterfactual="Ann, a dog, saw", foil=" Rome", separator=""),
     pk.Example("the cat\nis\n", "1", counterfactual="the dog\nis\n", foil="3", separator=""),
 ]
-ROW = {"clean": "the cat is", "corrupt": "the dog is", "good": "red", "bad": "blue"}
-
-
-def pairs(rows, **options):
-    columns = {"prompt": "clean", "counterfactual": "corrupt", "answer": "good", "foil": "bad"}
-    return pk.Task.from_pairs(rows, **{**columns, **options})
-
-
-def read(text, **options):
-    return pd.read_csv(io.BytesIO(text.encode()), **options)
-
-
-def ids(task):
-    return [(e.tokens, e.counterfactual, e.answers, e.foils, e.spans) for e in drawn(task)]
 
 
 def patched_gap(model, example):
@@ -256,3 +241,60 @@ def test_a_stray_mark_at_the_end_is_not_part_of_the_prompt(end):
 def test_a_carriage_return_is_dropped_where_the_rest_is_as_typed():
     example = pk.Example("to 17\r", "45\r", separator="")
     assert (example.text, example.answers) == ("to 17", ["45"])
+
+
+SPACED = """clean,corrupt,good,bad
+ the cat is:, the dog is:, (A), (B)
+,,,
+ Ann met a cat, Ann met a dog, ., the
+"""
+
+
+def test_a_leading_space_in_every_cell_is_data():
+    written = [
+        pk.Example(" the cat is:", " (A)", counterfactual=" the dog is:", foil=" (B)", separator=""),
+        pk.Example(" Ann met a cat", " .", counterfactual=" Ann met a dog", foil=" the", separator=""),
+    ]
+    assert ids(pairs(read(SPACED))) == ids(pairs(read(SPACED.replace("\n", "\r\n")))) == ids(pk.Task(written))
+    row = {"clean": " the cat is", "corrupt": " the dog is", "good": " red", "bad": " blue", "where": [5, 8]}
+    model, task = tiny.shared("llama"), pairs([row], spans=["where"])
+    expected = patched_gap(model, pk.Example(" the cat is", " red", counterfactual=" the dog is", foil=" blue"))
+    assert sweep(model, task, STR, tiny.gap).per_example[0, 1] == pytest.approx(expected, abs=1e-4)
+    assert drawn(task)[0].spans["where"] == (1,)
+
+
+@pytest.mark.parametrize(("old", "new"), [("clean,corrupt", "clean, corrupt"), ("\n Ann", "\nAnn"), (", Ann", ",Ann")])
+def test_other_leading_spaces_are_dropped_from_both_prompts(old, new):
+    example = pairs(read(SPACED.replace(old, new)))[0]
+    assert (example.prompt, example.counterfactual) == ("the cat is:", "the dog is:")
+
+
+def test_templates_and_facts_keep_a_leading_space_in_every_cell():
+    for template, prompt in ("{clean}", " the cat is:"), ("so {clean}", "so the cat is:"):
+        example = pk.Task.from_template(template, "{good}", read(SPACED), key="clean")[0]
+        assert (example.prompt, example.answers, example.foils) == (prompt, [" (A)"], [" ."])
+        assert example.prompt[slice(*example.ranges["clean"][0])] == "the cat is:"
+    rows = [{"prompt": f" {s} is in", "subject": s, "attribute": s[0], "relation_id": 1} for s in ("Rome", "Paris")]
+    assert (pk.tasks.facts(rows)[0].prompt, pk.tasks.facts(rows)[0].counterfactual) == (" Rome is in", " Paris is in")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(("template", "answer"), [("{chat}", "red"), ("{chat}It is", " red"), ("so{chat}", "red")])
+def test_a_template_keeps_the_line_breaks_of_a_chat(template, answer, line_end):
+    chats = {"red": "\n\nQ: cat\nA:\n", "blue": "\n\nQ: dog\nA:\n"}
+    rows = [{"chat": chat.replace("\n", line_end), "colour": colour} for colour, chat in chats.items()]
+    example = pk.Task.from_template(template, "{colour}", rows, key="chat")[0]
+    assert [example.text, example.counterfactual_text] == [template.format(chat=chat) for chat in chats.values()]
+    assert example.answers == [answer]
+
+
+def test_a_stray_line_break_within_a_template_is_dropped():
+    rows = [{"who": "cat\n", "colour": "red"}, {"who": "dog", "colour": "blue"}]
+    assert pk.Task.from_template("the {who}s are", "{colour}", rows, key="who")[0].prompt == "the cats are"
+
+
+@pytest.mark.parametrize("rows", [pd.DataFrame(columns=list(ROW)), [], datasets.Dataset.from_list([])])
+def test_an_empty_table_is_called_empty(rows):
+    for make in pairs, capitals, pk.tasks.facts:
+        with refused(f"^This {type(rows).__name__} has no rows"):
+            make(rows)

@@ -10,27 +10,11 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from prompts import ROWS, capitals, drawn
 from tiny import GN, STR, answer, sweep
 from transformers import AutoTokenizer
 
 import patchkit as pk
-from patchkit.tasks.encoding import Encoder
-
-ROWS = [
-    {"country": "France", "city": "Paris", "n": 1},
-    {"country": "Italy", "city": "Rome", "n": 1},
-    {"country": "Spain", "city": "Madrid", "n": 2},
-    {"country": "New Spain", "city": "Delhi", "n": 2},
-    {"country": "Italy", "city": "Rome", "n": 2},
-]
-
-
-def capitals(rows, **options):
-    return pk.Task.from_template("{n}: the capital of {country} is", "{city}", rows, key="country", **options)
-
-
-def drawn(task, tokenizer=None):
-    return task.encode(Encoder(tokenizer or tiny.tokenizer())).examples
 
 
 @pytest.mark.parametrize(
@@ -40,7 +24,7 @@ def drawn(task, tokenizer=None):
         pd.DataFrame(ROWS).astype({"n": float}),
         pd.DataFrame(ROWS).convert_dtypes(),
         datasets.Dataset.from_list(ROWS),
-        [{f"\ufeff{column} ": f" {value}\xa0\r\n" for column, value in row.items()} for row in ROWS],
+        [{f"\ufeff {column} ": f" {value}\xa0\r\n" for column, value in row.items()} for row in ROWS],
         [{**row, "n": np.int64(row["n"])} for row in ROWS],
     ],
 )

@@ -1,5 +1,6 @@
 """Text as people type it, and slips that could be read as something else."""
 
+import copy
 import unicodedata
 
 import numpy as np
@@ -7,8 +8,9 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from test_input import encode, refused
+from prompts import encode, refused
 from tiny import GN, LD, STR, TASK, answer, sweep
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 import patchkit as pk
@@ -143,3 +145,64 @@ def test_tensors_stand_for_numbers(model):
     assert (
         given.effect == sweep(model, TASK, pk.GaussianNoise(std=0.5), LD, pk.SingleLayer(layers=[0, 1])).effect
     ).all()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "other", "kind"),
+    [
+        ("the\xa0capital of France is", "the capital of Italy is", "no-break spaces"),
+        ("the capital of France is", "the capital of\u202fItaly is", "no-break spaces"),
+        (f"a cat in {DECOMPOSED} is", "a dog in São Paulo is", "decomposed accents"),
+    ],
+)
+def test_prompts_that_differ_unseen_are_refused_unless_their_tokens_agree(prompt, other, kind):
+    example, tokenizer = pk.Example(prompt, "red", counterfactual=other), copy.deepcopy(tiny.tokenizer())
+    with refused(f"Example 0 .*differ unseen, by {kind}"):
+        encode(example)
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFKC()
+    assert encode(example, tokenizer).lookalikes == ()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "other", "kinds"),
+    [
+        ("the\xa0cat is", "the\xa0dog is", ("no-break spaces",)),
+        (f"{DECOMPOSED}\xa0is", None, ("no-break spaces", "decomposed accents")),
+        ("in Rome is", f"in {DECOMPOSED} is", ("decomposed accents",)),
+        ("São Paulo is", "首都 is", ()),
+    ],
+)
+def test_other_lookalikes_run_as_typed_and_are_noted(prompt, other, kinds):
+    found = encode(pk.Example(prompt, "red", counterfactual=other))
+    assert (found.tokens, found.lookalikes) == (tuple(tiny.tokenizer().encode(prompt)), kinds)
+
+
+def test_values_that_print_alike_are_one_group():
+    typed = "São Paulo", "São\xa0Paulo", DECOMPOSED
+    assert {pk.Example("it is", "a", meta={"city": city}).meta["city"] for city in typed} == {"São Paulo"}
+
+
+@pytest.mark.parametrize("roles", [["user"], ["system", "user"], ["user", "assistant", "user"]])
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
+def test_chat_text_has_the_tokens_of_its_template(opening, roles):
+    tokenizer = copy.deepcopy(tiny.tokenizer(bos=True))
+    tokenizer.chat_template = opening + (
+        "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}</s>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>\n\n{% endif %}"
+    )
+    messages = [{"role": role, "content": "the cat"} for role in roles]
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + "it is"
+    own = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    found = encode(pk.Example(text, "red", spans={"key": "it"}), tokenizer)
+    assert list(found.tokens[: len(own) - 2]) == own[:-2]
+    assert tokenizer.decode(found.tokens) == text
+    assert tokenizer.decode([found.tokens[position] for position in found.spans["key"]]) == "it"
+    assert list(encode(pk.Example("the cat", "sat"), tokenizer).tokens) == tokenizer.encode("the cat")
+
+
+def test_show_gives_each_character_once_over_its_tokens():
+    example = pk.Example("猫吃", "鱼", counterfactual="小狗吃", spans={"verb": "吃"}, separator="")
+    preview = pk.Task([example]).show(tiny.tokenizer())
+    assert "\ufffd" not in repr(preview) + preview._repr_html_()
+    lines = [line.split()[-1] for line in repr(preview).splitlines()]
+    assert (lines[1], lines[4], lines[5]) == ("«猫»|«⋯»|«⋯»|吃|⋯|⋯", "鱼|⋯|⋯", "吃|⋯|⋯")

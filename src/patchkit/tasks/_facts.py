@@ -1,11 +1,12 @@
 """Factual recall, from rows in the format of the known facts of Meng et al."""
 
+from functools import partial
 from typing import Any
 
 from patchkit.tasks.example import Example
 from patchkit.tasks.invalid import ExampleError
 from patchkit.tasks.pairing import Row, paired
-from patchkit.tasks.rows import answer_cell, cell, convert, meta_of, records
+from patchkit.tasks.rows import answer_cell, cell, convert, leading_spaces, meta_of, records
 from patchkit.tasks.task import DrawnTask, OnlyCorrect, Task
 from patchkit.tasks.text import locate, occurrences
 
@@ -51,8 +52,8 @@ def facts(
         skip_invalid: As for `Task`.
         align: As for `Task`.
     """
-    table = _built_in_rows() if rows is None else records(rows)
-    filled = convert(table, _fact, skip=skip_invalid)
+    table = records(_built_in_rows() if rows is None else rows)
+    filled = convert(table.rows, partial(_fact, is_spaced=table.is_spaced("prompt")), skip=skip_invalid)
     return DrawnTask(
         f"facts({'built-in' if rows is None else 'own'} rows, seed={seed})",
         len(filled),
@@ -72,8 +73,10 @@ def _built_in_rows() -> list[dict[str, Any]]:
     ]
 
 
-def _fact(row: dict[str, Any]) -> Row:
+def _fact(row: dict[str, Any], *, is_spaced: bool) -> Row:
     prompt, subject, relation = (str(cell(row, name)) for name in ("prompt", "subject", "relation_id"))
+    if is_spaced:
+        prompt = leading_spaces(str(row["prompt"])) + prompt
     if "{}" in prompt:
         raise ExampleError("the prompt still holds '{}'. Write the subject into it.", "unfilled prompt")
     mentions = occurrences(prompt, subject) or [locate(prompt, "subject", subject)]

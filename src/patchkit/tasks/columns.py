@@ -3,12 +3,25 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from patchkit.errors import PatchkitError, is_integer
 from patchkit.tasks.example import Example, check_separator, is_range, span_parts
 from patchkit.tasks.invalid import ExampleError, Invalid
-from patchkit.tasks.rows import answer_cell, cell, check_columns, column_name, convert, listed, meta_of, records
+from patchkit.tasks.rows import (
+    answer_cell,
+    cell,
+    check_columns,
+    column_name,
+    convert,
+    leading_spaces,
+    listed,
+    meta_of,
+    plain_breaks,
+    records,
+    unpadded_end,
+)
 from patchkit.tasks.text import SPACES, UNSEEN, WRITTEN_LIST, stripped
 from patchkit.tasks.tokens import Tokens
 
@@ -37,13 +50,17 @@ class Columns:
             raise PatchkitError("answer= must name a column, or a list of them.")
         named = spans if isinstance(spans, Mapping) else {column: column for column in _names(spans)}
         self.spans = {span: column_name(column) for span, column in named.items()}
+        self._spaced: set[str] = set()  # the columns whose leading spaces are data
 
     def read(self, rows: Any, *, skip: bool) -> list[Example | Invalid]:
         table = records(rows)
-        used = self.prompt, self.counterfactual, *self.answers, *self.foils, *self.spans.values()
+        prompts = [column for column in (self.prompt, self.counterfactual) if column is not None]
         remedy = "Give the names of columns. If the header was misread, set sep= or skiprows= in pandas.read_csv."
-        check_columns(table, [column for column in used if column is not None], remedy)
-        return convert(table, self._example, skip=skip)
+        check_columns(table.rows, [*prompts, *self.answers, *self.foils, *self.spans.values()], remedy)
+        self._spaced = set(filter(table.is_spaced, self.answers + self.foils))
+        if all(map(table.is_spaced, prompts)):
+            self._spaced.update(prompts)
+        return convert(table.rows, self._example, skip=skip)
 
     def _example(self, row: _Cells) -> Example:
         prompt = self._prompt(row, self.prompt)
@@ -58,8 +75,8 @@ class Columns:
         )
 
     def _prompt(self, row: _Cells, column: str) -> Any:
-        value = cell(row, column, self._tidy_prompt)
-        if self.token_ids and (not isinstance(value, str) or WRITTEN_LIST.fullmatch(value)):
+        value = cell(row, column, partial(self._tidy_prompt, column=column))
+        if self.token_ids and (not isinstance(value, str) or WRITTEN_LIST.fullmatch(value.lstrip(" "))):
             return _tokens(_parsed(value))
         return _as_text(value, column)
 
@@ -67,7 +84,7 @@ class Columns:
         if self.token_ids:
             options = [_tokens(ids) for column in columns for ids in listed(_parsed(cell(row, column)))]
         else:
-            cells = {column: answer_cell(row, column, prompt, self._tidy_answer) for column in columns}
+            cells = {name: answer_cell(row, name, prompt, partial(self._tidy_answer, column=name)) for name in columns}
             options = [_as_text(option, column) for column, value in cells.items() for option in listed(value)]
         return options[0] if len(options) == 1 else options
 
@@ -77,31 +94,29 @@ class Columns:
             typed = row[self.prompt]
             if not (isinstance(prompt, str) and isinstance(typed, str) and 0 <= index <= len(typed)):
                 return index
-            return min(len(self._tidy_start(typed[:index])), len(prompt))
+            return min(len(self._tidy_start(typed[:index], self.prompt)), len(prompt))
 
         parts = span_parts(cell(row, column))
         return [tuple(map(moved, part)) if is_range(part) else _as_text(part, column) for part in parts]
 
-    def _tidy_start(self, text: str) -> str:
-        return _plain_breaks(text if self.separator == "" else text.lstrip(SPACES + UNSEEN))
+    def _tidy_start(self, text: str, column: str) -> str:
+        if self.separator == "":
+            return plain_breaks(text)
+        lead = leading_spaces(text) if column in self._spaced else ""
+        return lead + plain_breaks(text.lstrip(SPACES + UNSEEN))
 
-    def _tidy_prompt(self, text: str) -> str:
-        text = self._tidy_start(text)
-        stem = text.rstrip(SPACES + UNSEEN + "\r")
-        # A final line break is the prompt's own, and spaces after it may be an indent.
-        return text if self.separator == "" or (stem.endswith("\n") and text[len(stem) :] != " ") else stem
+    def _tidy_prompt(self, text: str, column: str) -> str:
+        text = self._tidy_start(text, column)
+        return text if self.separator == "" else unpadded_end(text)
 
-    def _tidy_answer(self, text: str) -> str:
+    def _tidy_answer(self, text: str, column: str) -> str:
+        text = self._tidy_start(text, column)
         # A line break may begin an answer, so it is left for Example to judge.
-        return _plain_breaks(text if self.separator == "" else stripped(text) and text.strip(SPACES + UNSEEN + "\r"))
+        return text if self.separator == "" else stripped(text) and text.rstrip(SPACES + UNSEEN + "\r")
 
 
 def _names(columns: Any) -> list[str]:
     return [] if columns is None else [column_name(column) for column in listed(columns)]
-
-
-def _plain_breaks(text: str) -> str:
-    return text.replace("\r\n", "\n")
 
 
 def _as_text(value: Any, column: str) -> Any:

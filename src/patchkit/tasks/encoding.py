@@ -11,6 +11,7 @@ from jaxtyping import Bool
 from patchkit.errors import PatchkitError, excerpt, is_integer
 from patchkit.models.loading import Tokenizer
 from patchkit.planning.ragged import Ids
+from patchkit.tasks.chat import ChatFrame, chat_frames
 from patchkit.tasks.counterparts import Counterparts, Pair, changed_tokens
 from patchkit.tasks.example import Example
 from patchkit.tasks.invalid import ExampleError
@@ -48,6 +49,7 @@ class Encoder:
             backend.encode_special_tokens,
             repr(backend.get_added_tokens_decoder()),
             steps,
+            repr(self.tokenizer.chat_template),
             size,
             [backend.id_to_token(token) for token in range(0, size, size // 64 + 1)],
         )
@@ -82,9 +84,22 @@ class Encoder:
                 backend.enable_truncation(**truncation)
         for text, encoding in zip(texts, encodings, strict=True):
             ids = encoding.ids
-            start, stop = _own_tokens(ids, encoding.sequence_ids)
+            start, stop = self._own_tokens(text, ids, encoding.sequence_ids)
             self._known[text] = tuple(ids[start:stop]), encoding, start
         self._characters += sum(map(len, texts))
+
+    def _own_tokens(self, text: str, ids: list[int], sequence: list[int | None]) -> Range:
+        """Chat text has a BOS only if it brings one, and an added end-of-text token would stand before the answer."""
+        if not (typed := sequence.count(0)):
+            return 0, 0
+        first = sequence.index(0)
+        if first and (ids[first] in ids[:first] or any(frame.frames(text) for frame in self._chat_frames)):
+            return first, first + typed
+        return 0, first + typed
+
+    @cached_property
+    def _chat_frames(self) -> list[ChatFrame]:
+        return chat_frames(self.tokenizer)
 
     def make_room(self) -> None:
         """Forget the texts seen so far, if they have grown many."""
@@ -101,14 +116,6 @@ class Encoder:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.speller.decode(tokens)
-
-
-def _own_tokens(ids: list[int], sequence: list[int | None]) -> Range:
-    """Chat text brings its own BOS, and an added end-of-text token would stand before the answer."""
-    if not (typed := sequence.count(0)):
-        return 0, 0
-    first = sequence.index(0)
-    return first if ids[first] in ids[:first] else 0, first + typed
 
 
 def _end_of(span: Sequence[int], end: str, count: int) -> Sequence[int]:
@@ -136,6 +143,7 @@ class Encoded:
     spans: dict[str, Ids]
     shifted: range  # tokens that do not correspond to the counterfactual's
     merged: int  # alternatives left out because they merge with the prompt
+    lookalikes: tuple[str, ...]  # "no-break spaces" or "decomposed accents", if they change either prompt's tokens
     speller: Speller = field(repr=False)
     align: bool = False
 
@@ -255,8 +263,8 @@ class Encoded:
     def _unclear(self, at: Any, cause: str) -> PatchkitError:
         return PatchkitError(
             f"{self.name}: it is unclear what {at!r} pairs with, since {cause}.\n"
-            f"  prompt ({len(self.tokens)}): {self.speller.pieces(self.tokens)}\n"
-            f"  counterfactual ({len(self._other)}): {self.speller.pieces(self._other)}\n"
+            f"  prompt ({len(self.tokens)}): {self.speller.spelled(self.tokens)}\n"
+            f"  counterfactual ({len(self._other)}): {self.speller.spelled(self._other)}\n"
             "Patch where both prompts have a position, such as 'last'; set align=True on the task to pair the tokens "
             "as task.show draws them; or drop such examples with skip_unaligned=True."
         )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from patchkit.tasks.invalid import ExampleError
+from patchkit.tasks.lookalikes import plain_form
 from patchkit.tasks.tokens import plain
 
 Value = str | int | float | bool | None
@@ -16,7 +17,9 @@ def plain_meta(meta: object) -> dict[str, Value]:
         return {}
     if not isinstance(meta, Mapping) or not all(isinstance(column, str) for column in meta):
         raise ExampleError(f'meta must be a dict with names as keys, such as {{"number": "plural"}}, not {meta!r}.')
-    return {str(column): plain_value(value) for column, value in meta.items()}
+    values = {str(column): plain_value(value) for column, value in meta.items()}
+    # Texts that print alike are one group.
+    return {column: plain_form(value) if isinstance(value, str) else value for column, value in values.items()}
 
 
 def plain_value(value: Any) -> Value:

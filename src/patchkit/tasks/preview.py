@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import zip_longest
 
-from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
+from patchkit.tasks.encoding import Encoded, EncodedTask
 
 _Piece = tuple[str, bool]  # a token's text, and whether it is marked
 
@@ -13,10 +13,10 @@ _Piece = tuple[str, bool]  # a token's text, and whether it is marked
 class Preview:
     """Tokenized examples. The key's tokens, and those that the counterfactual changes, are marked."""
 
-    def __init__(self, task: EncodedTask, encoder: Encoder, shown: int) -> None:
+    def __init__(self, task: EncodedTask, shown: int) -> None:
         examples = task.examples
         self.examples = [example.example for example in examples]
-        self._sections = {f"Example {e.index}": list(_lines(e, encoder)) for e in examples[:shown]}
+        self._sections = {f"Example {e.index}": list(_lines(e)) for e in examples[:shown]}
         unaligned = sum(not example.aligned for example in examples)
         self._footer = f"{len(self._sections)} of {len(examples)} examples shown."
         if unaligned:
@@ -59,19 +59,18 @@ def _token_html(text: str, marked: bool) -> str:
 
 def _pairs(example: Encoded, other: Sequence[int]) -> Iterator[_Piece]:
     """Each token of the prompt with its partner, and in their places the tokens that have none."""
-
-    def shown(token: int | None) -> str:
-        return "∅" if token is None else visible(example.speller.pieces([token])[0])
-
+    our_pieces, their_pieces = (list(map(visible, example.speller.spelled(ids))) for ids in (example.tokens, other))
     for link in example.counterparts.links:
-        backwards = zip_longest((example.tokens[p] for p in link.ours[::-1]), (other[p] for p in link.theirs[::-1]))
-        for ours, theirs in reversed(list(backwards)):
-            yield (shown(ours), False) if ours == theirs else (f"{shown(ours)}↔{shown(theirs)}", True)
+        for here, there in reversed(list(zip_longest(link.ours[::-1], link.theirs[::-1]))):
+            ours = "∅" if here is None else our_pieces[here]
+            theirs = "∅" if there is None else their_pieces[there]
+            is_same = here is not None and there is not None and example.tokens[here] == other[there]
+            yield (ours, False) if is_same else (f"{ours}↔{theirs}", True)
 
 
-def _lines(example: Encoded, encoder: Encoder) -> Iterator[tuple[str, list[_Piece]]]:
+def _lines(example: Encoded) -> Iterator[tuple[str, list[_Piece]]]:
     def pieces(tokens: Sequence[int], marked: Sequence[int] = ()) -> list[_Piece]:
-        return [(visible(text), index in marked) for index, text in enumerate(encoder.pieces(tokens))]
+        return [(visible(text), index in marked) for index, text in enumerate(example.speller.spelled(tokens))]
 
     yield f"prompt ({len(example.tokens)})", pieces(example.tokens, example.spans.get("key", ()))
     if (other := example.counterfactual) is not None:
@@ -89,5 +88,6 @@ def _lines(example: Encoded, encoder: Encoder) -> Iterator[tuple[str, list[_Piec
             yield role, pieces(option)
         if options[3:]:
             yield role, [(f"and {len(options) - 3} more", False)]
+    prompt = pieces(example.tokens)
     for name, positions in example.spans.items():
-        yield f"span {visible(name)} {list(positions)}", pieces([example.tokens[i] for i in positions])
+        yield f"span {visible(name)} {list(positions)}", [prompt[position] for position in positions]

@@ -11,6 +11,7 @@ from patchkit.tasks.counterparts import changed_tokens, shifted_tokens
 from patchkit.tasks.encoding import Encoded, Encoder, example_name
 from patchkit.tasks.example import Example, Text, both_answer_and_foil, same_as_prompt
 from patchkit.tasks.invalid import ExampleError, Invalid
+from patchkit.tasks.lookalikes import lookalikes_in, plain_form, refuse_unseen_difference
 from patchkit.tasks.matching import shared_lead
 from patchkit.tasks.text import Range, continuation, locate, stripped, trimmed
 from patchkit.tasks.tokens import Tokens
@@ -61,6 +62,7 @@ def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | 
         yield [*wholes, other] if isinstance(other, str) else wholes
         scored, merged = _alternatives(text, answers, foils, encoder)
         tokens, counterfactual = _ids(example.text, encoder), None if other is None else _ids(other, encoder)
+        lookalikes = _lookalikes(example, encoder)
         spans = _spans(example, text, encoder)
         shifted = shifted_tokens(tokens, counterfactual or (), encoder.speller)
         has_ids = isinstance(example.text, Tokens) or isinstance(other, Tokens)
@@ -68,12 +70,36 @@ def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | 
             spans.setdefault("key", key)
     except ExampleError as error:
         return Invalid(error.reason, f"{example_name(index, prompt)}: {error}")
-    return Encoded(index, example, prompt, tokens, counterfactual, *scored, spans, shifted, merged, encoder.speller)
+    return Encoded(
+        index=index,
+        example=example,
+        prompt=prompt,
+        tokens=tokens,
+        counterfactual=counterfactual,
+        answers=scored[0],
+        foils=scored[1],
+        spans=spans,
+        shifted=shifted,
+        merged=merged,
+        lookalikes=lookalikes,
+        speller=encoder.speller,
+    )
 
 
 def overlaps(example: Encoded) -> bool:
     """Whether an answer's tokens begin a foil's, or the reverse."""
     return any(_extends(ours, theirs) for ours, theirs in _both_ways(example.answers, example.foils))
+
+
+def _lookalikes(example: Example, encoder: Encoder) -> tuple[str, ...]:
+    """Those that change the tokens of either prompt. Some tokenizers read them as the plain characters."""
+    texts = [text for text in (example.text, example.counterfactual_text) if isinstance(text, str)]
+    affected = [text for text in texts if encoder.tokens(text) != encoder.tokens(plain_form(text))]
+    if not affected:
+        return ()
+    if len(texts) == 2:
+        refuse_unseen_difference(*texts)
+    return tuple(lookalikes_in(" ".join(affected)))
 
 
 def _ids(text: Text, encoder: Encoder) -> Ids:

@@ -1,8 +1,8 @@
 """Reading rows of data, as files and spreadsheets leave them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,24 +10,44 @@ import numpy as np
 from patchkit.errors import PatchkitError
 from patchkit.tasks.invalid import EMPTY_ROW, ExampleError, Invalid, screen
 from patchkit.tasks.meta import Value, plain_value
-from patchkit.tasks.text import refuse_written_list, stripped
+from patchkit.tasks.text import SPACES, UNSEEN, refuse_written_list, stripped
 from patchkit.tasks.tokens import plain
 
 T = TypeVar("T")
 
 
-def records(rows: Any) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Table:
+    rows: list[dict[str, Any]]
+    padded_names: Set[str] = frozenset()  # the columns whose names were typed after a space
+
+    def texts(self, column: str) -> list[str]:
+        """The texts in a column as they were typed, without the empty ones."""
+        items = (item for row in self.rows for item in listed(plain(row.get(column))))
+        return [item.lstrip(UNSEEN) for item in items if isinstance(item, str) and stripped(item)]
+
+    def is_spaced(self, column: str) -> bool:
+        """Whether a leading space is part of the data. A file with a space after each comma has it in the name too."""
+        return column not in self.padded_names and {text[0] for text in self.texts(column)} == {" "}
+
+
+def records(rows: Any) -> Table:
     """Rows as dicts, from anything that users keep rows in."""
+    kind = type(rows).__name__
     if hasattr(rows, "iterrows"):
         rows = rows.to_dict("records")
-    table = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else []
-    if not table or not all(isinstance(row, Mapping) for row in table):
+    is_sequence = isinstance(rows, Iterable) and not isinstance(rows, str | Mapping)
+    typed = list(rows) if is_sequence else []
+    if is_sequence and not typed:
+        raise PatchkitError(f"This {kind} has no rows. Check the file, and any filter that was applied to it.")
+    if not typed or not all(isinstance(row, Mapping) for row in typed):
         raise PatchkitError(
-            f"rows must be a list of dicts, a DataFrame or one split of a dataset, with at least one row, not "
-            f"this {type(rows).__name__}. Read a file first, as with pandas.read_csv or json.load."
+            f"rows must be a list of dicts, a DataFrame or one split of a dataset, not this {kind}. Read a file "
+            "first, as with pandas.read_csv or json.load."
         )
-    name = cache(column_name)
-    return [{name(column): value for column, value in row.items()} for row in table]
+    names = {column: column_name(column) for column in set().union(*typed)}
+    padded = {name for column, name in names.items() if str(column).lstrip(UNSEEN).startswith(tuple(SPACES))}
+    return Table([{names[column]: value for column, value in row.items()} for row in typed], padded)
 
 
 def column_name(column: object) -> str:
@@ -63,6 +83,21 @@ def cell(row: Mapping[str, Any], column: str, tidy: Callable[[str], str] = strip
     if column not in row:
         raise ExampleError(f"there is no column {column!r}. Add it, or use one of {list(row)}.", "missing column")
     return _cleaned(row[column], column, tidy)
+
+
+def leading_spaces(text: str) -> str:
+    text = text.lstrip(UNSEEN)
+    return text[: len(text) - len(text.lstrip(" "))]
+
+
+def unpadded_end(prompt: str) -> str:
+    """A final line break is the prompt's own, and spaces after it may be an indent. Other spaces at its end go."""
+    stem = prompt.rstrip(SPACES + UNSEEN + "\r")
+    return prompt if stem.endswith("\n") and prompt[len(stem) :] != " " else stem
+
+
+def plain_breaks(text: str) -> str:
+    return text.replace("\r\n", "\n")
 
 
 def answer_cell(row: Mapping[str, Any], column: str, prompt: str, tidy: Callable[[str], str] = stripped) -> Any:

@@ -192,7 +192,7 @@ class Task:
         check_count("n", n)
         source = model_or_tokenizer
         encoder = Encoder(tokenizer_of(source) if hasattr(source, "get_input_embeddings") else source)
-        return Preview(self.encode(encoder), encoder, n)
+        return Preview(self.encode(encoder), n)
 
     def __len__(self) -> int:
         return len(self._given)

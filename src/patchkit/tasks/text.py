@@ -14,7 +14,7 @@ Range = tuple[int, int]
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WORD_CHARACTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
 # ASCII comes first because it is quicker to tell.
-_WORD = regex.compile(rf"(?:[a-zA-Z0-9]++|(?=[^\x00-\x7f]){_WORD_CHARACTER})+(?:(?<=\d)[.,]\d+)*|[\S\n]")
+WORD = regex.compile(rf"(?:[a-zA-Z0-9]++|(?=[^\x00-\x7f]){_WORD_CHARACTER})+(?:(?<=\d)[.,]\d+)*|[\S\n]")
 SPACES = " \t\xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 UNSEEN = "\ufeff\u200b"  # the byte-order marks and zero-width spaces that files and web pages leave
 _BLANK = SPACES + UNSEEN + "\n\v\f\r\x85\u2028\u2029"
@@ -37,6 +37,11 @@ WRITTEN_LIST = regex.compile(rf"[\[({{]\s*{_QUOTED}(?:[,\s]+{_QUOTED})*,?\s*[\])
 
 def stripped(text: str) -> str:
     return text.strip(_BLANK)
+
+
+def composed(text: str) -> str:
+    """Letters joined with their accents. NFC alone would take some Indic letters apart."""
+    return min(text, unicodedata.normalize("NFC", text), key=len)
 
 
 def hidden_lead(prompt: str) -> int:
@@ -101,7 +106,7 @@ def _tidied(answer: str, prompt: str) -> str:
     body = stripped(answer)
     line_breaks = answer[: answer.index(body)].strip(UNSEEN)
     if body not in prompt and (not body.isascii() or "  " in body):
-        body = min(body, unicodedata.normalize("NFC", body), key=len)
+        body = composed(body)
         body = body if "\n" in body else _SPACE_RUN.sub(" ", body)
     return line_breaks + body
 
@@ -110,7 +115,7 @@ def splits_word(text: str, index: int) -> bool:
     """Whether a word or number runs across `index`."""
     around = text[max(index - 2, 0) : index + 2]
     cut = min(index, 2)
-    return any(word.start() < cut < word.end() for word in _WORD.finditer(around))
+    return any(word.start() < cut < word.end() for word in WORD.finditer(around))
 
 
 def locate(prompt: str, name: str, text: str) -> Range:
@@ -145,9 +150,9 @@ def _starts(prompt: str, text: str) -> Iterator[int]:
 
 def differing_words(prompt: str, counterfactual: str) -> list[Range]:
     """The changed words of the prompt."""
-    found = list(_WORD.finditer(prompt))
+    found = list(WORD.finditer(prompt))
     ours = [word[0] for word in found]
-    theirs = _WORD.findall(counterfactual)
+    theirs = WORD.findall(counterfactual)
     shared = shared_words(ours, theirs)
     unchanged = {here for here, _ in shared}
     if len(ours) == len(theirs) and adds_or_drops_words(shared, len(ours), len(theirs)):

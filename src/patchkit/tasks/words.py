@@ -30,7 +30,11 @@ class Speller:
             self._pieces[token] = self.within_text([token])
         return [self._pieces[token] for token in tokens]
 
-    def whole_characters(self, tokens: Sequence[int]) -> Iterator[tuple[str, range]]:
+    def spelled(self, tokens: Sequence[int]) -> list[str]:
+        """Each token of a text. Where several share a character, the first shows it and the others a dotted line."""
+        return [piece for text, place in self._whole_characters(tokens) for piece in [text, *"⋯" * len(place[1:])]]
+
+    def _whole_characters(self, tokens: Sequence[int]) -> Iterator[tuple[str, range]]:
         """The text of each token, or of the few tokens that share the bytes of a character."""
         start = 0
         for stop, piece in enumerate(self.pieces(tokens), 1):
@@ -44,7 +48,7 @@ class Speller:
         words: list[Word] = []
         text = ""
         start = 0
-        for piece, place in self.whole_characters(tokens):
+        for piece, place in self._whole_characters(tokens):
             if text.strip(" ") and (piece.startswith(" ") or not splits_word(text + piece, len(text))):
                 words.append(Word(text.strip(" "), range(start, place.start)))
                 text = ""
