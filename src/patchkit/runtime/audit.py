@@ -19,7 +19,7 @@ from patchkit.runtime.chunk import Chunk, Needs, run_chunk
 from patchkit.runtime.chunking import chunks
 from patchkit.runtime.device import download, take
 from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.exhibits import Exhibit, Exhibits
+from patchkit.runtime.exhibits import Exhibit, Exhibits, unpatched_outputs
 from patchkit.runtime.method import Estimates, Method
 from patchkit.runtime.tiers import PLAIN, UnfitError
 
@@ -88,8 +88,8 @@ class Audit:
         replayed = []
         for exhibit in exhibits:
             samples = [number_of[id(sample)] for sample in exhibit.case.samples]
-            runs = [example_of[exhibit.case.example.index], *chunk.corrupted_run[samples]]
-            replayed.append(exhibit._replace(runs=[chunk.outputs[chunk.tree.reads.span(run)] for run in runs]))
+            runs = unpatched_outputs(chunk, example_of[exhibit.case.example.index], samples)
+            replayed.append(exhibit._replace(runs=runs))
         if patched := [number for number, exhibit in enumerate(exhibits) if exhibit.cell is not None]:
             assert self.method is not None
             sample = np.array([number_of[id(exhibits[number].case.samples[0])] for number in patched])

@@ -7,7 +7,7 @@ import numpy as np
 
 from patchkit.planning.axes import Axes
 from patchkit.planning.ragged import Index
-from patchkit.runtime.cases import Case
+from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.engine import Outputs
 from patchkit.runtime.method import Evidence, Measurement
@@ -18,15 +18,26 @@ class Exhibit(NamedTuple):
     """What the fast engine found for one example, and perhaps for one cell on its one sample."""
 
     case: Case  # with the samples that the exhibit is about
-    runs: list[Outputs]  # the clean one, then the samples'
+    runs: list[Outputs]  # the clean one, then the samples' corrupted ones, then their donors'
     cell: int | None = None
     evidence: Evidence = None
 
     @staticmethod
     def of(chunk: Chunk, example: int, samples: Sequence[int] = ()) -> "Exhibit":
-        runs = [example, *chunk.corrupted_run[list(samples)]]
         case = chunk.cases[example]._replace(samples=[chunk.samples[sample] for sample in samples])
-        return Exhibit(case, [chunk.outputs[chunk.tree.reads.span(run)].clone() for run in runs])
+        return Exhibit(case, unpatched_outputs(chunk, example, samples))
+
+
+def unpatched_outputs(chunk: Chunk, example: int, samples: Sequence[int]) -> list[Outputs]:
+    donors = [run for sample in samples for run in chunk.runs.donors[sample].values()]
+    runs = [example, *chunk.corrupted_run[list(samples)], *donors]
+    return [chunk.outputs[chunk.tree.reads.span(run)].clone() for run in runs]
+
+
+def longest_run(case: Case, sample: Sample) -> int:
+    """A counterfactual or a donor may be longer than any prompt, and so be alone in passing a window."""
+    prompts = [case.example.tokens, sample.tokens or (), *(donor.tokens for donor in sample.donors.values())]
+    return case.length - len(case.example.tokens) + max(map(len, prompts))
 
 
 class Exhibits:
@@ -63,12 +74,15 @@ class Exhibits:
 def _roles(chunk: Chunk, axes: Axes, cells: Index, size: np.ndarray) -> Iterator[tuple[Hashable, list[np.ndarray]]]:
     """Each role with its criteria, the weightiest first, as arrays that broadcast to [sample, cell]."""
     length = np.array([case.length for case in chunk.cases])[chunk.clean_run, None]
+    longest = np.array(
+        [[longest_run(chunk.cases[own], s)] for own, s in zip(chunk.clean_run, chunk.samples, strict=True)]
+    )
     forks = np.array([case.forks for case in chunk.cases])[chunk.clean_run, None]
     corruption = np.array([sample.corruption for sample in chunk.samples])[:, None]
     depth, kind = axes.depth[cells], axes.kind[cells]
     # Ties go to the sample with the largest effect, so that roles share their clean and corrupted runs.
     peak = size.max(1, keepdims=True)
-    for extreme, example in ("longest", length), ("shortest", -length):
+    for extreme, example in ("longest", length), ("longest run", longest), ("shortest", -length):
         yield (extreme, "early"), [example, -depth, peak]
         yield (extreme, "late"), [example, depth, peak]
     yield "most forks", [forks, length, -depth, peak]
