@@ -14,7 +14,7 @@ from patchkit.models.families import FAMILIES, Layout
 from patchkit.models.hooks import attention_set_to
 from patchkit.models.loading import Model
 from patchkit.models.sites import LAYOUT_HELP, Place, Sites
-from patchkit.models.tracing import Trace
+from patchkit.models.tracing import StreamError, Trace
 from patchkit.planning.taps import EMBEDDINGS, Tap
 
 Places = dict[Tap, Place]
@@ -35,8 +35,14 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
     prompt = next((prompt for prompt in prompts if len(prompt) not in ambiguous), prompts[0])
     # Flash and flex attention hide their operations.
     is_hidden = named is None and config._attn_implementation not in ("eager", "sdpa")
-    with attention_set_to(model, "eager") if is_hidden else nullcontext():
-        trace = Trace(model, blocks, torch.tensor([prompt], device=input_device(model)))
+    try:
+        with attention_set_to(model, "eager") if is_hidden else nullcontext():
+            trace = Trace(model, blocks, torch.tensor([prompt], device=input_device(model)))
+    except StreamError as cause:
+        raise PatchkitError(
+            f"The blocks of this {family!r} model do not each run once on a [batch, position, width] stream: "
+            f"{cause}. {_remedy_for_blocks(model, layout, len(blocks))}"
+        ) from None
 
     places = {EMBEDDINGS: Place(model.get_input_embeddings(), "output", 1, trace.embedding_width)}
     for layer, run in trace.runs.items():
@@ -50,7 +56,7 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
     elif named is None and not adds_up and not all(run.output and run.output.is_stream for run in trace.runs.values()):
         raise PatchkitError(
             f"A block of this {family!r} model does not carry its input on to its first output, so that is not "
-            f"the residual stream. If patchkit took the wrong list for the blocks: {LAYOUT_HELP}"
+            f"the residual stream. {_remedy_for_blocks(model, layout, len(blocks))}"
         )
     return Sites(
         family=family,
@@ -64,6 +70,14 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
         reads_token_ids=trace.reads_token_ids,
         projection_is_last=frozenset(n for n in range(len(blocks)) if _projection_is_last(trace, places, n)),
     )
+
+
+def _remedy_for_blocks(model: Model, layout: Layout | None, count: int) -> str:
+    if count == getattr(model.config.get_text_config(), "num_hidden_layers", None):
+        return "patchkit cannot patch this architecture. Choose another model."
+    if layout is not None and layout.blocks is not None:
+        return f"Check that the layout's blocks={layout.blocks!r} is the list with a block for each layer."
+    return f"If patchkit took the wrong list for the blocks: {LAYOUT_HELP}"
 
 
 def _find_blocks(model: Model, path: str | None) -> list[nn.Module]:

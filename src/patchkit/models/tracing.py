@@ -15,15 +15,14 @@ from patchkit.errors import PatchkitError
 from patchkit.models.flow import Flow, Value, tensors_in
 from patchkit.models.hooks import first, observed, shadowed
 from patchkit.models.loading import Model
-from patchkit.models.sites import LAYOUT_HELP
 
 Edges = Float[Tensor, "token feature"]  # at the first and the last token, which keeps a long prompt's trace small
 
 _UNWATCHED = nn.Dropout, nn.Identity, torch.jit.ScriptModule
-_NO_STREAM = (
-    "The model's blocks do not each run once on a [batch, position, width] stream, so they "
-    f"cannot be patched. If patchkit took the wrong list for the blocks: {LAYOUT_HELP}"
-)
+
+
+class StreamError(Exception):
+    """Says how the blocks depart from running once each on one residual stream."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,10 @@ class Trace:
         self._flow = Flow(tokens, forwards)
         self._run(model, tokens)
         self.reads_token_ids = self._flow.reads_token_ids
-        if 0 not in self.runs or list(self.runs) != sorted(self.runs):
-            raise PatchkitError(_NO_STREAM)
+        if 0 not in self.runs:
+            raise StreamError("block 0 does not run")
+        if list(self.runs) != sorted(self.runs):
+            raise StreamError("they do not run in their order")
 
     def once(self, module: nn.Module | None) -> Call | None:
         """A module's call, if it has one in the whole pass, and so can hold a site."""
@@ -99,13 +100,19 @@ class Trace:
 
     def _run_block(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stream = args[0] if args else kwargs.get("hidden_states") if _takes_stream_first(original) else None
-        if layer in self.runs or not isinstance(stream, Tensor) or stream.shape[:-1][:2] != (1, self.length):
-            raise PatchkitError(_NO_STREAM)
+        if layer in self.runs:
+            raise StreamError(f"block {layer} runs more than once")
+        if not isinstance(stream, Tensor):
+            raise StreamError(f"the first argument of block {layer} is not the residual stream")
+        if stream.shape[1:-1] == (1, self.length) and len(stream) > 1:
+            raise StreamError(f"block {layer} takes {len(stream)} streams, stacked before the batch axis")
+        if stream.shape[:-1][:2] != (1, self.length):
+            raise StreamError(f"block {layer} takes the shape {list(stream.shape)} for {self.length} tokens")
         before = self._edges(stream)
         self._flow.begin(stream)
         output = original(*args, **kwargs)
         if not isinstance(after := first(output), Tensor) or after.shape != stream.shape:
-            raise PatchkitError(_NO_STREAM)
+            raise StreamError(f"the first output of block {layer} does not have the shape of its input")
         value = self._flow.values.get(after)
         self.runs[layer] = BlockRun(stream.shape, before, self._edges(after), value, _extra_outputs(output))
         return output
