@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from patchkit.models.sites import Sites
 T = TypeVar("T")
 _MIB = 2**20
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 @dataclass
@@ -79,9 +80,21 @@ def _free_on(gpu: torch.device) -> int:
 
 
 def _free_on_host() -> int:
-    """The machine's free memory, or what this process's container has left if that is less."""
+    """The machine's free memory, or what this process's container or job has left if that is less."""
     free = psutil.virtual_memory().available
-    for name in _CONTAINER_LIMITS:
+    for name in _limit_files():
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"
             free = min(free, int(name.read_text()) - psutil.Process().memory_info().rss)
     return max(free, 64 * _MIB)
+
+
+def _limit_files() -> Iterator[Path]:
+    """A container's limit is at the root. Slurm's is on a control group between that and the process's own."""
+    groups = [Path()]
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):  # version 2 names none
+                own = Path(group.lstrip("/"))
+                groups += [own, *own.parents]
+    return (root.parent / group / root.name for root in _CONTAINER_LIMITS for group in groups)
