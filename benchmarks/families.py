@@ -19,7 +19,7 @@ import torch
 import transformers
 from shrink import tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 import patchkit as pk
 from patchkit.models.hooks import attention_set_to, hooked
@@ -191,10 +191,16 @@ def check_family(family, sites=SITES, **settings):
     return marks, sorted(failed)
 
 
+def is_decoder_on_request(family):
+    """By default such a type is an encoder or has one, and patchkit refuses it."""
+    kind = transformers.CONFIG_MAPPING[family]
+    return family in MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(kind, "is_encoder_decoder", False)
+
+
 def table(rows):
     alike = defaultdict(list)
     for family, marks in rows.items():
-        alike[tuple(marks.values())].append(f"`{family}`")
+        alike[tuple(marks.values())].append(f"`{family}`†" if is_decoder_on_request(family) else f"`{family}`")
     lines = [["`model_type`", *(site.replace("_", " ") for site in SITES)], ["---"] * (len(SITES) + 1)]
     lines += [[", ".join(alike[marks]), *marks] for marks in sorted(alike, key=lambda m: (m.count(ABSENT), m))]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
@@ -204,7 +210,7 @@ def documented():
     """The marks of each family in the docs' table."""
     rows = [line.strip("| ").split(" | ") for line in TABLE.search(PAGE.read_text("utf-8")).group().splitlines()[2:]]
     return {
-        name.strip("`"): dict(zip(SITES, marks, strict=True)) for names, *marks in rows for name in names.split(", ")
+        name.strip("`†"): dict(zip(SITES, marks, strict=True)) for names, *marks in rows for name in names.split(", ")
     }
 
 

@@ -221,6 +221,14 @@ def test_popular_families_are_as_the_docs_say(family):
     assert family in SLOWER or not failed_tiers
 
 
+@pytest.mark.parametrize("family", ["bert", "bart", "whisper", "gpt2"])
+def test_the_docs_mark_the_types_that_are_refused_as_they_come(family, tmp_path):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises((pk.PatchkitError, OSError)) as failure:  # there are no weights to load
+        pk.load(tmp_path)
+    assert (f"`{family}`†" in families.PAGE.read_text("utf-8")) == ("encoder" in str(failure.value))
+
+
 @pytest.mark.parametrize(("site", "other"), [("q", "k"), ("v", "q"), ("mlp_out", "attn_out"), ("attn_out", "mlp_out")])
 def test_the_benchmark_notices_a_wrong_site(site, other):
     model = tiny.build("gpt2", "eager").cpu().eval()
@@ -266,7 +274,21 @@ def test_attention_is_skipped_only_where_its_projection_is_last(family, layers):
     assert inspected(tiny_model(family)).projection_is_last == set(range(layers))
 
 
-@pytest.mark.parametrize("family", ["reformer", "gemma3n_text"])
-def test_blocks_without_one_stream_are_refused(family):
-    with pytest.raises(pk.PatchkitError, match="do not each run once"):
-        sweep(tiny_model(family), TASK, STR, LD, pk.SingleLayer("resid_pre"))
+@pytest.mark.parametrize(
+    ("family", "layout", "cause"),
+    [
+        ("reformer", None, "first argument of block 0"),
+        ("gemma3n_text", None, "takes 4 streams"),
+        ("gemma3n_text", pk.Layout(blocks="model.layers"), "takes 4 streams"),
+    ],
+)
+def test_blocks_without_one_stream_are_refused_for_their_cause(family, layout, cause):
+    with pytest.raises(pk.PatchkitError, match=cause) as refusal:
+        sweep(tiny_model(family), TASK, STR, LD, pk.SingleLayer("resid_pre"), layout=layout)
+    assert "layout" not in str(refusal.value)
+
+
+def test_a_layout_with_the_wrong_list_is_not_told_to_pass_a_layout(model):
+    model.probes = torch.nn.ModuleList([torch.nn.Identity()])
+    with pytest.raises(pk.PatchkitError, match=r"block 0 does not run\. Check that the layout's blocks='probes'"):
+        sweep(model, TASK, STR, LD, layout=pk.Layout(blocks="probes"))

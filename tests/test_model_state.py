@@ -3,15 +3,20 @@
 import gc
 import subprocess
 import sys
+import weakref
+from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import reference
 import tiny
 import torch
+from shrink import tiny_model
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, gap, sweep
 
 import patchkit as pk
+from patchkit.runtime import budget
 
 
 def state(model):
@@ -285,3 +290,47 @@ patchkit.Task.from_template("{a} is", "{b}", [{"a": "x", "b": "y"}], key="a")
 assert not {"pandas", "datasets"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("hooked", ["before", "after"])
+def test_a_model_with_a_hook_that_refers_to_it_is_freed(hooked):
+    model = tiny.build("llama")
+    if hooked == "after":
+        sweep(model, TASK, STR, LD)
+    model.model.layers[0].register_forward_hook(lambda *_, held=model: None)
+    if hooked == "before":
+        sweep(model, TASK, STR, LD)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_the_attention_of_configs_inside_is_kept():
+    model = tiny_model("phi4_multimodal").to(tiny.DEVICE)
+    model.config._attn_implementation = {"": "sdpa", "vision_config": "eager", "audio_config": "flex_attention"}
+    sweep(model, TASK, STR, LD, pk.SingleLayer("pattern"))
+    configs = model.config, model.config.vision_config, model.config.audio_config
+    assert [config._attn_implementation for config in configs] == ["sdpa", "eager", "flex_attention"]
+
+
+@pytest.mark.parametrize(("own", "afterwards"), [("none", "ieee"), ("tf32", "tf32")])
+def test_products_inherit_their_precision_only_if_they_did(model, request, own, afterwards):
+    products = torch.backends.cuda.matmul if tiny.DEVICE == "cuda" else torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = own
+    with torch.backends.flags(fp32_precision="tf32"):
+        sweep(model, TASK, STR, LD)
+    with torch.backends.flags(fp32_precision="ieee"):
+        assert products.fp32_precision == afterwards
+
+
+@pytest.mark.parametrize(("line", "version"), [("0::/slurm/job/step/task", 0), ("4:cpu,memory:/slurm/job/step", 1)])
+def test_the_budget_follows_a_jobs_limit(tmp_path, monkeypatch, line, version):
+    roots = tmp_path / "memory.max", tmp_path / "memory/memory.limit_in_bytes"
+    (job := roots[version].parent / "slurm/job").mkdir(parents=True)
+    (job / roots[version].name).write_text(f"{psutil.Process().memory_info().rss + 2**28}\n")
+    (groups := tmp_path / "cgroup").write_text(f"5:pids:/other\n{line}\n")
+    monkeypatch.setattr(budget, "_CONTAINER_LIMITS", roots)
+    monkeypatch.setattr(budget, "_OWN_GROUPS", groups, raising=False)
+    assert 2**27 < budget._free_on_host() < 2**29

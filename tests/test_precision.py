@@ -1,6 +1,7 @@
 """A sweep reports the model's mechanism, not its rounding."""
 
 import copy
+import random
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from shrink import tiny_model
 from tiny import EXAMPLES, GN, LD, STR, TASK, gap, paths, sweep
 
 import patchkit as pk
@@ -47,6 +49,34 @@ def test_smollm2_sums_stay_in_bfloat16():
     assert not info["audits_failed"]
 
 
+def random_pairs(seed, count):
+    """Their effects have both signs, so that the mean of a few says little of the mean of all."""
+    rng, words = random.Random(seed), tiny.WORDS.split()[:20]
+    for _ in range(count):
+        *prompt, other, answer, foil = rng.sample(words, rng.randint(7, 10))
+        counterfactual = [prompt[0], other, *prompt[2:]]
+        yield pk.Example(" ".join(prompt), answer, counterfactual=" ".join(counterfactual), foil=foil)
+
+
+def test_auto_is_within_3_percent_though_it_samples():
+    half = tiny.shared("llama", dtype=torch.bfloat16)
+    full = copy.deepcopy(half).float()
+    for seed in range(8):
+        task = pk.Task(random_pairs(seed, 48))
+        found, expected = (sweep(model, task, STR, LD).effect for model in (half, full))
+        assert np.abs(found - expected).max() <= 0.03 * np.abs(expected).max(), seed
+
+
+def test_more_examples_clear_a_doubt_that_eight_leave(monkeypatch):
+    half = tiny.shared("llama", dtype=torch.float16)
+    arguments = pk.Task(random_pairs(2, 24)), STR, LD
+    found, expected = (sweep(model, *arguments) for model in (half, copy.deepcopy(half).float()))
+    assert found.info["precision"] == "float16"
+    assert np.abs(found.effect - expected.effect).max() <= 0.03 * np.abs(expected.effect).max()
+    monkeypatch.setattr("patchkit.jobs.precision._EXAMPLES_IN_DOUBT", 8)
+    assert sweep(half, *arguments).info["precision"] == "float32"
+
+
 CALLS = {
     "exact": lambda model, **options: sweep(model, TASK, STR, gap, pk.SingleLayer("resid_post", "all"), **options),
     "paths": lambda model, **options: paths(model, TASK, STR, gap, receivers=[("k", 2, 0)], **options),
@@ -71,6 +101,13 @@ def test_widened_runs_equal_a_float32_copy(family):
         if name != "paths" or family not in tiny.RECURRENT:
             assert_widened_equals_float32(call, half, full)
     assert {weight.dtype for weight in half.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("family", ["nemotron", "apertus"])
+def test_arithmetic_on_weights_alone_is_widened(family):
+    """Nemotron's norms add one to their weight, and Apertus's activation takes the softplus of its own."""
+    half = tiny_model(family).to(tiny.DEVICE, torch.bfloat16)
+    assert_widened_equals_float32(CALLS["exact"], half, copy.deepcopy(half).float())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, cast
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError
 from patchkit.jobs.fit import looks_ahead
@@ -16,6 +16,7 @@ from patchkit.models.families import Layout
 from patchkit.models.hooks import attention_set_to, foreign_code, shadowed
 from patchkit.models.inspection import inspect_model
 from patchkit.models.loading import Model
+from patchkit.models.quantized import rounds_by_batch
 from patchkit.models.sites import Sites
 from patchkit.planning.ragged import Ids
 from patchkit.runtime.arithmetic import Arithmetic
@@ -33,7 +34,9 @@ _inspected: WeakKeyDictionary[Model, tuple[object, Sites]] = WeakKeyDictionary()
 
 
 def first_engine(request: Request, model: Model, examples: Sequence[Encoded], stack: ExitStack) -> Engine:
-    foreign, arithmetic, is_plain = foreign_code(model), Arithmetic.of(model), request.engine == "plain"
+    foreign = foreign_code(model)
+    arithmetic = Arithmetic.of(model)
+    is_plain = request.engine == "plain" or rounds_by_batch(model)
     products, fused = ({}, {}) if is_plain else (product_kernels(model), fused_kernels(model))
     with shadowed(products):
         sites = _sites(model, request.layout, examples, foreign)
@@ -53,12 +56,16 @@ def first_engine(request: Request, model: Model, examples: Sequence[Encoded], st
 
 def _sites(model: Model, layout: Layout | None, examples: Sequence[Encoded], foreign: list[str]) -> Sites:
     """Inspecting costs a pass, so it is done again only if the model has changed, or may have."""
+    if foreign:
+        return inspect_model(model, layout, witnesses(examples, whole=True))
     settings = repr((vars(model.config), vars(model.config.get_text_config()), layout))
-    modules, places = list(model.modules())[1:], [(weight.device, weight.shape) for weight in model.parameters()]
-    state = object() if foreign else (settings, modules, places)
+    places = [(weight.device, weight.shape) for weight in model.parameters()]
+    # Modules are held weakly, since one may come to refer to the model, which would then never be freed.
+    state = settings, places, [ref(module) for module in model.modules()]
     if model not in _inspected or _inspected[model][0] != state:
-        _inspected[model] = state, inspect_model(model, layout, witnesses(examples, whole=bool(foreign)))
-    return _inspected[model][1]
+        sites = inspect_model(model, layout, witnesses(examples, whole=False))
+        _inspected[model] = state, sites.with_modules(lambda module: cast(nn.Module, ref(module)))
+    return _inspected[model][1].with_modules(lambda weak: weak())
 
 
 def witnesses(examples: Sequence[Encoded], *, whole: bool) -> list[Ids]:
@@ -108,9 +115,12 @@ def tiers_to_try(engine: Engine, shortest: int, longest: int) -> list[Tier]:
 
 
 def _angles_switch(config: Any, shortest: int, longest: int) -> bool:
-    """LongRoPE takes other angles for a whole pass once any of its sequences is past a length."""
+    """LongRoPE takes other angles for a whole pass once any of its sequences is past a length, and Phi-MoE a scale."""
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return False
-    switch = rope.get("original_max_position_embeddings", 0)
-    return shortest <= switch <= longest  # the filter may run one token more
+    by_layer_type = [own for own in rope.values() if isinstance(own, dict)]
+    switches = [
+        own.get("original_max_position_embeddings", 0)
+        for own in (rope, *by_layer_type)
+        if own.get("rope_type") == "longrope" or "long_mscale" in own
+    ]
+    return any(shortest <= switch <= longest for switch in switches)  # the filter may run one token more

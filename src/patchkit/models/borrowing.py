@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from patchkit.models.hooks import restore
 from patchkit.models.loading import Model
+from patchkit.models.quantized import quantized_layers_kept
+from patchkit.models.sharding import check_whole
 
 # Hooks, generators and torch's switches are shared by all threads, so sweeps take turns.
 _TURN = threading.RLock()
@@ -23,6 +25,7 @@ _PLAIN_OUTPUTS = {"return_dict": True, "output_router_logits": False, "output_hi
 @contextmanager
 def borrowed(model: Model) -> Iterator[None]:
     """Switch off dropout, gradients and compilation."""
+    check_whole(model)
     with _TURN:
         modules = [(module, module.training, vars(module).get("forward")) for module in model.modules()]
         weights = [(m._parameters, name, w) for m, *_ in modules for name, w in m._parameters.items() if w is not None]
@@ -32,6 +35,7 @@ def borrowed(model: Model) -> Iterator[None]:
             with (
                 _generators_kept(gpus),
                 _plain_outputs(model),
+                quantized_layers_kept(model),
                 torch.compiler.set_stance("force_eager"),  # compiled code would not see the hooks
                 torch.inference_mode(False),
                 torch.no_grad(),

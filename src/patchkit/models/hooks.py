@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from patchkit.models.loading import Model
 
 Change = Callable[[Tensor], Tensor]
+Config = Model  # transformers' own, likewise without importing it
 
 # Libraries whose hooks and modules treat each token alone, outside attention.
 _TRUSTED = {"torch", "transformers", "accelerate", "peft", "bitsandbytes"}
@@ -116,12 +117,22 @@ class OnPattern(TorchFunctionMode):
 @contextmanager
 def attention_set_to(model: Model, implementation: str) -> Iterator[None]:
     config = model.config.get_text_config()
-    before = config._attn_implementation
+    # The setter also overwrites those of the configs inside, such as a vision tower's.
+    before = [(own, own._attn_implementation) for own in _with_sub_configs(config)]
     try:
         config._attn_implementation = implementation
         yield
     finally:
-        config._attn_implementation = before
+        for own, setting in before:
+            own._attn_implementation = setting
+
+
+def _with_sub_configs(config: Config) -> Iterator[Config]:
+    """Each before those inside it."""
+    yield config
+    for name in config.sub_configs:
+        if (inner := getattr(config, name, None)) is not None:
+            yield from _with_sub_configs(inner)
 
 
 def foreign_code(model: Model) -> list[str]:
@@ -139,6 +150,8 @@ def foreign_code(model: Model) -> list[str]:
 
 
 def _is_trusted(code: Any) -> bool:
+    if isinstance(code, _Hook):
+        return True
     while isinstance(code, partial):
         code = code.func
     chained = getattr(code, "hooks", ())  # accelerate's SequentialHook

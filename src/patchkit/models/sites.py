@@ -1,6 +1,7 @@
 """The sites of one model: which exist, and how to read each as [token, unit, feature]."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from einops import rearrange
@@ -67,6 +68,14 @@ class Sites:
     @property
     def width(self) -> int:
         return self.places[Tap("resid_pre", 0)].features
+
+    def with_modules(self, exchange: Callable[[nn.Module], nn.Module]) -> "Sites":
+        return replace(
+            self,
+            blocks=[exchange(block) for block in self.blocks],
+            places={tap: replace(place, module=exchange(place.module)) for tap, place in self.places.items()},
+            mlp=None if self.mlp is None else exchange(self.mlp),
+        )
 
     def layers(self, site: str) -> list[int]:
         check_choice("site", site, SITES)
