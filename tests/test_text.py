@@ -61,7 +61,7 @@ def test_a_span_is_not_patched_onto_other_words(model):
 
 @pytest.mark.parametrize(
     ("corruption", "at", "flagged"),
-    [(STR, "each", True), (STR, "last", False), (STR, "all", False), (GN, "verb", False)],
+    [(STR, "each", True), (STR, "last", False), (STR, "all", True), (GN, "verb", False)],
 )
 def test_shifted_words_are_flagged_only_where_they_matter(model, corruption, at, flagged):
     result = sweep(model, pk.Task([SHIFTED]), corruption, answer, pk.SingleLayer(at=at))
