@@ -8,6 +8,7 @@ from tiny import EXAMPLES, LD, STR, compare, sweep
 from transformers import AutoTokenizer
 
 import patchkit as pk
+from patchkit.runtime import audit
 
 encode = tiny.tokenizer().encode
 CLEAN, CORRUPTED = encode("the cat sat on"), encode("the dog sat on")
@@ -154,3 +155,21 @@ def test_numbers_that_are_meant_are_scored(gpt2):
     ]
     found = pk.patch_sweep(gpt2, pk.Task.from_pairs(rows, **COLUMNS), STR, LD, progress=False)
     assert found.info["accuracy_over_foil"] == 1
+
+
+@pytest.mark.parametrize("kind", ["many", "long"])
+def test_the_audit_compares_a_few_reads_at_a_time(kind, monkeypatch):
+    """The audit reruns several cells, and each has hundreds of reads."""
+    words = tiny.WORDS.split()
+    pairs = [f"{first} {second}" for first in words for second in words[:6]]
+    answer, foil = (pairs[::2], pairs[1::2]) if kind == "many" else (" ".join(words * 3), "Rome")
+    task = pk.Task([pk.Example("the cat sat on", answer, counterfactual="the dog sat on", foil=foil)])
+    sizes, logit_error = [], audit.logit_error
+
+    def measured(found, expected):
+        sizes.append(found.nbytes)
+        return logit_error(found, expected)
+
+    monkeypatch.setattr(audit, "logit_error", measured)
+    tiny.sweep(tiny.build("llama", vocab_size=40_000), task, tiny.STR, tiny.LD, pk.SingleLayer("resid_pre"))
+    assert 0 < max(sizes) <= 32 * 2**20

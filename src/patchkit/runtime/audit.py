@@ -29,8 +29,13 @@ _ROUNDING_MARGIN = 4  # an error may be this many times what one step of roundin
 class _Testimony(NamedTuple):
     """What an engine says of some exhibits, in an order that all engines share."""
 
-    logits: Float[Tensor, "read vocabulary"]
+    engine: Engine
+    outputs: Outputs
+    reads: Index  # rows of the outputs
     estimates: list[Estimates]
+
+    def logits(self, tile: Index) -> Float[Tensor, "read vocabulary"]:
+        return self.engine.logits(take(self.outputs, self.reads[tile]))
 
 
 @dataclass
@@ -128,13 +133,11 @@ class Audit:
         reads = Ragged(np.full_like(entry, tree.reads.counts[0]))
         strands = chunk.reruns(like, tree.prompt_length[like] - 1, entry[copy])
         outputs = chunk.run(strands, reads.starts[copy], lambda work: chunk.order(work, []))
-        expected = self.engine.logits(chunk.outputs[tree.reads.span(0)])
-        tile_rows = self.engine.budget.logits // (4 * self.engine.sites.vocabulary)
-        for rows in evenly(np.arange(reads.total), tile_rows):
-            found = _Testimony(self.engine.logits(take(outputs, rows)), [])
-            _, share = _disagreement(found, _Testimony(take(expected, reads.rank[rows]), []))
-            if not share <= _ROUNDING_MARGIN * self.engine.arithmetic.tolerance:
-                raise UnfitError("A token's output depends on where in a pass it stands.")
+        found = _Testimony(self.engine, outputs, np.arange(reads.total), [])
+        expected = _Testimony(self.engine, chunk.outputs[tree.reads.span(0)], reads.rank, [])
+        _, share = _disagreement(found, expected)
+        if not share <= _ROUNDING_MARGIN * self.engine.arithmetic.tolerance:
+            raise UnfitError("A token's output depends on where in a pass it stands.")
 
     def explain_overflow(self, case: Case) -> None:
         """For an example that gave NaN: raises the refusal if that is the model's doing."""
@@ -167,17 +170,19 @@ def _testimony(engine: Engine, exhibits: Sequence[Exhibit]) -> _Testimony:
         first + finest_reads(case.answers, case.foils, engine.tier.forks)
         for first, (case, _) in zip(first_read, runs, strict=True)
     ]
-    logits = take(engine.logits(torch.cat([run for _, run in runs])), np.concatenate(rows))
-    return _Testimony(logits, [exhibit.evidence for exhibit in exhibits if isinstance(exhibit.evidence, Estimates)])
+    estimates = [exhibit.evidence for exhibit in exhibits if isinstance(exhibit.evidence, Estimates)]
+    return _Testimony(engine, torch.cat([run for _, run in runs]), np.concatenate(rows), estimates)
 
 
 def _disagreement(found: _Testimony, expected: _Testimony) -> tuple[float, float]:
     """In logits, and as a share that the arithmetic's tolerance applies to."""
-    error, share = logit_error(found.logits, expected.logits)
+    engine = found.engine
+    tiles = evenly(np.arange(len(found.reads)), engine.budget.logits // (4 * engine.sites.vocabulary))
+    error, share = np.max([logit_error(found.logits(tile), expected.logits(tile)) for tile in tiles], axis=0)
     for ours, theirs in zip(found.estimates, expected.estimates, strict=True):
         relative = np.abs(ours.values - theirs.values).max(1) / np.maximum(theirs.scale, 1e-300)
         share = np.maximum(share, relative.max() / 5)  # a gradient has been through the model twice
-    return error, share
+    return float(error), float(share)
 
 
 def logit_error(found: Float[Tensor, "read token"], expected: Float[Tensor, "read token"]) -> tuple[float, float]:

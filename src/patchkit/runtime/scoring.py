@@ -77,7 +77,7 @@ class Scorer:
         is_ratio, read_patched, read_any = [], set[str](), set[str]()
         for label, metric in self.metrics.items():
             is_built_in = type(metric).__module__ == Ratio.__module__
-            batches = [slice(3)] if is_built_in else [slice(3), slice(1), slice(1, 2), slice(2, 3)]
+            batches = [slice(1)] if is_built_in else [slice(3), slice(1), slice(1, 2), slice(2, 3)]
             trials = []
             for rows in batches:
                 readouts = [
