@@ -222,6 +222,24 @@ def test_the_plot_and_the_paragraph_show_what_was_found(check):
     assert named.axes[0].get_yticklabels()[0].get_text() == r"\$x^\$"
 
 
+def test_six_successes_do_not_settle_a_circuit_but_two_hundred_do(monkeypatch):
+    def success(clean, corrupted, patched):
+        return (patched.logit_diff > 0).float()
+
+    def outcome(count):
+        def compare_circuits(model, task, corruptions, metrics, circuits, **options):
+            values = np.tile([name in ("circuit", "whole") for name in circuits], (count, 1))
+            found = made_up.result(values, coords={"circuit": list(circuits)}, metric=success, graph=asdict(GRAPH))
+            return pk.Comparison({("swap", "success"): found})
+
+        monkeypatch.setattr("patchkit.sweep.compare_circuits", compare_circuits)
+        options = {"tokenizer": tiny.tokenizer(), "leave_out": 0}
+        report = check_circuit(tiny.shared("llama"), tiny.TASK, CIRCUIT, {"swap": tiny.STR}, [success], **options)
+        return report.trials["swap", "success"].outcome
+
+    assert (outcome(6), outcome(200)) == ("unsettled", "holds")
+
+
 def test_copies_of_one_example_cannot_show_that_a_circuit_holds():
     model = tiny.shared("llama")
     heads = tiny.sweep(model, tiny.TASK, tiny.STR, tiny.LD, pk.SingleLayer("head", "all"))

@@ -14,7 +14,7 @@ METHODS = {
     "attribution": "estimated by attribution patching",
     "integrated": "estimated by integrated gradients",
 }
-_BUILT_IN = {
+_BUILT_IN: dict[str, type] = {
     kind.__name__: kind
     for kind in (SymmetricTokenReplacement, GaussianNoise, MeanAblation, ResampleAblation, ZeroAblation)
 }

@@ -178,15 +178,18 @@ class CircuitReport(Displayed):
             yield f"To show sensitivity, we also measured it under {listed([*map(self._name, self._others)])}."
         if self.removal.method:
             yield (
-                f"We left out {self._left_out()} in turn under {self._name(self.removal.method)}, and called a member "
+                f"We left out {self._left_out()} under {self._name(self.removal.method)}, and called a member "
                 f"dispensable if the 95% interval of the change in faithfulness lay within ±{NO_COST}."
             )
 
     def _left_out(self) -> str:
         tried = len(self.removal.costs)
         if tried == len(self.circuit):
-            return "each member"
-        return f"{tried:,} of its members, {'drawn at random' if self.circuit.scores is None else 'the weakest'},"
+            return "each member in turn"
+        if tried == 1:
+            return "one random member" if self.circuit.scores is None else "its weakest member"
+        kind = "random members" if self.circuit.scores is None else "of its weakest members"
+        return f"{tried:,} {kind} in turn"
 
     @property
     def _others(self) -> list[Method]:

@@ -32,6 +32,10 @@ def plot_trials(
         axes.plot(kept[deciding:], heights[deciding:], "o", color="C0", mfc="white", label="outside the verdict")
     axes.set_yticks(heights, [plain(name, 24) for name in names])
     axes.set_ylim(len(rows) - 0.5, -0.5)
+    # One long interval, as where the gap is doubtful, would squeeze all else into a corner.
+    marks = [0, 1, *kept, *(share for share, _ in controls)]
+    left, right = axes.get_xlim()
+    axes.set_xlim(max(left, np.nanmin(marks) - 0.6), min(right, np.nanmax(marks) + 0.6))
     outcomes = axes.secondary_yaxis("right")
     outcomes.set_yticks(heights, [trial.outcome for trial in trials])
     outcomes.tick_params(length=0)
