@@ -115,6 +115,8 @@ class _Widening(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is nn.functional.embedding:
             return func(*args, **kwargs).float()
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            return func(*args)  # on a widened copy it would be lost
         if func in _CASTS:
             result = func(*args, **kwargs)
             narrowed = _dtype(args[0]) == torch.float32 and _dtype(result) in _HALF
@@ -136,12 +138,8 @@ class _Widening(TorchFunctionMode):
 
 
 _CASTS = Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.bfloat16
-_COPIES = (
-    Tensor.__getitem__,
-    Tensor.index_select,
-    Tensor.contiguous,
-    Tensor.reshape,
-)  # exact, and may be of a whole weight
+# These round nothing, and may be of a whole weight.
+_COPIES = Tensor.__getitem__, Tensor.index_select, Tensor.contiguous, Tensor.reshape
 
 
 def _keeps_its_dtypes(caller: FrameType) -> bool:
