@@ -86,8 +86,8 @@ def check_not_flat(scorer: Scorer, samples: Index, slopes: list[Slope]) -> None:
         if slope.part == 0 and change.any() and (reach <= 1e-3 * change * is_at_clean).all():
             raise PatchkitError(
                 f"The metric {list(scorer.metrics)[slope.metric]} has no gradient at the "
-                f"{'clean' if is_at_clean else 'corrupted'} run: it is flat there, so every estimate would be zero. Use "
-                f'another metric or direction, method="integrated", {EXACT_INSTEAD}'
+                f"{'clean' if is_at_clean else 'corrupted'} run: it is flat there, so every estimate would be zero. "
+                f'Use another metric or direction, method="integrated", {EXACT_INSTEAD}'
             )
 
 

@@ -133,7 +133,7 @@ class _Numbering:
         self._merges = not any(isinstance(condition.default, Ablation) for condition in conditions)
         self._units: list[int] = []
         self._value_numbers: dict[Hashable, int] = {}
-        self._where_numbers: dict[Hashable, int] = {}
+        self._where_numbers: dict[Hashable, list[int]] = {}
 
     def members(self, name: object, patches: Iterable[Patch]) -> list[Member]:
         """Patches that take the other run and differ in their positions alone become one member."""
@@ -154,16 +154,18 @@ class _Numbering:
         if not positions:
             raise PatchkitError(f"The cell {name} patches nothing. Return at least one Patch for it.")
         return [
-            member._replace(where=self._where(tuple(own), onward, member.value))
+            member._replace(where=where)
             for (member, onward, _), own in positions.items()
+            for where in self._wheres(tuple(own), onward, member.value)
         ]
 
-    def _where(self, positions: tuple[object, ...], onward: bool | None, value: int) -> int:
+    def _wheres(self, positions: tuple[object, ...], onward: bool | None, value: int) -> list[int]:
         if (key := (positions, onward, value)) not in self._where_numbers:
+            sources = self.values[value].sources
             wheres = [_as_where(own) for own in positions]
             named: tuple[Position, ...] = tuple(dict.fromkeys(at for where in wheres for at in where.named))
-            where = Where(named, wheres[0].side).settled(onward, self.values[value].sources, is_scored=self._is_scored)
-            self._where_numbers[key] = self._number(where)
+            where = Where(named, wheres[0].side).settled(onward, sources, is_scored=self._is_scored)
+            self._where_numbers[key] = [self._number(piece) for piece in where.pieces(sources)]
         return self._where_numbers[key]
 
     def _keys(self, patch: Patch) -> int:

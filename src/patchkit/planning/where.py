@@ -71,6 +71,13 @@ class Where:
             onward = Onward.GOES if asked else Onward.STOPS
         return replace(self, onward=onward)
 
+    def pieces(self, sources: Sequence[Source]) -> list["Where"]:
+        """What a mean or a donor gives "continuation" must not depend on the positions that it is listed with."""
+        has_both = CONTINUATION in self.named and self.in_prompt and self.side is None
+        if has_both and any(isinstance(source, Mean | ResampleAblation) for source in sources):
+            return [Where(self.in_prompt), replace(self, named=(CONTINUATION,))]
+        return [self]
+
     def _default_onward(self, source: Source, is_scored: bool) -> Onward:
         is_by_position = isinstance(source, ResampleAblation) or (isinstance(source, Mean) and source.by)
         if is_by_position:
@@ -91,8 +98,10 @@ class Where:
 
 
 def _names_last(at: Position) -> bool:
-    stretch = as_slice(at)
-    return at in ("last", -1) or (stretch is not None and stretch.stop is None and stretch.step is None)
+    if (stretch := as_slice(at)) is None:
+        return at in ("last", -1)
+    from_the_end = range(min(stretch.start or 0, 0), 0, stretch.step or 1)
+    return stretch.stop is None and (stretch.step is None or -1 in from_the_end)
 
 
 def slice_name(stretch: slice) -> str:
