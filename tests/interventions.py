@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import cache
-from itertools import count
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import combinations, count
 
 import reference
 import tiny
@@ -18,8 +18,9 @@ NO_OTHER_RUN = "no other run"
 UNCLEAR = "align=True"
 CLASH = "different values to the same place"
 NO_KEYS_LEFT = "nothing left to attend to"
-OTHER_COLUMNS = "columns of their patterns|pattern.*moved|moved.*pattern"
+OTHER_COLUMNS = "columns of their patterns"
 STORED_PATTERN = "pattern cannot take"
+ONLY_FIRST_TOKENS = "nothing but first tokens"
 OTHER_LENGTH = "do not line up"
 
 
@@ -33,6 +34,8 @@ def listed(at):
         return [entry for part in at for entry in listed(part)]
     if isinstance(at, slice):
         return list(range(at.start, at.stop or 0, at.step or 1))
+    if isinstance(at, str) and ":" in at:  # as a `Patch` holds a slice
+        return listed(slice(*(int(end or 0) for end in at.split(":"))))
     return [at]
 
 
@@ -72,10 +75,6 @@ class Text:
         name, _, end = entry.partition(".")
         span = [position for part in self.parts(name) for position in part]
         return {"": span, "first": span[:1], "last": span[-1:], "next": [span[-1] + 1]}[end]
-
-    def read(self, at):
-        """Where a stored value is taken from. The continuation takes the last token's."""
-        return self.find(["last" if entry == "continuation" else entry for entry in listed(at)])
 
 
 def marked(text, answer, foil, **meta):
@@ -128,7 +127,7 @@ def mean(model, examples, patch, by, transform=lambda values: values):
     for example in examples:
         text = texts(example)[0]
         units = reference.recorded(model, text.ids, [(patch.site, patch.layer)])[patch.site, patch.layer]
-        rows.append((transform(torch.stack(units, 1)), [p for p in text.read(patch.at) if p]))
+        rows.append((transform(torch.stack(units, 1)), [p for p in text.find(patch.at) if p]))
     if by:
         return lambda position: torch.stack([values[position] for values, _ in rows]).mean(0)
     first = torch.stack([values[0] for values, _ in rows]).mean(0)
@@ -171,9 +170,14 @@ class Run:
     """One side of an example, and the tokens that it reads after the prompt."""
 
     example: pk.Example
-    text: Text
+    side: str
     tail: tuple
     is_scored: bool
+    donor: pk.Example | None = None  # whose prompt is run in its place
+
+    @cached_property
+    def text(self):
+        return texts(self.donor or self.example)[self.side == "corrupted"]
 
     @property
     def continuation(self):
@@ -217,15 +221,21 @@ class Experiment:
 
     def logprobs(self, example, tail, patches=(), side=None, is_scored=True):
         """[position, token], from the last prompt token on."""
-        run = Run(example, texts(example)[(side or self.base) == "corrupted"], tail, is_scored)
+        run = Run(example, side or self.base, tail, is_scored)
         return self._forward(run, patches)[run.text.last :]
 
     def _forward(self, run, patches=(), reader=None):
         made = [(patch, True) for patch in self.given] + [(patch, False) for patch in patches]
         steps = defaultdict(list)
+        cell = []
         # A cut comes before the softmax, and so before anything that is written into the pattern.
         for patch, is_given in sorted(made, key=lambda own: not self._is_cut(*own)):
-            steps[patch.site, patch.layer].append(self._action(run, patch, is_given))
+            rows = self._rows(run, patch, is_given)
+            steps[patch.site, patch.layer].append(self._action(run, patch, rows))
+            if not is_given:
+                cell.append((patch, rows))
+        if any(self._clash(run, *two) for two in combinations(cell, 2)):
+            self.refusals.add(CLASH)
         if reader:
             steps[reader[0]].append(reader[1])
         actions = [(*tap, lambda units, own=own: [step(units) for step in own]) for tap, own in steps.items()]
@@ -271,37 +281,66 @@ class Experiment:
             return self._rows_of_run(run, patch, source)
         if patch.site == "pattern" and not isinstance(source, pk.ZeroAblation):
             return self._refuse(STORED_PATTERN)
-        read = run.text.read(patch.at)
-        if isinstance(source, pk.MeanAblation):
-            stored = self._mean_rows(run, patch, source, read)
-        elif isinstance(source, pk.ResampleAblation):
-            stored = self._donor_rows(run, patch, read)
-        else:
-            stored = dict.fromkeys(read)
-        positions = run.text.find(patch.at)
-        rows = {position: stored.get(position) for position in positions}
-        if self._goes_onward(run, patch, is_given, positions):
-            rows |= dict.fromkeys(run.continuation, stored.get(read[-1]))
+        positions = self._own_positions(run, patch.at)
+        rows = self._stored_rows(run, patch, source, positions)
+        if self._goes_onward(run, patch, is_given, positions) and run.tail:
+            rows |= dict.fromkeys(run.continuation, self._repeated_row(run, patch, source, rows))
         return rows
+
+    def _repeated_row(self, run, patch, source, rows):
+        """What a stored value writes after the prompt."""
+        if "continuation" in listed(patch.at):
+            patch = replace(patch, at="last")
+            rows = {}
+        # That is never the mean of first tokens.
+        if not rows or (isinstance(source, pk.MeanAblation) and not source.by):
+            rows = self._stored_rows(run, patch, source, [run.text.last])
+        return rows[max(rows)] if rows else None
+
+    def _own_positions(self, run, at):
+        """An index counts the tokens of the prompt, so in the counterfactual it means that token's partner."""
+        if run.side != "corrupted":
+            return run.text.find(at)
+        indices = [entry for entry in listed(at) if isinstance(entry, int)]
+        others = [entry for entry in listed(at) if entry not in indices]
+        return sorted({*self._partners(run, indices), *run.text.find(others)})
+
+    def _stored_rows(self, run, patch, source, positions):
+        if isinstance(source, pk.MeanAblation):
+            return self._mean_rows(run, patch, source, positions)
+        if isinstance(source, pk.ResampleAblation) and run.side == "corrupted":
+            # A donor stands in for the prompt, and reaches the counterfactual as the prompt's own tokens would.
+            rows = self._donor_rows(run, patch, texts(run.example)[0].find(patch.at))
+            partners = self._partners(run, patch.at)
+            return {own: rows[partners[own]] for own in positions if own in partners}
+        if isinstance(source, pk.ResampleAblation):
+            return self._donor_rows(run, patch, positions)
+        return dict.fromkeys(positions)
 
     def _mean_rows(self, run, patch, ablation, positions):
         group = [*(ablation.over or self.examples)]
         if ablation.by:
-            group = [example for example in group if example.meta[ablation.by] == run.example.meta[ablation.by]]
+            group = [
+                example
+                for example in group
+                if example.meta[ablation.by] == (run.donor or run.example).meta[ablation.by]
+            ]
             if any(texts(example)[0].last != run.text.last for example in group):
                 return self._refuse(OTHER_LENGTH)
-        key = id(patch), id(group[0])
+        key = patch.site, patch.layer, patch.at, id(patch.value), id(group[0])
         if key not in self._means:
             basis = getattr(patch.value, "basis", None)
             transform = [lambda values: basis.encode(values.flatten(1))[:, None]] * isinstance(basis, pk.Features)
             self._means[key] = patch, mean(self.model, group, patch, ablation.by, *transform)
+        if not ablation.by and any(positions) and not any(any(texts(e)[0].find(patch.at)) for e in group):
+            return self._refuse(ONLY_FIRST_TOKENS)
         return {position: self._means[key][1](position) for position in positions}
 
     def _donor_rows(self, run, patch, positions):
         donor = texts(self.donor)[0]
-        values = self._activation(Run(run.example, donor, (), is_scored=False), patch)
-        later = [position for position in donor.read(patch.at) if position] or [1]
-        partners = (later[:1] * len(positions) + later)[-len(positions) :]
+        values = self._activation(Run(run.example, "clean", (), is_scored=False, donor=self.donor), patch)
+        later = [position for position in donor.find(patch.at) if position] or [1]
+        partners = (later[:1] * len(positions) + later)[len(later) :]
         return {own: values[there if own else 0] for own, there in zip(positions, partners, strict=True)}
 
     def _rows_of_run(self, run, patch, side):
@@ -309,9 +348,9 @@ class Experiment:
             return self._refuse(NO_OTHER_RUN)
         if side == self.base:
             other = run
-            partners = {position: position for position in run.text.find(patch.at)}
+            partners = {position: position for position in self._own_positions(run, patch.at)}
         else:
-            other = Run(run.example, texts(run.example)[self.base == "clean"], run.tail, run.is_scored)
+            other = replace(run, side="corrupted" if self.base == "clean" else "clean")
             partners = self._partners(run, patch.at)
             columns = self._partners(run, patch.keys) if patch.keys is not None else {}
             has_moved = any(own != there for own, there in [*partners.items(), *columns.items()])
@@ -330,16 +369,30 @@ class Experiment:
             if found is None:
                 self.refusals.add(UNCLEAR)
             for pair in found or ():
-                own, there = pair if self.base == "clean" else pair[::-1]
+                own, there = pair if run.side == "clean" else pair[::-1]
                 if partners.setdefault(own, there) != there:
                     self.refusals.add(CLASH)
         return partners
 
-    def _action(self, run, patch, is_given):
-        rows = self._rows(run, patch, is_given)
+    def _keys(self, run, patch):
+        is_onward = names_the_end(patch.keys) or "continuation" in listed(patch.keys)
+        return self._own_positions(run, patch.keys) + (run.continuation if is_onward else [])
+
+    def _clash(self, run, first, second):
+        """Whether two patches of a cell, each with its rows, write different values to one place."""
+        (a, our_rows), (b, their_rows) = first, second
+        sources = [self._source(patch, False) for patch in (a, b)]
+        sources = ["other" if isinstance(s, str) and s != self.base else s for s in sources]
+        is_combined = any(callable(patch.value) or hasattr(patch.value, "basis") for patch in (a, b))
+        if not is_combined and all(isinstance(s, str | pk.ZeroAblation) for s in sources) and sources[0] == sources[1]:
+            return False
+        keys_meet = a.keys is None or b.keys is None or {*self._keys(run, a)} & {*self._keys(run, b)}
+        units_meet = None in (a.unit, b.unit) or a.unit == b.unit
+        return (a.site, a.layer) == (b.site, b.layer) and units_meet and keys_meet and our_rows.keys() & their_rows
+
+    def _action(self, run, patch, rows):
         if patch.keys is not None:
-            is_onward = names_the_end(patch.keys) or "continuation" in listed(patch.keys)
-            keys = run.text.find(patch.keys) + (run.continuation if is_onward else [])
+            keys = self._keys(run, patch)
 
         def write(units):
             chosen = [*units] if patch.unit is None else [units[patch.unit]]

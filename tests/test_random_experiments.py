@@ -1,0 +1,216 @@
+"""Random combinations of everything that plans a patch, against bare hooks.
+
+`PATCHKIT_DRAWS=5000` runs more of them, and `PATCHKIT_DRAWS=123:124` reruns one.
+"""
+
+import os
+import re
+from functools import cache
+from random import Random
+
+import interventions
+import numpy as np
+import pytest
+import tiny
+import torch
+from interventions import Experiment, marked
+from patching import MEAN, ZERO, blend, size_of
+from tiny import STR
+
+import patchkit as pk
+
+DRAWS = range(*map(int, os.environ.get("PATCHKIT_DRAWS", "40").split(":")))
+FAMILIES = [*tiny.CONFIGS, *tiny.RECURRENT]
+SITES = ["resid_pre", "q", "k", "v", "pattern", "head", "attn_out", "neuron", "mlp_out", "resid_post"]
+WITH_UNITS = ["q", "k", "v", "pattern", "head", "neuron"]
+PROMPTS = {
+    "equal": [
+        "the[ cat| dog] sat on{ a mat} in",
+        "a big[ red bird| blue cat] saw the{ fish} near Rome and",
+        "Ann met{ a dog} near the[ tree| house]",
+        "[Ann|Anna] ran to{ the big house}",
+        "the{ capital} of[ France| Italy] is",
+    ],
+    "unequal": [
+        "the[ bird| small red dog] sat on{ a mat} in",
+        "Ann met{ a dog} near[ New York| Rome]",
+        "[Ann|New York] ran in{ the big house}",
+        "the{ capital} of[ New Delhi Spain| big Italy] is",
+    ],
+    "moved": [
+        "then[ New York| Anna] saw a{ cat} near[ Anna| New York] and ran to",
+        "[Ann|New Delhi] met the{ big dog} in[ New Delhi| Ann] on",
+    ],
+}
+ANSWERS = [
+    ("Paris", "Rome"),
+    ("New York", "Rome"),
+    ("red", "a big house"),
+    ("a 247", ["the 358", "the 17"]),
+    (["Paris", "a big house", "a big tree"], "New Delhi"),
+    (["New York", "Spain is"], "New Delhi"),
+]
+UNDECIDED = [("New York", "New Delhi"), ("1247", "1358"), ("12", "Rome")]
+POSITIONS = [
+    *["last", "last", "all", "all", "continuation", "continuation"],
+    *["key", "key.first", "key.last", "noun", "noun.first", "noun.last"],
+    *[0, 1, 3, 4, -1, -2, -4, slice(-2, None), slice(-3, -1), slice(1, 3), slice(0, 4, 2), slice(-3, None, 2)],
+]
+DONORS = [
+    marked("a small[ dog| cat] ran to{ the tree} and sat on", "the", "a", template="long donor"),
+    marked("[Anna|Ann] saw{ a red fish}", "in", "on", template="short donor"),
+]
+
+
+def with_sibling(example):
+    """A group of two, for a mean by template."""
+    text = re.sub(r"\{ \w+", "{ green", example.meta["marked"])
+    return [example, marked(text, example.answer, example.foil, template=example.meta["template"])]
+
+
+@cache
+def taps(family):
+    """The sites and layers that both the model and the bare hooks have."""
+    lacking = {
+        "mamba": SITES[1:-1],
+        **dict.fromkeys(["mixtral", "gpt_oss"], ("neuron",)),
+        "qwen3_next": ["neuron", "q"],
+    }
+    attention = [1] if family in tiny.RECURRENT else range(3)
+    sites = [site for site in SITES if site not in lacking.get(family, ())]
+    return [(site, layer) for site in sites for layer in (attention if site in SITES[1:6] else range(3))]
+
+
+class Draw:
+    """One random sweep of one cell."""
+
+    def __init__(self, number):
+        self.rng = rng = Random(number)
+        self.generator = torch.Generator().manual_seed(number)
+        self.family = rng.choice(FAMILIES)
+        self.model = tiny.shared(self.family, "eager")
+        kind = rng.choice(["equal", "equal", "unequal", "moved"])
+        prompts = [rng.choice(PROMPTS[kind])]
+        prompts.append(rng.choice([text for text in PROMPTS[kind] + PROMPTS["equal"] if text not in prompts]))
+        answers = ANSWERS + UNDECIDED * (rng.random() < 0.3)
+        self.examples = [marked(text, *rng.choice(answers), template=text) for text in rng.sample(prompts, 2)]
+        self.align = rng.random() < (0.2 if kind == "equal" else 0.6)
+        self.donor = rng.choice(DONORS)
+        groups = [own for example in [*self.examples, self.donor] for own in with_sibling(example)]
+        self.by_group = pk.MeanAblation(pk.Task(groups), by="template")
+        self.ablations = [ZERO, MEAN, self.by_group, pk.ResampleAblation(pk.Task([self.donor]))]
+        self.corruptions = [rng.choice([STR] * 5 + self.ablations + [None] * 2)]
+        self.direction = rng.choice(["denoise", "noise"]) if self.corruptions == [STR] else None
+        if self.corruptions != [None] and rng.random() < 0.2:
+            self.corruptions = rng.sample([STR, *self.ablations], 2)
+            self.direction = "noise"
+        self.max_tokens = rng.choice([None, None, 9, 30])
+        self.cell = [self.patch(tap, self.corruptions) for tap in rng.sample(taps(self.family), rng.randint(1, 3))]
+        if rng.random() < 0.3:
+            second = self.patch((self.cell[0].site, self.cell[0].layer), self.corruptions)
+            if not all(map(self.reads_stored_rows, (self.cell[0], second))):  # when two such agree is not documented
+                self.cell.append(second)
+        # Often at one of the cell's sites, where the order of the two matters.
+        held = [(patch.site, patch.layer) for patch in self.cell] + rng.sample(taps(self.family), 3)
+        self.given = [self.patch(tap, None) for tap in rng.sample(sorted(set(held)), rng.choice([0, 0, 1, 2]))]
+
+    def __repr__(self):
+        shown = ["family", "examples", "align", "donor", "corruptions", "direction", "max_tokens", "cell", "given"]
+        return "\n".join(f"{name}: {getattr(self, name)!r}" for name in shown)
+
+    def reads_stored_rows(self, patch):
+        sources = [interventions.source_of(patch, corruption) for corruption in self.corruptions]
+        return any(isinstance(source, pk.MeanAblation | pk.ResampleAblation) for source in sources)
+
+    def randn(self, *shape):
+        return torch.randn(shape, generator=self.generator).to(self.model.device)
+
+    def positions(self):
+        has_next = not any(example.meta["marked"].endswith("]") for example in self.examples)
+        choices = [*POSITIONS, "key.next"] if has_next else POSITIONS
+        return self.rng.choice(choices) if self.rng.random() < 0.7 else self.rng.sample(choices, 2)
+
+    def patch(self, tap, corruptions):
+        """`corruptions` is None for a given patch."""
+        rng = self.rng
+        site, layer = tap
+        at = self.positions()
+        onward = None if "continuation" in interventions.listed(at) else rng.choice([None, None, None, True, False])
+        unit = rng.choice([None, 0, 0 if site in "kv" else 3]) if site in WITH_UNITS else None
+        kinds = ["zero"]
+        if corruptions not in (None, [None]):
+            kinds += ["default"] * 3 + ["directions", "features"]
+        if corruptions == [STR]:
+            kinds += ["clean", "corrupted"]
+        if site == "pattern":
+            is_plain = corruptions and all(own in (STR, ZERO) for own in corruptions)
+            value = rng.choice([None, None, ZERO]) if is_plain else ZERO
+            keys = rng.choice([None, self.positions(), self.positions()])
+            return pk.Patch(site, layer, at=at, unit=unit, value=value, keys=keys, onward=onward)
+        kinds += ["mean", "mean by group", "vector", "rows", "function"] + ["donor", "clean"] * bool(corruptions)
+        kind = rng.choice(kinds)
+        unit = None if kind in ("directions", "features", "rows") else unit
+        value = self.value(kind, size_of(self.model, site, unit))
+        return pk.Patch(site, layer, at=at, unit=unit, value=value, onward=onward)
+
+    def value(self, kind, width):
+        if kind == "directions":
+            return pk.Directions(self.randn(2, width)).together
+        if kind == "features":
+            encoder, decoder = 0.3 * self.randn(2, width, 6)
+            return pk.Features(lambda x: (x @ encoder + 0.1).relu(), lambda f: f @ decoder.T + 1).together
+        return {
+            "default": None,
+            "zero": ZERO,
+            "mean": MEAN,
+            "mean by group": self.by_group,
+            "donor": self.ablations[-1],
+            "vector": self.randn(width),
+            "rows": self.randn(len(self.examples), width),
+            "function": blend,
+        }.get(kind, kind)
+
+    def by_patchkit(self):
+        """[corruption, example]"""
+        task = pk.Task(self.examples, align=self.align)
+        grid = pk.Grid({"cell": [0]}, lambda _: self.cell)
+        options = {"direction": self.direction, "given": self.given, "max_tokens": self.max_tokens, "draws": 1}
+        if len(self.corruptions) == 1:
+            return [tiny.sweep(self.model, task, self.corruptions[0], tiny.gap, grid, **options).per_example[:, 0]]
+        found = tiny.compare(
+            self.model, task, dict(zip("ab", self.corruptions, strict=True)), [tiny.gap], grid, **options
+        )
+        return [found[label, tiny.gap].per_example[:, 0] for label in "ab"]
+
+    def by_hooks(self):
+        """The same, and the refusals that are due."""
+        effects = []
+        refusals = set()
+        for corruption in self.corruptions:
+            how = {"direction": self.direction, "given": self.given, "donor": self.donor, "align": self.align}
+            experiment = Experiment(self.model, self.examples, corruption, beside=self.corruptions, **how)
+            patched = np.array([experiment.gap(example, self.cell) for example in self.examples])
+            is_loss = corruption is not None and experiment.base == "clean"
+            if is_loss or self.given:
+                clean = np.array([experiment.gap(example, side="clean") for example in self.examples])
+            if corruption == STR and self.given:
+                for example in self.examples:  # a given patch may be refused in this run alone
+                    experiment.gap(example, side="corrupted")
+            effects.append(clean - patched if is_loss else patched)
+            refusals |= experiment.refusals
+        return effects, refusals
+
+
+def outcome(draw):
+    expected, refusals = draw.by_hooks()
+    if refusals:
+        with pytest.raises(pk.PatchkitError, match="|".join(refusals)):
+            draw.by_patchkit()
+        return "refused"
+    np.testing.assert_allclose(draw.by_patchkit(), expected, atol=2e-4, rtol=0, err_msg=repr(draw))
+    return "compared"
+
+
+@pytest.mark.parametrize("number", DRAWS)
+def test_a_random_experiment_equals_bare_hooks_or_is_refused_as_documented(number, record_property):
+    record_property("outcome", outcome(Draw(number)))
