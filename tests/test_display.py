@@ -1,7 +1,6 @@
 """Plots, notebook output and tables."""
 
 import io
-from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -36,18 +35,13 @@ def test_a_heat_map_is_centred_and_names_tokens_and_metric(model):
 
 
 def test_a_title_says_what_was_patched_where_and_on_how_many(model):
-    def with_at(found, *at):
-        return replace(found, info={**found.info, "at": list(at)})
-
     titles = {
-        "MLP outputs at the last token under token replacement 4 examples": with_at(
-            sweep(model, TASK, STR, LD), "last"
+        "MLP outputs at the last token under token replacement 4 examples": sweep(model, TASK, STR, LD),
+        'across 2 layers at the "key" span and token 1 under Gaussian noise (scale 1)': sweep(
+            model, TASK, pk.GaussianNoise(1), LD, pk.SlidingWindow(2, at=[["key", 1]])
         ),
-        "MLP outputs across 2 layers at key and token 1 under Gaussian noise (scale=1)": with_at(
-            sweep(model, TASK, pk.GaussianNoise(1), LD, pk.SlidingWindow(2)), "key", 1
-        ),
-        "Paths from head outputs at all tokens to q 2.1 and v 1.0 under": with_at(
-            paths(model, TASK, STR, LD, receivers=[("q", 2, 1), ("v", 1, 0)]), "all"
+        "Paths from head outputs at all tokens to the query of head 2.1 and the value of head 1.0 under": paths(
+            model, TASK, STR, LD, receivers=[("q", 2, 1), ("v", 1, 0)]
         ),
         "to the logits under": paths(model, TASK, STR, LD, receivers="logits"),
         "to MLP 3 under": result(values(4, 2), receivers=[["mlp", 3, None]]),

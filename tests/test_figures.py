@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -28,7 +27,7 @@ def values(*shape):
         (LD, {"verb": "faithfulness", "direction": "noise", "ablation": True}, "faithfulness"),
         (pk.LogitDifference(None), {"verb": "edge_sweep"}, "logit difference lost (logits)"),
         (pk.KLDivergence(), {}, "KL divergence removed"),
-        (len, {"labels": {"metric": "mine", "corruption": "swap"}}, "mine"),
+        (len, {"metric_facts": {"label": "mine", "function": None}}, "mine"),
     ],
 )
 def test_a_label_is_in_words(metric, info, words):
@@ -39,7 +38,27 @@ def test_dots_mark_the_cells_that_a_corrected_t_test_finds():
     sample = values(30, 4, 5) + np.linspace(0, 1.2, 20).reshape(4, 5)
     expected = np.argwhere(stats.ttest_1samp(sample, 0).pvalue < 0.05 / 20)
     assert 3 < len(expected) < 17
-    assert result(sample).plot().axes[0].collections[0].get_offsets()[:, ::-1].tolist() == expected.tolist()
+    assert result(sample, metric=LD).plot().axes[0].collections[0].get_offsets()[:, ::-1].tolist() == expected.tolist()
+
+
+def test_a_legend_tells_the_two_kinds_of_dot_apart():
+    found = result(unit_noise(400, 4).reshape(400, 2, 2) + np.array([[200, 10], [0, 0]]), metric=LD)
+    axes = found.plot().axes[0]
+    large, small = axes.collections[0].get_sizes()
+    legend = axes.get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == [
+        "clearly not zero",
+        "the same, but under a tenth of the peak",
+    ]
+    assert large > small and legend.legend_handles[0].get_markersize() > legend.legend_handles[1].get_markersize()
+    axes.figure.draw_without_rendering()
+    assert (
+        axes.bbox.y1
+        <= legend.get_window_extent().y0
+        < legend.get_window_extent().y1
+        <= axes.title.get_window_extent().y0
+    )
+    assert result(values(1, 2, 2)).plot().axes[0].get_legend() is None, "one example has no dots"
 
 
 def test_panels_share_a_scale_unless_vmax_sets_it():
@@ -95,7 +114,7 @@ def test_the_features_of_one_layer_are_bars():
 
 def test_a_title_is_true_of_every_line():
     first = result(values(4, 3))
-    second = replace(first, info={**first.info, "labels": {"corruption": "GaussianNoise", "metric": "P"}})
+    second = result(values(4, 3), corruption_facts={"kind": "noise", "label": None, "span": "key", "scale": 3})
     (axes,) = first.plot().axes
     second.plot(axes)
     assert "under token replacement and Gaussian noise" in " ".join(axes.get_title().split())

@@ -68,10 +68,11 @@ def test_sample_files_open_whole(version):
         is_probability = loaded.info["metric"] == "Probability()"
         divides_by = "nothing" if is_probability else "mean gap"
         quantity = "probability" if is_probability else "logit difference"
-        traits = {"metric_traits": {"is_probability": is_probability, "divides_by": divides_by, "quantity": quantity}}
-        assert loaded.info.items() >= traits.items()
+        traits = {"is_probability": is_probability, "divides_by": divides_by, "quantity": quantity}
+        assert loaded.info["metric_traits"].items() >= traits.items()
         for name, value in values.items():
-            np.testing.assert_equal(getattr(loaded, name), value | traits if name == "info" else value)
+            found = {key: loaded.info[key] for key in value} if name == "info" else getattr(loaded, name)
+            np.testing.assert_equal(found, value)
         assert loaded.interval().shape == (2, *loaded.effect.shape)
         assert loaded.plot().axes and "examples kept" in repr(loaded)
     assert comparison.summary().peaks.keys() == set(comparison)

@@ -1,6 +1,7 @@
 """What `Comparison.summary` says, on made-up values and on GPT-2."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -35,10 +36,8 @@ def test_common_and_disputed_components_peaks_and_ratios():
 @pytest.mark.parametrize(("sd", "threshold"), [(2, 0.55), (None, 0.23)])
 def test_two_samples_of_one_truth_seldom_disagree_beyond_noise(sd, threshold):
     truth = {3: 1, 7: threshold, 11: threshold}
-    summaries = [
-        pk.Comparison({A: noisy(truth, 2 * seed, 0.5), B: noisy(truth, 2 * seed + 1, 0.5)}).summary(sd=sd)
-        for seed in range(60)
-    ]
+    sample = partial(noisy, truth, spread=0.5, metric=LD)  # whose test is a plain t test
+    summaries = [pk.Comparison({A: sample(2 * seed), B: sample(2 * seed + 1)}).summary(sd=sd) for seed in range(60)]
     assert sum(bool(summary.disputed) for summary in summaries) > 20
     assert sum(bool(summary.beyond_noise) for summary in summaries) <= 3
 

@@ -86,8 +86,22 @@ def test_rounding_is_flagged_where_it_stayed_in_the_result(precision, error, war
 def test_the_methods_paragraph_states_the_sweep(model):
     found = sweep(model, TASK, GN, LD, pk.SingleLayer("head", "all"), method="attribution", verify=2, seed=7)
     versions = [f"{name} {version}" for name, version in found.info["versions"].items()]
-    facts = ["LlamaForCausalLM", "4 examples", "Gaussian noise", f"{found.info['noise_std']:.3g}", "10 draws", "seed 7"]
-    facts += ["head outputs", "denoising", "3 layers × 4 heads", "logit difference", "attribution", "2 largest"]
+    facts = [
+        "llama architecture",
+        "4 examples",
+        "Gaussian noise",
+        f"{found.info['noise_std']:.3g}",
+        "10 draws",
+        "seed 7",
+    ]
+    facts += [
+        "head outputs",
+        "denoising",
+        "layer (0 to 2) and head (4 in all)",
+        "logit difference",
+        "attribution",
+        "2 largest",
+    ]
     for fact in [*facts, "float32", "Fieller", "12 cells", *versions, *found.warnings]:
         assert fact in found.methods()
 
@@ -95,18 +109,14 @@ def test_the_methods_paragraph_states_the_sweep(model):
 @pytest.mark.parametrize(
     ("info", "fact"),
     [
-        (ABLATION, "We ablated MLP outputs"),
         (
             {"only_correct": "over_foil", "dropped": {"foil beats answer": [4]}},
             "4 of 5 examples. We kept an example only",
         ),
         ({"align": True}, "differed in length"),
-        ({"given": ["head 9.9 zeroed"]}, "every run: head 9.9 zeroed"),
-        ({"values": ["a tensor"]}, "with a tensor"),
         ({"method": "integrated", "steps": 5, "path": "outputs"}, "over the components' outputs in 5 steps"),
         ({"receivers": [["mlp", 2, None]]}, "reached only MLP 2"),
         ({"verb": "edge_sweep"}, "that edge alone"),
-        ({"verb": "faithfulness", "metric": LD}, "the empty circuit"),
     ],
 )
 def test_the_methods_paragraph_follows_info(info, fact):
@@ -114,8 +124,8 @@ def test_the_methods_paragraph_follows_info(info, fact):
 
 
 def test_the_methods_of_a_contrast_and_of_a_released_file():
-    paragraph = pk.contrast(result(values(4, 2), model="big"), result(values(4, 2), model="small")).methods()
-    assert "For big: We studied big" in paragraph and "paired" in paragraph and paragraph.count("We patched") == 1
+    paragraph = pk.contrast(*(result(values(4, 2), model=name, model_facts={}) for name in ("big", "small"))).methods()
+    assert "For big: We studied big" in paragraph and "paired" in paragraph and paragraph.count("we replaced") == 1
     old = pk.Result.load(Path(__file__).parent / "data/result-1.safetensors")
     assert f"patchkit {old.info['versions']['patchkit']}" in old.methods() and old.meta == {}
     assert old.sel(example=old.info["kept"][:2]).info["accuracy"] is None

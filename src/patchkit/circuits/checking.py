@@ -19,10 +19,11 @@ from patchkit.circuits.records import seen_by
 from patchkit.circuits.report import NO_COST, CircuitReport, Removal, Trial, is_faithful
 from patchkit.corruptions import Corruption, SymmetricTokenReplacement
 from patchkit.errors import PatchkitError, check_count
+from patchkit.jobs import recording
 from patchkit.jobs.request import labelled
 from patchkit.metrics import KLDivergence, LogitDifference, Metric
 from patchkit.models.loading import Model, tokenizer_of
-from patchkit.results import wording
+from patchkit.results import part_words
 from patchkit.results.display import Method, merged_warnings, method_name
 from patchkit.results.result import Result
 from patchkit.results.statistics import bounded_interval, ratio_interval
@@ -145,7 +146,13 @@ def check_circuit(
     def measure_circuit(stage: str, labels: Iterable[str]) -> dict[Method, _Runs]:
         return measure(stage, list(product(labels, metrics_by_label)), {"complement": circuit.complement()})
 
-    runs, refusals = _under_each(measure_circuit, list(corruptions_by_label), decisive)
+    corruption_words = part_words.told_apart(
+        {
+            label: part_words.corruption_name(recording.of_corruption(corruption, label, {}))
+            for label, corruption in corruptions_by_label.items()
+        }
+    )
+    runs, refusals = _under_each(measure_circuit, corruption_words, decisive)
     deciding = tuple(product(decisive, metrics_by_label))
     trials = {method: runs[method].trial() for method in dict.fromkeys([*deciding, *runs])}
     first = runs[deciding[0]].result
@@ -162,12 +169,18 @@ def check_circuit(
         judges = [own for method, own in later.items() if method in (*deciding, removal.method)]
         harmless = (gone for name, gone in groups.items() if all(own.costs_nothing(name) for own in judges))
         removal = replace(removal, together=next(harmless, ()))
-    warnings = merged_warnings({method_name(method): own.result.warnings for method, own in runs.items()})
+    metric_words = part_words.told_apart(
+        {label: part_words.metric(runs[decisive[0], label].result.info) for label in metrics_by_label}
+    )
+    warnings = merged_warnings(
+        {method_name((corruption_words[c], metric_words[m])): own.result.warnings for (c, m), own in runs.items()}
+    )
     return CircuitReport(
         circuit=circuit,
         trials=trials,
         deciding=deciding,
-        metrics=_in_words({label: runs[decisive[0], label].result for label in metrics_by_label}),
+        corruptions=corruption_words,
+        metrics=metric_words,
         removal=removal,
         result=first.sel(circuit=["circuit"]),
         seen=len({*seen_by(circuit.chosen_on, examples)} & {*first.info["kept"]}) if circuit.chosen_on else None,
@@ -175,16 +188,11 @@ def check_circuit(
     )
 
 
-def _in_words(results: Mapping[str, Result]) -> dict[str, str]:
-    """Two settings of one metric have the same words, and so keep their labels."""
-    words = {label: wording.metric(result.info, label) for label, result in results.items()}
-    return words if len(set(words.values())) == len(words) else {label: label for label in words}
-
-
 def _under_each(
-    measure: Callable[[str, Iterable[str]], dict[Method, _Runs]], labels: Sequence[str], decisive: Sequence[str]
+    measure: Callable[[str, Iterable[str]], dict[Method, _Runs]], names: Mapping[str, str], decisive: Sequence[str]
 ) -> tuple[dict[Method, _Runs], list[str]]:
     """The runs, and a note for each corruption that was refused but has no say in the verdict."""
+    labels = list(names)
     try:
         return measure("circuit", labels), []
     except PatchkitError:
@@ -196,7 +204,7 @@ def _under_each(
         try:
             runs |= measure(f"sensitivity {index}", [label])
         except PatchkitError as error:
-            refusals.append(f"Not tried under {wording.in_words(label)}: {error}")
+            refusals.append(f"Not tried under {names[label]}: {error}")
     return runs, refusals
 
 

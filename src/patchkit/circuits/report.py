@@ -11,7 +11,6 @@ from patchkit.circuits.records import size_in_words
 from patchkit.results.cautions import seen_examples
 from patchkit.results.display import Block, Displayed, Method, Table, listed
 from patchkit.results.result import Result
-from patchkit.results.wording import in_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -104,6 +103,7 @@ class CircuitReport(Displayed):
         circuit: The circuit that was checked.
         trials: A `Trial` for each (corruption, metric) pair of labels.
         deciding: The pairs that the verdict rests on. The others show how much the choice of corruption matters.
+        corruptions: The words for each corruption's label.
         metrics: Each metric's label, and its name in words.
         removal: The members that can go, as in `report.circuit.without(report.removal.together)`.
         result: The circuit's `faithfulness` under the first deciding pair.
@@ -114,6 +114,7 @@ class CircuitReport(Displayed):
     circuit: Circuit
     trials: Mapping[Method, Trial]
     deciding: tuple[Method, ...]
+    corruptions: Mapping[str, str]
     metrics: Mapping[str, str]
     removal: Removal
     result: Result
@@ -206,7 +207,8 @@ class CircuitReport(Displayed):
 
     def _name(self, method: Method) -> str:
         corruption, metric = method
-        return f"{in_words(corruption)} by {self.metrics[metric]}" if len(self.metrics) > 1 else in_words(corruption)
+        words = self.corruptions[corruption]
+        return f"{words} by {self.metrics[metric]}" if len(self.metrics) > 1 else words
 
     def _under(self, outcome: str) -> str:
         names = [self._name(method) for method in self.deciding if self.trials[method].outcome == outcome]

@@ -1,6 +1,5 @@
 """Circuits from a result's largest effects."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Protocol
@@ -14,7 +13,7 @@ from patchkit.circuits.provenance import Provenance, settings_described_by
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.patchers import Patch
 from patchkit.planning.taps import UNIT_AXIS
-from patchkit.results import wording
+from patchkit.results import part_words
 from patchkit.results.display import Block, Displayed, Table, listed
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
@@ -109,8 +108,8 @@ def _provenance(result: Swept, size: int, signed: bool) -> Provenance:
         signed=signed,
         method=info["method"],
         verified=0 if info["method"] == "exact" else int(result.exact.sum()),
-        metric=info["metric_traits"].get("quantity") or info["labels"]["metric"],
-        corruption=wording.corruption(info),
+        metric=info["metric_traits"].get("quantity") or part_words.metric(info),
+        corruption=part_words.corruption(info),
         corruption_settings=info.get("corruption_settings", settings_described_by(info["corruption"])),
         examples=len(result.prompts),
     )
@@ -161,8 +160,15 @@ def _swept_site(result: Swept) -> str:
     if not set(dims) <= {"layer", "position", "head", "neuron"}:
         raise PatchkitError(f"A result over {listed(dims)} does not name edges or patches. {remedy}")
     # A Grid of the user's own may use the same axes for other patches.
-    if not info["patcher"].startswith("SingleLayer(") or re.search(r"units=(?!None)", info["patcher"]):
+    has_own_units = any(kind["value"]["combination"] in ("direction", "feature") for kind in info["patches"])
+    if info["grid"]["width"] != 1 or "summed" in info or has_own_units:
         raise PatchkitError(f"A cell of {info['patcher']} need not be the one patch that its labels name. {remedy}")
+    together = [at for at in info.get("at", []) if isinstance(at, list)]
+    if together:
+        raise PatchkitError(
+            f"The position {' + '.join(map(str, together[0]))!r} is several that were patched together, and a "
+            "circuit's member is at one. Sweep them as entries of their own, or list the members: Circuit([...])."
+        )
     (site,) = info["sites"]
     if "position" not in dims and "at" not in info:
         raise PatchkitError("This result is from a version that did not record the patched position. Sweep again.")

@@ -10,15 +10,18 @@ import numpy as np
 from patchkit.circuits.provenance import settings_of
 from patchkit.corruptions import GaussianNoise
 from patchkit.errors import is_integer
+from patchkit.jobs import recording
 from patchkit.jobs.identity import versions
 from patchkit.jobs.job import Job
 from patchkit.jobs.ledger import BASELINES
+from patchkit.jobs.patch_kinds import PatchKinds
 from patchkit.jobs.selection import Selection
 from patchkit.jobs.stage import Finding
 from patchkit.metrics import traits_info
 from patchkit.naming import describe
 from patchkit.planning.ragged import Index
 from patchkit.planning.where import Where
+from patchkit.results.facts import GridFacts, task_facts
 from patchkit.results.result import Result
 from patchkit.results.selecting import baseline_means
 from patchkit.results.verification import verified
@@ -36,6 +39,7 @@ def assemble(job: Job, selection: Selection, finding: Finding, **record: Any) ->
     examples = [case.example for case in selection.kept(job)]
     shared = {**_setting(job, selection, examples), **_computation(job, finding), **record}
     ticks, prompts = _token_ticks(job, examples), [example.prompt for example in examples]
+    patches = [_patches(job, c, examples) for c in range(len(request.corruptions))]
     results = {}
     for (c, m), labels in _methods(job):
         numerator, denominator = ledger.values[c, m].reshape(2, -1, *axes.shape)
@@ -45,7 +49,7 @@ def assemble(job: Job, selection: Selection, finding: Finding, **record: Any) ->
             numerator=numerator,
             denominator=denominator if ledger.is_ratio[m] else None,
             coords={dim: list(own) for dim, own in axes.coords.items()},
-            info={**_parts(job, *labels), **shared, **means, "versions": dict(versions())},
+            info={**_parts(job, *labels), **patches[c], **shared, **means, "versions": dict(versions())},
             prompts=list(prompts),
             baselines=baselines,
             meta=_meta(examples),
@@ -76,12 +80,32 @@ def _parts(job: Job, corruption: str, metric: str) -> dict[str, Any]:
     return {
         "corruption": describe(part),
         "corruption_settings": settings_of(part),
+        "corruption_facts": recording.of_corruption(part, corruption, job.patching.references),
+        "metric_facts": recording.of_metric(job.request.metrics[metric], metric),
         "metric": describe(job.request.metrics[metric]),
         **traits_info(job.request.metrics[metric]),
         "labels": {"corruption": corruption, "metric": metric},
         "ablation": corruption in job.request.ablations,
         "path": job.setting.steps and job.setting.path_under(corruption),
         "noise_std": part.noise_std(job.corrupter.embedding_std) if isinstance(part, GaussianNoise) else None,
+    }
+
+
+def _patches(job: Job, corruption: int, examples: Sequence[Encoded]) -> dict[str, Any]:
+    study = job.study
+    references = job.patching.references
+    grid = study.info.get("grid", GridFacts(width=None, name=None))
+    kinds = PatchKinds(study.exact.cells, corruption, references)
+    if study.info["verb"] in ("edge_sweep", "faithfulness"):
+        patches = [kinds.everywhere(site) for site in study.info["sites"]]
+    else:
+        patches = kinds.listed(study.axes.coords, with_layers=grid["width"] is None)
+    given = job.engine.given
+    return {
+        "grid": grid,
+        "patches": patches,
+        "given_patches": [] if given is None else PatchKinds(given, 0, references).listed({}, with_layers=True),
+        "shifted": _shifted(job, corruption, examples),
     }
 
 
@@ -110,7 +134,11 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dic
         "dropped": {why: sorted(i for i in dropped if dropped[i] == why) for why in sorted(set(dropped.values()))},
         "dropped_meta": _meta([by_index.get(index) for index in sorted(dropped)]),
         "merged_alternatives": job.encoded.merged_alternatives,
-        "shifted": _shifted(job, examples),
+        "model_facts": recording.of_model(job.engine),
+        "task_facts": task_facts(request.task.name),
+        "sample": recording.of_sample(examples[0]),
+        "example_facts": recording.of_examples(examples, job.patching),
+        "unequal_pairs": sum(not example.aligned for example in job.patching.displaced),
     }
 
 
@@ -132,9 +160,11 @@ def _copies(job: Job, examples: Sequence[Encoded]) -> list[list[int]]:
     return copies
 
 
-def _shifted(job: Job, examples: Sequence[Encoded]) -> list[int]:
+def _shifted(job: Job, corruption: int, examples: Sequence[Encoded]) -> list[int]:
     """The examples in which a patched token index holds another word in the counterfactual."""
-    uses = [use for use in job.patching.uses if use.source is Live.OTHER_RUN and not job.request.task.align]
+    if job.request.task.align or type(list(job.request.corruptions.values())[corruption]) is GaussianNoise:
+        return []
+    uses = [use for use in job.patching.uses if use.corruption == corruption and use.source is Live.OTHER_RUN]
     wheres = {where for use in uses for where in use.wheres}
     displaced = {example.index for example in job.patching.displaced}
 

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from patchkit.circuits.circuit import Circuit
+from patchkit.circuits.records import circuit_records
 from patchkit.errors import PatchkitError
+from patchkit.jobs import recording
 from patchkit.jobs.request import Request, check_part
 from patchkit.jobs.setup import witnesses
 from patchkit.methods.attribution import Attribution, check_estimable
@@ -86,6 +88,7 @@ DrawUp = Callable[[Setting], Study]
 def of_patches(patcher: Patcher, receivers: Any, setting: Setting) -> Study:
     request, sites, direction = setting.request, setting.engine.sites, setting.request.base_direction
     grid, found = _grid(patcher, setting.shape), None
+    grid_facts = recording.of_grid(patcher, grid)
     if receivers is not None:
         sites, layers = with_mlp_inputs(sites), list(grid.coords["layer"])
         if found := find_receivers(receivers, sites, layers):
@@ -95,7 +98,8 @@ def of_patches(patcher: Patcher, receivers: Any, setting: Setting) -> Study:
             )
     coords = checked_coords(grid.coords, request.method, setting.copies)
     cells = setting.compile((place, grid.cell(*place)) for place in product(*coords.values()))
-    axes, info = cells.axes(coords), {"verb": "patch_sweep", "patcher": describe(patcher), **_describe(cells)}
+    axes = cells.axes(coords)
+    info = {"verb": "patch_sweep", "patcher": describe(patcher), "grid": grid_facts, **_describe(cells)}
     if found is not None:
         named = [
             [tap.site.removesuffix("_in"), tap.layer, head]
@@ -167,6 +171,10 @@ def _names(given: object) -> object:
     return [str(name) for name in given] if isinstance(given, Iterable) and not isinstance(given, str) else given
 
 
+def _listed(names: object) -> object:
+    return [names] if isinstance(names, str) else names
+
+
 def of_edges(senders: Any, receivers: Any, setting: Setting) -> Study:
     request, (wiring, cells, info) = setting.request, _wiring(setting)
     senders, receivers = _names(senders), _names(receivers)
@@ -194,6 +202,7 @@ def of_edges(senders: Any, receivers: Any, setting: Setting) -> Study:
     ends = ["all" if names is None else names for names in (senders, receivers)]
     chosen = "all edges" if len(edges) == len(graph) else f"edges from {ends[0]} to {ends[1]}"
     info |= {"verb": "edge_sweep", "patcher": chosen, "pooled": pools}
+    info["edge_ends"] = {"senders": _listed(senders), "receivers": _listed(receivers)}
     return Study(axes, wiring.sites, ExactEdges(cells, "noise", wiring, edges), estimate, info, pools=pools)
 
 
@@ -211,6 +220,7 @@ def of_circuits(circuits: Mapping[str, Circuit], setting: Setting) -> Study:
     axes = Axes(coords, sizes, np.zeros_like(sizes), np.arange(count))
     info: dict[str, Any] = {"verb": "faithfulness", "patcher": f"{count} circuit{'s' * (count > 1)}"}
     info |= {"ladder": ladder} if (ladder := getattr(circuits, "info", None)) else {}
+    info["circuits"] = circuit_records(circuits, setting.examples)
     with_empty = [*circuits.values(), Circuit([], sites=sites)]
     if not sites:
         wiring, cells, edge_info = _wiring(setting)

@@ -1,21 +1,45 @@
 """What a reader must know before trusting a result's numbers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from patchkit.results.display import number
+from patchkit.results import part_words
+from patchkit.results.display import listed, number
 from patchkit.results.effects import Cells, Effects
+from patchkit.results.part_words import Info
 
-Info = Mapping[str, Any]
 Baselines = Mapping[str, Float[np.ndarray, " example"]]
 
 _UNLIKELY = 1e-5
 _KEPT_PROBABILITY = 0.8
 _SMALL_GAP = 0.5
 _ALLOWED_ROUNDING = 0.03  # of the peak
+
+
+def zero_denominator(info: Info, group: str) -> str:
+    """A refusal. `group` names the examples that it concerns, unless that is all."""
+    where = f" where {group}" if group else ""
+    remedy = "a metric that does not divide, such as LogitDifference(normalize=None)."
+    if info["direction"] is None:
+        return (
+            f"The mean denominator of {info['metric']} is zero{where}. With no corruption the clean run stands in for "
+            f"the corrupted one, so there is no gap between them to divide by. Use {remedy}"
+        )
+    stronger = ""
+    if info.get("verb") == "faithfulness":
+        cause = "the empty circuit does as well as the whole model"
+    elif info.get("ablation"):
+        cause = "the clean run does no better than chance, which an ablation is measured against"
+    else:
+        cause = "the corruption does not move what the metric divides by"
+        stronger = "a stronger corruption, or "
+    opening = "Leave that group out with sel, or use " if group else f"Use {stronger}"
+    return (
+        f"The mean denominator of {info['metric']} is zero under {info['corruption']}{where}: on average {cause}. "
+        f"{opening}{remedy}"
+    )
 
 
 def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
@@ -80,7 +104,7 @@ def unlikely_answers(baselines: Baselines) -> Iterator[str]:
 
 def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
     """A corruption that fails to lower the answer on average, or in most examples."""
-    if info.get("ablation"):  # which has no corrupted run
+    if info.get("ablation") or info["direction"] is None:  # there is no corrupted run
         return
     clean, corrupted = baselines["clean_probability"], baselines["corrupted_probability"]
     gap = np.nan_to_num(baselines["clean_logit_diff"] - baselines["corrupted_logit_diff"])  # 0 without a foil
@@ -88,8 +112,9 @@ def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
     unharmed_on_average = corrupted.mean() > _KEPT_PROBABILITY * clean.mean() and gap.mean() < _SMALL_GAP
     if unharmed.mean() > 0.5 or (unharmed_on_average and unharmed.any()):
         raised = _KEPT_PROBABILITY * corrupted[unharmed].mean() > clean[unharmed].mean()
+        name = info["corruption_facts"]["label"] or part_words.capitalized(part_words.corruption(info))
         yield (
-            f"{info['labels']['corruption']} {'does not lower' if raised else 'hardly moves'} the answer: in "
+            f"{name} {'does not lower' if raised else 'hardly moves'} the answer: in "
             f"{_counted(unharmed)}, P(answer) averages {number(clean[unharmed].mean())} clean and "
             f"{number(corrupted[unharmed].mean())} corrupted, so there is little for a patch to restore."
         )
@@ -114,9 +139,33 @@ def coarse_rounding(info: Info) -> Iterator[str]:
 def shifted_words(info: Info, count: int) -> Iterator[str]:
     if shifted := info["shifted"]:
         yield (
-            f"In {len(shifted)} of {count} examples, unchanged words stand at other tokens in the "
-            "counterfactual, so a token index patches one word onto another."
+            f"In {len(shifted)} of {count} examples, unchanged words stand at other tokens in the counterfactual, so "
+            "patching by position puts one word onto another. To pair the words, set align=True on the task."
         )
+
+
+def lookalikes(info: Info) -> Iterator[str]:
+    affected = [example["lookalikes"] for example in part_words.notable_examples(info) if example["lookalikes"]]
+    if affected:
+        kinds = listed(sorted({kind for own in affected for kind in own}))
+        yield (
+            f"{len(affected):,} of {len(info['kept']):,} examples hold {kinds}, which look like plain text but give "
+            'other tokens. Unless that is meant, pass the prompts through unicodedata.normalize("NFKC", text).'
+        )
+
+
+def merged_alternatives(info: Info) -> Iterator[str]:
+    if merged := part_words.merged_alternatives(info):
+        yield (
+            f"The scores leave out {merged}, which the tokenizer would merge with the prompt's last token. To score "
+            "them all, give them as token ids: token_ids=True in from_pairs, or Tokens(ids)."
+        )
+
+
+def dropped_tiers(info: Info) -> Iterator[str]:
+    if failed := info.get("audits_failed"):
+        tier, reason = next(iter(failed.items()))
+        yield (f'The "{tier}" way of running did not fit this model, so the numbers come from a slower one. {reason}')
 
 
 def estimated_cells(exact: Bool[np.ndarray, "*grid"], info: Info) -> Iterator[str]:

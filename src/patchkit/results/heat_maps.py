@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
+from matplotlib.lines import Line2D
 
 from patchkit.errors import PatchkitError
 from patchkit.results.figures import MOST_TICKS, is_numeric, label_axis, plain, ticks
@@ -50,12 +51,31 @@ def panel_size(panel: Panel, *, alone: bool) -> tuple[float, float]:
     return width, height
 
 
-def key(results: Sequence[Record]) -> list[str]:
-    """What a title must say of the marks."""
-    tested = any(result._effects.count > 1 for result in results)
-    mixed = any(result.exact.any() and not result.exact.all() for result in results)
-    dots = "dots: clearly not zero" + " and over a tenth of the peak" * _is_crowded(results[0])
-    return [dots] * tested + ["boxes: exact"] * mixed
+def draw_legend(grid: Sequence[Any], results: Sequence[Record]) -> None:
+    """Of the marks, between the first panel and its title."""
+    marks = []
+    if any(result._effects.count > 1 for result in results):
+        is_crowded = _is_crowded(results[0])
+        large = "clearly not zero and over a tenth of the peak" if is_crowded else "clearly not zero"
+        marks.append(_mark(large, marker="o", markersize=4, markerfacecolor="white", markeredgecolor="black"))
+        if not is_crowded:
+            marks.append(_mark("the same, but under a tenth of the peak", marker="o", markersize=1.5, color="0.55"))
+    if any(result.exact.any() and not result.exact.all() for result in results):
+        marks.append(_mark("exact", marker="s", markersize=6, markerfacecolor="none", markeredgecolor="0.2"))
+    if not marks:
+        return
+    inches = grid[0].bbox.width / grid[0].figure.dpi
+    columns = len(marks) if inches > 4 else 1
+    spacing = {"borderpad": 0, "borderaxespad": 0.4, "handletextpad": 0.1, "columnspacing": 0.8, "labelspacing": 0.2}
+    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
+    grid[0].legend(handles=marks, ncols=columns, frameon=False, fontsize=7, **place, **spacing)
+    for axes in grid:
+        if axes.get_position().y1 >= grid[0].get_position().y1:  # the titles of a row stay level
+            axes.set_title(axes.get_title(), size="medium", pad=8 + 9 * len(marks) / columns)
+
+
+def _mark(label: str, **style: Any) -> Line2D:
+    return Line2D([], [], linestyle="none", label=label, **style)
 
 
 def draw_heat_maps(grid: Sequence[Any], panels: Sequence[Panel], quantity: str, bar: str, vmax: float | None) -> None:

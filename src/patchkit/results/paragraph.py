@@ -2,46 +2,43 @@
 
 from collections.abc import Iterator
 
-from patchkit.results import wording
+from patchkit.results import part_words, procedure, wording
 from patchkit.results.display import listed, number
+from patchkit.results.facts import AdapterFacts, ModelFacts, SampleFacts
+from patchkit.results.part_words import Info, quantified, quoted
 from patchkit.results.record import Record, described
-from patchkit.results.wording import Info
 
 _FILTERS = {
     True: "the model's greedy continuation was the answer",
     "over_foil": "the answer was likelier than the foil",
 }
-_CORRUPTIONS = {
-    "SymmetricTokenReplacement": "We corrupted each prompt by replacing it with its counterfactual (symmetric token "
-    "replacement)",
-    "GaussianNoise": "We corrupted each prompt by adding Gaussian noise to embeddings",
-    "ZeroAblation": "We ablated activations by setting them to zero",
-    "MeanAblation": "We ablated activations by replacing them with their mean over reference prompts",
-    "ResampleAblation": "We ablated activations by replacing them with those of another prompt",
+_ACCURACIES = {
+    "accuracy": ("gave the answer greedily", "wrong answer"),
+    "accuracy_over_foil": ("preferred the answer to the foil", "foil beats answer"),
 }
-_UNITS = {
-    "direction": "A cell changed only the component along one direction.",
-    "feature": "A cell changed one feature, and added the resulting change in the decoder's output to the activation.",
-}
+_ADAPTERS = {"LORA": "LoRA", "DORA": "DoRA", "ADALORA": "AdaLoRA"}
+_CLEAN_TO_PATCHED = "KL(clean ‖ patched) between the next-token distributions, summed along the answer"
 _MEANINGS = {
-    "logit difference": "the log-probability of the answer minus that of the foil",
-    "probability": "that of the answer",
-    "KL divergence": "from the clean run's distribution where the answer is emitted",
-    "relative probability": "the mean of the answer's relative rise and the foil's relative fall",
+    "logit difference": "the logit difference (the log-probability of the answer minus that of the foil)",
+    "probability": "the probability of the answer",
+    "KL divergence": "the KL divergence from the clean run's next-token distributions, summed along the answer",
+    "relative probability": "the mean of the answer's relative rise in probability and the foil's relative fall",
 }
 
 
 def methods_paragraph(result: Record) -> str:
     if not result.sides:
         return " ".join([*_sweep(result), *_intervals(result), *_closing(result)])
-    names, (first, second) = result.info["contrast"]["names"], (list(_sweep(side)) for side in result.sides)
+    names = result.info["contrast"]["names"]
+    first, second = (list(_sweep(side)) for side in result.sides)
     ours = [sentence for sentence in first if sentence not in second]
     theirs = [sentence for sentence in second if sentence not in first]
     return " ".join(
         [
             f"We subtracted the effects of one condition ({names[1]}) from those of another ({names[0]}).",
-            *(sentence for sentence in first if sentence in second),
             *(f"For {name}: {' '.join(own)}" for name, own in zip(names, (ours, theirs), strict=True) if own),
+            *(["In both:"] if ours or theirs else []),
+            *(sentence for sentence in first if sentence in second),
             *_intervals(result),
             *_closing(result),
         ]
@@ -50,19 +47,40 @@ def methods_paragraph(result: Record) -> str:
 
 def _sweep(result: Record) -> Iterator[str]:
     info = result.info
-    yield f"We studied {info['model']} ({info['layers']} layers, weights in {info['dtype']})."
+    yield from _model(info)
     yield from _data(result)
-    yield from _corruption(info)
-    yield from _patch(result)
-    yield _metric(info)
+    yield from _answers(info)
+    yield from procedure.sentences(result)
+    yield _metric(result)
     yield from _estimates(info)
-    yield from _precision(info)
+    yield _precision(info)
+
+
+def _model(info: Info) -> Iterator[str]:
+    model: ModelFacts = info["model_facts"]
+    name = f"a model of the {model['architecture']} architecture" if "architecture" in model else info["model"]
+    details = [f"revision {model['revision'][:7]}"] if "revision" in model else []
+    details.append(quantified(info["layers"], "layer"))
+    if "quantization" in model:
+        details.append(f"quantized with {model['quantization']}, other weights in {info['dtype']}")
+    else:
+        details.append(f"weights in {info['dtype']}")
+    adapters = f" with {listed([*map(_adapter, model['adapters'])])}" if model.get("adapters") else ""
+    yield f"We studied {name} ({', '.join(details)}){adapters}."
+    if hooked := model.get("hooked_modules"):
+        where = "all its modules" if "every module" in hooked else f"{len(hooked):,} of its modules"
+        yield f"Hooks or custom code on {where} stayed in place in every run."
+
+
+def _adapter(adapter: AdapterFacts) -> str:
+    words = f"one {_ADAPTERS.get(adapter['kind'], adapter['kind'])} adapter"
+    return f"{words} of rank {adapter['rank']}" if adapter["rank"] else words
 
 
 def _data(result: Record) -> Iterator[str]:
     info = result.info
-    is_users = info["task"].startswith(("Task", "from_"))  # whose name says only how it was made
-    source = "" if is_users else f" of the task {info['task']}"
+    task = part_words.task(info["task_facts"])
+    source = f" of {task}" if task else ""
     group = f", those with {described(info['group'])}" if info.get("group") else ""
     yield f"We used {wording.counted(result)}{source}{group}."
     if rule := _FILTERS.get(info.get("only_correct", False)):
@@ -71,95 +89,97 @@ def _data(result: Record) -> Iterator[str]:
         yield f"We dropped {listed([f'{len(indices):,} ({why})' for why, indices in info['dropped'].items()])}."
     if unassigned := info.get("dropped_from_whole"):
         yield f"From the whole task we had dropped {listed([f'{n:,} ({why})' for why, n in unassigned.items()])}."
-    accuracies = {"accuracy": "gave the answer greedily", "accuracy_over_foil": "preferred the answer to the foil"}
-    filtered = {
-        "accuracy": "wrong answer" in info["dropped"],
-        "accuracy_over_foil": "foil beats answer" in info["dropped"],
-    }
-    known = [
-        f"{words} in {info[name]:.1%} of the {'examples before filtering' if filtered[name] else 'kept examples'}"
-        for name, words in accuracies.items()
-        if info.get(name) is not None
-    ]
+    yield _sample(result)
+    known = []
+    for name, (words, why) in _ACCURACIES.items():
+        if info.get(name) is not None:
+            among = "examples before filtering" if why in info["dropped"] else "kept examples"
+            known.append(f"{words} in {info[name]:.1%} of the {among}")
     if known:
         yield f"The model {listed(known)}."
-    if info.get("align"):
-        yield (
-            "Where a prompt and its counterfactual differed in length, unchanged words were paired with themselves and "
-            "changed words from their ends, and tokens with no partner were not patched."
-        )
 
 
-def _corruption(info: Info) -> Iterator[str]:
-    part = info["corruption"]
-    name, _, settings = part.removesuffix(")").partition("(")
-    if name in _CORRUPTIONS:
-        sentence = _CORRUPTIONS[name] + f" ({settings})" * bool(settings)
-    else:
-        sentence = f"We {'ablated activations' if info.get('ablation') else 'corrupted each prompt'} with {part}"
-    if info["noise_std"]:
-        sentence += f", with a standard deviation of {number(info['noise_std'])}"
-    # Token replacement and the fixed ablations give the same run at every draw.
-    if name not in ("SymmetricTokenReplacement", "ZeroAblation", "MeanAblation"):
-        sentence += f", in {info['draws']} draw{'s' * (info['draws'] > 1)} for each example with seed {info['seed']}"
-    yield f"{sentence}."
-
-
-def _patch(result: Record) -> Iterator[str]:
+def _sample(result: Record) -> str:
     info = result.info
-    replaced = "ablated" if info.get("ablation") else "corrupted"
-    grid = " × ".join(f"{len(labels):,} {dim}{'s' * (len(labels) > 1)}" for dim, labels in result.coords.items())
-    if info.get("verb") == "faithfulness":
-        yield f"For each of {grid}, we ran the clean prompt with everything outside the circuit {replaced}."
-    elif info.get("verb") == "edge_sweep":
-        yield f"An edge's effect is what the clean run loses when that edge alone is {replaced}; we report {grid}."
-    else:
-        what = wording.subject({**info, "receivers": None})
-        if info.get("values"):
-            how = f"We patched {what} with {listed(info['values'])}"
-            how += f" in the {'clean' if wording.is_loss(info) else 'corrupted'} run"
-        elif info.get("ablation"):
-            how = f"We ablated {what} in the clean run"
-        elif wording.is_loss(info):
-            how = f"We patched {what} from the corrupted run into the clean run (noising)"
-        else:
-            how = f"We patched {what} from the clean run into the corrupted run (denoising)"
-        yield f"{how}, one cell at a time over {grid}."
-        axes = {*result.dims, *info.get("selected", ())}
-        yield from (sentence for dim, sentence in _UNITS.items() if dim in axes)
-        if info.get("receivers"):
-            yield (
-                f"The change reached only {wording.receivers(info)}, while other heads were held fixed and MLPs "
-                "recomputed (path patching)."
-            )
-    if info.get("given"):
-        yield f"These patches held in every run: {'; '.join(info['given'])}."
+    opening = f"{'One' if len(result.prompts) > 1 else 'The'} prompt was {quoted(result.prompts[0])}"
+    sample: SampleFacts | None = info.get("sample")
+    if sample is None or sample["index"] != info["kept"][0]:
+        return f"{opening}."
+    parts = [f"the answer {quoted(sample['answer'].strip())}"]
+    if sample["foil"]:
+        parts.append(f"the foil {quoted(sample['foil'].strip())}")
+    if sample["counterfactual"] and info["corruption_facts"]["kind"] == "token replacement":
+        parts.append(f"the counterfactual {quoted(sample['counterfactual'])}")
+    used = _spans_used(info)
+    spans = [f'the "{name}" span was {quoted(text)}' for name, text in sample["spans"].items() if name in used]
+    return f"{opening}, with {listed(parts)}; {listed(spans)}." if spans else f"{opening}, with {listed(parts)}."
 
 
-def _metric(info: Info) -> str:
+def _spans_used(info: Info) -> set[str]:
+    places = [place for kind in info["patches"] + info["given_patches"] for place in kind["places"]]
+    named = {str(at) for place in places for at in place["positions"] + place["keys"]}
+    named.add(info["corruption_facts"].get("span", ""))
+    return named | {at.rpartition(".")[0] for at in named}
+
+
+def _answers(info: Info) -> Iterator[str]:
+    examples = part_words.notable_examples(info)
+    most = {
+        "answers": max((example["answers"] for example in examples), default=1),
+        "foils": max((example["foils"] for example in examples), default=1),
+    }
+    sets = [f"up to {count:,} {noun}" for noun, count in most.items() if count > 1]
+    if sets:
+        yield f"An example had {listed(sets)}, and we added the probabilities within a set."
+    if merged := part_words.merged_alternatives(info):
+        yield f"We left out {merged}, which the tokenizer would merge with the prompt's last token."
+
+
+def _metric(result: Record) -> str:
+    info = result.info
     traits = info["metric_traits"]
-    name, divides_by = traits.get("quantity"), traits["divides_by"]
-    if name is None:
-        return f"Effects are means over examples of {info['metric']}."
+    own = info["metric_facts"]["function"]
+    if traits.get("quantity") is None:
+        what = part_words.own("metric", own, info["metric_facts"]["label"])
+        if not wording.is_loss(info):
+            return f"An effect is the value of {what}, {_averaging(result)}."
+    elif own is None:
+        what = _MEANINGS[traits["quantity"]]
+    else:
+        what = f"{traits['quantity']}, as measured by {part_words.own('metric', own)}"
+    is_in_clean_run = info["direction"] != "denoise" and info.get("verb") != "faithfulness"
+    if own is None and traits["is_divergence"] and is_in_clean_run:
+        return f"An effect is {_CLEAN_TO_PATCHED}, {_averaging(result)}."
+    if is_in_clean_run:
+        runs = "from the clean run to the patched run"
+        is_fall = wording.is_loss(info) and not traits["is_divergence"]
+    else:
+        is_circuit = info.get("verb") == "faithfulness"
+        runs = "from the empty circuit to the circuit" if is_circuit else "from the corrupted run to the patched run"
+        is_fall = traits["is_divergence"]
+    return f"An effect is the {'fall' if is_fall else 'rise'}, {runs}, in {what}, {_averaging(result)}."
+
+
+def _averaging(result: Record) -> str:
+    info = result.info
     if info.get("verb") == "faithfulness":
         gap = "the gap between the whole model and the empty circuit"
     else:
-        gap = "the clean value" if info.get("ablation") else "the gap between the clean and corrupted runs"
-    averaging = {
-        "mean gap": f"averaged over examples and divided by the mean of {gap}",
-        "gap": f"divided by {gap} in each example and then averaged",
-    }.get(divides_by, "averaged over examples")
-    meaning = f" ({_MEANINGS[name]})" if name in _MEANINGS else ""
-    return f"We report the change in {name}{meaning}, {averaging}; what helps the answer has a positive effect."
+        gap = "the clean value" if info["ablation"] else "the gap between the clean and corrupted runs"
+    divides_by = info["metric_traits"]["divides_by"]
+    if divides_by == "mean gap":
+        return f"averaged over examples and divided by the mean of {gap}"
+    if divides_by == "gap":
+        return f"divided by {gap} in each example and then averaged"
+    return "averaged over examples" if result.denominator is None else "as a ratio of two means over examples"
 
 
 def _estimates(info: Info) -> Iterator[str]:
     if info["method"] == "attribution":
         yield "Effects were estimated from gradients (attribution patching)."
     elif info["method"] == "integrated":
-        paths = {"embeddings": " over the input embeddings", "outputs": " over the components' outputs"}
-        steps = f" in {info['steps']} steps" if info.get("steps") else ""
-        yield f"Effects were estimated by integrated gradients{paths.get(info.get('path', ''), '')}{steps}."
+        steps = f" in {quantified(info['steps'], 'step')}" if info.get("steps") else ""
+        yield f"Effects were estimated by integrated gradients{wording.integration(info)}{steps}."
     if checked := info.get("verification"):
         agreement = checked["rank_correlation"]
         yield (
@@ -169,20 +189,27 @@ def _estimates(info: Info) -> Iterator[str]:
         )
 
 
-def _precision(info: Info) -> Iterator[str]:
-    used, own, error = info.get("precision", info["dtype"]), info.get("model_precision"), info.get("precision_error")
+def _precision(info: Info) -> str:
+    own = info.get("model_precision")
+    error = info.get("precision_error")
     rounding = f"; rounding in {own} moves an effect by an estimated {error:.1%} of the peak" if own and error else ""
-    yield f"We computed in {used}{rounding}."
+    return f"We computed in {info.get('precision', info['dtype'])}{rounding}."
 
 
 def _intervals(result: Record) -> Iterator[str]:
-    if result._effects.count < 2:
+    effects = result._effects
+    if effects.count < 2:
         return
     if not result.sides:
-        kind = "Student's" if result.denominator is None else "Fieller's"
         pooled = result.info.get("pooled")
         over = f"{pooled} random batches of examples" if pooled else "examples"
-        yield f"Intervals are {kind} 95% intervals over {over}, widened for skew."
+        if effects.scale.bounds:
+            yield f"Intervals are the 95% intervals of Agresti and Coull over {over}."
+        else:
+            kind = "Student's" if result.denominator is None else "Fieller's"
+            yield f"Intervals are {kind} 95% intervals over {over}, widened for skew."
+        if effects.examples < len(result.prompts):
+            yield f"Copies of an example counted as one, which left {effects.examples:,}."
     elif result.info["contrast"]["paired"]:
         yield "Intervals are Student's 95% intervals of the paired differences, by the jackknife and widened for skew."
     else:
@@ -190,10 +217,9 @@ def _intervals(result: Record) -> Iterator[str]:
             "Intervals are 95% intervals for independent samples, from the larger of Welch's and the pooled jackknife "
             "error, widened for skew."
         )
-    yield (
-        "An effect counts as clearly not zero by a two-sided t test at 5%, Bonferroni-corrected for "
-        f"{result.effect.size:,} cell{'s' * (result.effect.size > 1)}."
-    )
+    if result.info.get("verb") != "faithfulness":
+        correction = f", Bonferroni-corrected for {result.effect.size:,} cells" if result.effect.size > 1 else ""
+        yield f"An effect counts as clearly not zero by a two-sided t test at 5%{correction}."
 
 
 def _closing(result: Record) -> Iterator[str]:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from patchkit.errors import PatchkitError, check_count
-from patchkit.results import heat_maps, series, wording
+from patchkit.results import heat_maps, part_words, series, wording
 from patchkit.results.display import Method, listed
 from patchkit.results.figures import make_axes, plain, warn
 from patchkit.results.record import Record, described
@@ -56,6 +56,8 @@ def _plot_column(
         grid[0].set_title(_heading(title, [panel, *notes], inches), size="medium")
     elif ax is None:
         figure.suptitle(_heading(title, notes, figure.get_figwidth()), size="medium")
+    if len(shown[0].dims) > 1:
+        heat_maps.draw_legend(grid, shown)
     warn(figure, grid[0], ax is None, warnings)
     return figure
 
@@ -67,8 +69,9 @@ def plot_comparison(
     _check(vmax, top)
     results = {method: _squeezed(result) for method, result in results.items()}
     columns: dict[str, dict[str | None, Record]] = {}
+    corruptions = _in_words(results, "corruption")
     for (corruption, metric), result in results.items():
-        columns.setdefault(metric, {})[wording.in_words(corruption)] = result
+        columns.setdefault(metric, {})[corruptions[corruption]] = result
     shown = list(results.values())
     first = shown[0]
     if len(first.dims) == 1:
@@ -77,18 +80,30 @@ def plot_comparison(
         for axes, (metric, column) in zip(grid, columns.items(), strict=True):
             own = list(column.values())
             series.draw_series(axes, column, _quantity(own), vmax, top, legend=axes is grid[0])
-            axes.set_title(plain(wording.metric(own[0]._sweeps[0].info, metric), 40), size="medium")
+            axes.set_title(plain(_in_words(results, "metric")[metric], 40), size="medium")
     else:
         stacks = [_panels(column) for column in columns.values()]
         size = heat_maps.panel_size(stacks[0][0], alone=False)
         figure, grid = make_axes(ax, len(columns) * len(stacks[0]), len(columns), size)
         for index, (column, stack) in enumerate(zip(columns.values(), stacks, strict=True)):
             heat_maps.draw_heat_maps(grid[index :: len(columns)], stack, _quantity([*column.values()]), "bottom", vmax)
+        heat_maps.draw_legend(grid, shown)
     if ax is None:
-        title = listed(_distinct(map(wording.experiment, _infos(shown))))
+        title = listed(_distinct(map(wording.subject, _infos(shown))))
         figure.suptitle(_heading(title, [_examples(shown), *_key(shown, top)], figure.get_figwidth()), size="medium")
     warn(figure, grid[0], ax is None, warnings)
     return figure
+
+
+def _in_words(results: Mapping[Method, Record], part: Literal["corruption", "metric"]) -> dict[str, str]:
+    """For each label of a comparison."""
+    words = part_words.corruption if part == "corruption" else part_words.metric
+    found = {}
+    for (corruption, metric), result in results.items():
+        label = corruption if part == "corruption" else metric
+        info = result._sweeps[0].info
+        found[label] = words(info) if label == info["labels"][part] else label
+    return part_words.told_apart(found)
 
 
 def _check(vmax: object, top: int) -> None:
@@ -119,10 +134,10 @@ def _height(shown: Sequence[Record], top: int) -> float:
 
 
 def _key(shown: Sequence[Record], top: int) -> list[str]:
-    return series.key(shown, top) if len(shown[0].dims) == 1 else heat_maps.key(shown)
+    return series.key(shown, top) if len(shown[0].dims) == 1 else []
 
 
-def _infos(shown: Sequence[Record]) -> list[wording.Info]:
+def _infos(shown: Sequence[Record]) -> list[part_words.Info]:
     return [side.info for result in shown for side in result._sweeps]
 
 
@@ -135,10 +150,13 @@ def _quantity(shown: Sequence[Record]) -> str:
 
 
 def _title(shown: Sequence[Record]) -> str:
-    what, how = (_distinct(map(words, _infos(shown))) for words in (wording.experiment, wording.corruption))
-    if len(how) > 1 and all(result.sides for result in shown):  # a contrast's names say which is which
-        return listed(what)
-    return f"{listed(what)} under {listed(how)}"
+    infos = _infos(shown)
+    what = listed(_distinct(map(wording.subject, infos)))
+    how = _distinct(map(part_words.corruption, infos))
+    is_named_by_contrast = len(how) > 1 and all(result.sides for result in shown)
+    if is_named_by_contrast or not any(map(part_words.has_corruption, infos)):
+        return what
+    return f"{what}{',' if ',' in what else ''} under {listed(how)}"
 
 
 def _examples(shown: Sequence[Record], grouped_by: str | None = None) -> str:
@@ -153,5 +171,5 @@ def _examples(shown: Sequence[Record], grouped_by: str | None = None) -> str:
 
 
 def _heading(title: str, notes: Sequence[str], inches: float) -> str:
-    lines = [title[0].upper() + title[1:], "; ".join(filter(None, notes))]
+    lines = [part_words.capitalized(title), "; ".join(filter(None, notes))]
     return "\n".join(plain(line, max(int(inches * 12), 30)) for line in lines if line)

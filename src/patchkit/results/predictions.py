@@ -55,13 +55,16 @@ class Predictions(Displayed):
     def _blocks(self) -> Sequence[Block]:
         blocks: list[Block] = []
         for row, index in enumerate(self.examples[:_MOST_SHOWN]):
-            own = [predictions[row] for predictions in self.runs.values()]
-            columns = [
-                [f"{token!r} {number(share)}" for token, share in p.top] if p.text is None else [repr(p.text)]
-                for p in own
-            ]
             blocks.append(f"Example {index}: {self.prompts[row]!r}, with the answer {self.answers[row]!r}")
-            blocks.append(Table(list(self.runs), list(zip(*columns, strict=True))))
+            blocks.append(_table({run: predictions[row] for run, predictions in self.runs.items()}))
         if (more := len(self.examples) - _MOST_SHOWN) > 0:
             blocks.append(f"{more:,} more examples are in to_pandas().")
         return blocks
+
+
+def _table(runs: dict[str, Prediction]) -> Table:
+    """Texts are long, so each gets a line. Tokens stand side by side."""
+    if any(own.text is not None for own in runs.values()):
+        return Table(["run", "continuation"], [[run, repr(own.text)] for run, own in runs.items()])
+    columns = [[f"{token!r} {number(share)}" for token, share in own.top] for own in runs.values()]
+    return Table(list(runs), list(zip(*columns, strict=True)))

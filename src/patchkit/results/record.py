@@ -33,13 +33,8 @@ class Record(Displayed):
 
     def __post_init__(self) -> None:
         if self._effects.divides_by_zero:
-            where = f" where {described(self.info['group'])}" if self.info.get("group") else ""
-            remedy = "Leave that group out with sel, or use" if where else "Use a stronger corruption, or"
-            raise PatchkitError(
-                f"The mean denominator of {self.info['metric']} is zero under {self.info['corruption']}{where}: on "
-                f"average the corruption does not move what the metric divides by. {remedy} a "
-                "metric that does not divide, such as LogitDifference(normalize=None)."
-            )
+            group = described(self.info.get("group", {}))
+            raise PatchkitError(cautions.zero_denominator(self.info, group))
 
     @cached_property
     def _effects(self) -> Effects:
@@ -87,6 +82,9 @@ class Record(Displayed):
             *cautions.chose_the_circuit(self.info),
             *cautions.unlikely_answers(self.baselines),
             *cautions.weak_corruption(self.baselines, self.info),
+            *cautions.merged_alternatives(self.info),
+            *cautions.lookalikes(self.info),
+            *cautions.dropped_tiers(self.info),
             *cautions.coarse_rounding(self.info),
             *cautions.shifted_words(self.info, len(self.prompts)),
             *cautions.estimated_cells(self.exact, self.info),

@@ -13,14 +13,14 @@ from patchkit.circuits.selection import Ladder, circuit_of, ladder_of
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.files import FilePath, read_file, write_file
 from patchkit.patchers import window
-from patchkit.results import wording
+from patchkit.results import overview
 from patchkit.results.contrasts import contrast
-from patchkit.results.display import Block, number
+from patchkit.results.display import Block
 from patchkit.results.findings import find
 from patchkit.results.groups import Groups
 from patchkit.results.paragraph import methods_paragraph
 from patchkit.results.ranking import Ranking
-from patchkit.results.record import Record, described
+from patchkit.results.record import Record
 from patchkit.results.selecting import select, split
 from patchkit.results.statistics import check_level
 from patchkit.results.storage import pack, unpack
@@ -145,6 +145,7 @@ class Result(Record):
                 **self.info,
                 "patcher": f"sum over {width} layers of {self.info['patcher']}",
                 "window": width,
+                "summed": width,
             },
         )
 
@@ -188,48 +189,7 @@ class Result(Record):
 
     def _setting(self) -> list[str]:
         """What was patched, in which model and on how many examples."""
-        if self.sides:
-            return list(dict.fromkeys(line for side in self.sides for line in side._setting()))
-        info = self.info
-        grid = " × ".join(f"{dim} ({len(labels):,})" for dim, labels in self.coords.items())
-        grid += f", at {described(info['selected'])}" if info.get("selected") else ""
-        receivers = f", paths to {wording.receivers(info)}" if info.get("receivers") else ""
-        used = info.get("precision", info["dtype"])
-        arithmetic = f", computed in {used}" * (used != info["dtype"])
-        group = f" where {described(info['group'])}" if info.get("group") else ""
-        dropped = [f"; {len(indices)} dropped: {reason}" for reason, indices in info["dropped"].items()]
-        dropped += [
-            f"; {n} dropped from the whole task: {why}" for why, n in info.get("dropped_from_whole", {}).items()
-        ]
-        distinct = f", {self._effects.examples} of them distinct" if self._effects.examples < len(self.prompts) else ""
-        pooled = f"Values for each example were not kept, but pooled into {info.get('pooled')} random batches."
-        return [
-            f"{info['patcher']}{receivers}, direction {info['direction']}, over {grid}",
-            *(f"{name.capitalize()}: {'; '.join(info[name])}" for name in ("values", "given") if info.get(name)),
-            f"{info['model']} in {info['dtype']}{arithmetic}; "
-            f"{info['examples_kept']} of {info['examples_drawn']} examples kept{group}{distinct}{''.join(dropped)}",
-            *[pooled] * bool(info.get("pooled")),
-        ]
+        return overview.setting(self)
 
     def _blocks(self) -> Sequence[Block]:
-        info = self.info
-        if self.sides:
-            names = " minus ".join(info["contrast"]["names"])
-            how = "paired" if info["contrast"]["paired"] else "treated as independent"
-            return [
-                f"Contrast in {wording.quantity(self.sides[0].info)}: {names}; examples are {how}",
-                *self._setting(),
-                f"detected() finds {len(self.detected()):,} of {self.effect.size:,} cells. The largest differences:",
-                *self.top(5)._blocks(),
-            ]
-        noise = f"; noise std {number(info['noise_std'])}" if info["noise_std"] else ""
-        other = "with the empty circuit" if info.get("verb") == "faithfulness" else "corrupted"
-        corrupted = "" if wording.is_against_chance(info) else f" and {number(info['corrupted_probability'])} {other}"
-        whole = "In the whole sweep: " * ("group" in info or "selected" in info)
-        return [
-            f"Result: {wording.quantity(info)} under {wording.corruption(info)}",
-            *self._setting(),
-            f"P(answer) is {number(info['clean_probability'])} clean{corrupted}{noise}",
-            *([whole + info["verification"]["verdict"]] if "verification" in info else []),
-            *self.top(5)._blocks(),
-        ]
+        return overview.of_contrast(self, len(self.detected())) if self.sides else overview.of_sweep(self)

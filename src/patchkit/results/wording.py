@@ -1,34 +1,12 @@
 """A result's `info` in words, for displays, figures and the methods paragraph."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from patchkit.errors import is_integer
+from patchkit.results import part_words, patch_words
 from patchkit.results.display import listed
+from patchkit.results.part_words import MOST_NAMED, Info, quantified
 from patchkit.results.record import Record, described
 
-Info = Mapping[str, Any]
-
-_SITES = {
-    "resid_pre": "block inputs",
-    "resid_post": "block outputs",
-    "attn_out": "attention outputs",
-    "mlp_out": "MLP outputs",
-    "head": "head outputs",
-    "q": "queries",
-    "k": "keys",
-    "v": "values",
-    "pattern": "attention patterns",
-    "neuron": "neurons",
-}
-_CORRUPTIONS = {
-    "SymmetricTokenReplacement": "token replacement",
-    "GaussianNoise": "Gaussian noise",
-    "ZeroAblation": "zero ablation",
-    "MeanAblation": "mean ablation",
-    "ResampleAblation": "resample ablation",
-}
-_MOST_NAMED = 4
+HEAD_INPUTS = {"q": "the query of head", "k": "the key of head", "v": "the value of head"}
+_MOST_KINDS = 2  # that a title spells out
 
 
 def is_loss(info: Info) -> bool:
@@ -38,43 +16,35 @@ def is_loss(info: Info) -> bool:
     return info["direction"] == "noise" or bool(info.get("ablation")) or info.get("verb") == "edge_sweep"
 
 
-def is_against_chance(info: Info) -> bool:
-    """Whether the corrupted baselines are chance, for want of a corrupted run."""
-    return bool(info.get("ablation")) and info.get("verb") != "faithfulness"
+def has_corrupted_run(info: Info) -> bool:
+    """For a circuit, that is the empty circuit's."""
+    return info.get("verb") == "faithfulness" or not (info.get("ablation") or info["direction"] is None)
 
 
 def quantity(info: Info) -> str:
     """What an effect measures, such as "logit difference restored"."""
     traits = info["metric_traits"]
-    name, lost, is_share = traits.get("quantity"), is_loss(info), traits["divides_by"] in ("mean gap", "gap")
+    name = traits.get("quantity")
+    is_share = traits["divides_by"] in ("mean gap", "gap")
     if name is None:
-        return info["labels"]["metric"] + " lost" * lost
+        return f"{part_words.metric(info)} lost" if is_loss(info) else part_words.metric(info)
     if is_share and info.get("verb") == "faithfulness":
         words = "faithfulness"
-    elif name == "KL divergence":
-        words = f"{name} {'added' if lost else 'removed'}"
+    elif info["direction"] is None:
+        words = f"{name} from the clean run" if traits["is_divergence"] else f"change in {name}"
+    elif traits["is_divergence"]:
+        words = f"{name} {'added' if is_loss(info) else 'removed'}"
+    elif is_share and info.get("ablation"):
+        words = f"clean {name} lost"
     else:
-        words = f"{'clean ' * (is_share and bool(info.get('ablation')))}{name} {'lost' if lost else 'restored'}"
+        words = f"{name} {'lost' if is_loss(info) else 'restored'}"
     if traits["divides_by"] == "gap":
         return f"{words} (normalized by example)"
-    return words + " (logits)" * (name == "logit difference" and not is_share)
-
-
-def metric(info: Info, label: str) -> str:
-    """The user's label, or words for a label that is only the name of a class."""
-    return (info["metric_traits"].get("quantity") or label) if info["metric"].startswith(f"{label}(") else label
+    return f"{words} (logits)" if name == "logit difference" and not is_share else words
 
 
 def corruption(info: Info) -> str:
-    return in_words(info["labels"]["corruption"])
-
-
-def in_words(part: str) -> str:
-    """Such as "Gaussian noise (scale=1)" for "GaussianNoise(scale=1)"."""
-    name, bracket, settings = part.removesuffix("()").partition("(")
-    if name.strip() not in _CORRUPTIONS:
-        return part
-    return f"{_CORRUPTIONS[name.strip()]} {bracket}{settings}".strip()
+    return part_words.corruption(info)
 
 
 def subject(info: Info) -> str:
@@ -83,34 +53,49 @@ def subject(info: Info) -> str:
     if verb in ("edge_sweep", "faithfulness"):
         what = "edges" if verb == "edge_sweep" else "circuits"
     else:
-        what = listed([_SITES.get(site, site) for site in info["sites"]] or ["activations"])
-        what += f" across {info['window']} layers" * (info["window"] > 1) + positions(info)
+        what = _patches(info)
         if info.get("receivers"):
-            what = f"paths from {what} to {receivers(info, _MOST_NAMED)}"
-    return what + (f" ({described(info['selected'])})" if info.get("selected") else "")
+            what = f"paths from {what} to {receivers(info, MOST_NAMED)}"
+    if "summed" in info:
+        what += f", summed over {quantified(info['summed'], 'layer')}"
+    if info.get("selected"):
+        what += f" ({described(info['selected'])})"
+    if info["given_patches"]:
+        what += f", given {quantified(len(info['given']), 'fixed patch', 'fixed patches')}"
+    return f"{info['grid']['name']}: {what}" if info["grid"]["name"] else what
 
 
-def positions(info: Info) -> str:
-    at = info.get("at") or []
-    names = {"last": "the last token", "all": "all tokens", "each": "each token"}
-    if len(at) > _MOST_NAMED:
-        return f" at {len(at)} positions"
-    return f" at {listed([f'token {p}' if is_integer(p) else names.get(str(p), str(p)) for p in at])}" if at else ""
+def _patches(info: Info) -> str:
+    kinds = patch_words.shown_kinds(info)
+    names = list(dict.fromkeys(patch_words.in_brief(kind, info) for kind in kinds))
+    if len(names) <= _MOST_KINDS:
+        return ", and ".join(names)
+    sites = dict.fromkeys(patch_words.SITES.get(kind["site"], kind["site"]) for kind in kinds)
+    return f"{len(names)} kinds of patch of {listed(list(sites))}"
 
 
-def receivers(info: Info, most: int | None = None) -> str:
+def receivers(info: Info, most: int = 64) -> str:
     if info["receivers"] == "logits":
         return "the logits"
-    names = [f"MLP {layer}" if head is None else f"{site} {layer}.{head}" for site, layer, head in info["receivers"]]
-    return listed(names if most is None or len(names) <= most else [*names[:most], f"{len(names) - most} more"])
+    names = [
+        f"MLP {layer}" if head is None else f"{HEAD_INPUTS[site]} {layer}.{head}"
+        for site, layer, head in info["receivers"]
+    ]
+    return part_words.some(names, most)
 
 
-def experiment(info: Info) -> str:
-    """The subject, with what sets this run of it apart from a plain one."""
-    given, values = info.get("given") or [], info.get("values") or []
-    extras = [f", set to {listed([in_words(value) for value in values])}" if values else ""]
-    extras.append(f", given {len(given)} other patch{'es' * (len(given) > 1)}" if given else "")
-    return subject(info) + "".join(extras)
+def integration(info: Info) -> str:
+    """What integrated gradients interpolated, with the reason if some pairs chose that for all."""
+    if info.get("path") == "embeddings":
+        return " over the input embeddings"
+    if info.get("path") != "outputs":
+        return ""
+    words = " over the components' outputs"
+    if info.get("unequal_pairs") and not info["ablation"]:
+        words += (
+            f" (not the input embeddings, since token counts differ in {quantified(info['unequal_pairs'], 'pair')})"
+        )
+    return words
 
 
 def counted(result: Record) -> str:
@@ -118,7 +103,7 @@ def counted(result: Record) -> str:
     if result.sides:
         first, second = (len(side.prompts) for side in result.sides)
         paired = result.info["contrast"]["paired"]
-        return f"{first:,} paired example{'s' * (first > 1)}" if paired else f"{first:,} and {second:,} examples"
+        return quantified(first, "paired example") if paired else f"{first:,} and {second:,} examples"
     kept = len(result.prompts)
     drawn = kept + sum(map(len, result.info["dropped"].values()))
-    return f"{kept:,}{f' of {drawn:,}' * (drawn > kept)} example{'s' * (drawn > 1)}"
+    return f"{kept:,} of {drawn:,} examples" if drawn > kept else quantified(kept, "example")
