@@ -52,7 +52,8 @@ def _check_pattern(use: Use, displaced: Sequence[Encoded]) -> None:
             'ZeroAblation(), or patch "head", "q" or "k".'
         )
     for example in displaced if use.source is Live.OTHER_RUN else ():
-        pairs = (pair for where in use.wheres for pair in positions.counterfactual_pairs(example, where))
+        wheres = [*use.wheres, *(keys for _, keys in use.keys)]
+        pairs = (pair for where in wheres for pair in positions.counterfactual_pairs(example, where))
         if example.aligned and all(own == other for own, other in pairs):
             continue
         cause = "the patched words stand at other tokens in the counterfactual"

@@ -28,8 +28,12 @@ class Values:
     def check(self) -> None:
         patching = self.patching
         continues = any(map(patching.continues, patching.examples))
-        for means in self._means.values():
-            means.check(patching.examples, displaced=bool(patching.displaced), continues=continues)
+        in_corrupted_runs = [
+            use.source for use in patching.uses if use.is_given or use.condition.patched_run != "clean"
+        ]
+        for mean, means in self._means.items():
+            displaced = bool(patching.displaced) and mean in in_corrupted_runs
+            means.check(patching.examples, displaced=displaced, continues=continues)
         given = [use.source for use in patching.uses if use.is_given and isinstance(use.source, Mean)]
         for source, donors in patching.references.items():
             for mean in given if isinstance(source, ResampleAblation) else ():  # they hold in the donors' runs too
