@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from made_up import result, said
@@ -81,6 +82,12 @@ def test_a_sum_of_layers_is_not_a_window(model, tmp_path):
         assert "the sum of the effects in a window of 3 layers" in methods(found) and "together" not in methods(found)
         assert "summed over 3 layers" in title(found) and "across" not in title(found)
     assert "which were patched together" in methods(sweep(model, SHORT, STR, LD, pk.SlidingWindow(3)))
+
+
+@pytest.mark.parametrize("noise", [pk.GaussianNoise(np.float32(2)), pk.GaussianNoise(std=0.5, span="last")])
+def test_a_released_file_keeps_the_settings_of_its_noise(model, noise, tmp_path):
+    found = sweep(model, SHORT, noise, LD, draws=1)
+    assert as_released(found, tmp_path).info["corruption_facts"] == found.info["corruption_facts"]
 
 
 def test_a_knockout_names_its_keys(model, tmp_path):

@@ -63,8 +63,9 @@ def _corruption(info: dict[str, Any]) -> facts.CorruptionFacts:
         found["source"] = _ablation(described)
     elif noise := re.fullmatch(r"GaussianNoise\(scale=(.*), std=(.*), span=['\"]?(.*?)['\"]?\)", described):
         found["span"] = noise[3]
-        if noise[2] == "None":
-            found["scale"] = float(noise[1].removeprefix("np.float64").removeprefix("np.int64").strip("()"))
+        scale = re.fullmatch(r"(?:np\.\w+\()?([\d.e+-]+)\)?", noise[1])
+        if scale and noise[2] == "None":
+            found["scale"] = float(scale[1])
         else:
             found["std"] = info["noise_std"]
     elif found["kind"] != "token replacement":
