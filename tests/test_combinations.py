@@ -138,3 +138,22 @@ def test_patches_of_one_row_with_different_keys_are_all_made(value):
     np.testing.assert_allclose(two.per_example, one.per_example, atol=1e-5)
     if value is ZERO:  # the reference can copy only one patch into a pattern
         check(model, ALIGNED, [apart, [patch("all", "key", 2), patch("last", 1, 2)]])
+
+
+def test_attention_to_a_word_that_has_moved_is_not_copied_from_another_word(model):
+    moved = interventions.marked("[Ann|New Delhi] met the{ dog} in[ New Delhi| Ann] on", "Paris", "Rome")
+    with pytest.raises(pk.PatchkitError, match="columns of their patterns"):
+        sweep(model, pk.Task([moved]), STR, gap, cell(pk.Patch("pattern", 1, keys="noun")))
+
+
+def test_a_mean_by_group_in_the_clean_run_needs_no_counterfactual_of_its_length(model):
+    prompts = [f"Ann met{{ a {noun}}} near[ New York| Rome]" for noun in ("dog", "cat")]
+    examples = [interventions.marked(prompt, "a big house", "Rome", template=0) for prompt in prompts]
+    patches = [pk.Patch("mlp_out", 0), pk.Patch("mlp_out", 1, value=pk.MeanAblation(by="template"))]
+    check(model, examples, [patches], direction="noise")
+
+
+@pytest.mark.parametrize("value", [MEAN, RESAMPLE, ZERO], ids=["mean", "resample", "zero"])
+def test_the_continuation_in_a_list_and_a_slice_with_a_step_equal_bare_hooks(model, value):
+    places = [[0, "continuation"], ["key", "last", "continuation"], slice(-3, None, 2)]
+    check(model, ALIGNED, [[pk.Patch("mlp_out", 1, at=at, value=value)] for at in places])
