@@ -121,13 +121,16 @@ def pairs(clean, corrupted, entry, align):
     return [(a, b) for own, other in both for a, b in zip(own[::-1], other[::-1], strict=False) if a in ours]
 
 
-def mean(model, examples, patch, by, transform=lambda values: values):
-    """A function from a position to the [unit, feature] that it gets."""
+def mean(model, examples, patch, by, features=None):
+    """A function from a position to the [unit, feature] that it gets, or to the means of `features`."""
     rows = []
     for example in examples:
         text = texts(example)[0]
         units = reference.recorded(model, text.ids, [(patch.site, patch.layer)])[patch.site, patch.layer]
-        rows.append((transform(torch.stack(units, 1)), [p for p in text.find(patch.at) if p]))
+        values = torch.stack(units, 1)
+        if features:
+            values = features.encode(values.flatten(1))[:, None]
+        rows.append((values, [p for p in text.find(patch.at) if p]))
     if by:
         return lambda position: torch.stack([values[position] for values, _ in rows]).mean(0)
     first = torch.stack([values[0] for values, _ in rows]).mean(0)
@@ -320,25 +323,23 @@ class Experiment:
     def _mean_rows(self, run, patch, ablation, positions):
         group = [*(ablation.over or self.examples)]
         if ablation.by:
-            group = [
-                example
-                for example in group
-                if example.meta[ablation.by] == (run.donor or run.example).meta[ablation.by]
-            ]
+            label = (run.donor or run.example).meta[ablation.by]
+            group = [example for example in group if example.meta[ablation.by] == label]
             if any(texts(example)[0].last != run.text.last for example in group):
                 return self._refuse(OTHER_LENGTH)
         key = patch.site, patch.layer, patch.at, id(patch.value), id(group[0])
         if key not in self._means:
             basis = getattr(patch.value, "basis", None)
-            transform = [lambda values: basis.encode(values.flatten(1))[:, None]] * isinstance(basis, pk.Features)
-            self._means[key] = patch, mean(self.model, group, patch, ablation.by, *transform)
+            features = basis if isinstance(basis, pk.Features) else None
+            # The patch is kept so that no later value gets its id.
+            self._means[key] = patch, mean(self.model, group, patch, ablation.by, features)
         if not ablation.by and any(positions) and not any(any(texts(e)[0].find(patch.at)) for e in group):
             return self._refuse(ONLY_FIRST_TOKENS)
         return {position: self._means[key][1](position) for position in positions}
 
     def _donor_rows(self, run, patch, positions):
         donor = texts(self.donor)[0]
-        values = self._activation(Run(run.example, "clean", (), is_scored=False, donor=self.donor), patch)
+        values = self._activation(Run(run.example, "clean", run.tail, is_scored=False, donor=self.donor), patch)
         later = [position for position in donor.find(patch.at) if position] or [1]
         partners = (later[:1] * len(positions) + later)[len(later) :]
         return {own: values[there if own else 0] for own, there in zip(positions, partners, strict=True)}
