@@ -306,7 +306,8 @@ class Experiment:
             return run.text.find(at)
         indices = [entry for entry in listed(at) if isinstance(entry, int)]
         others = [entry for entry in listed(at) if entry not in indices]
-        return sorted({*self._partners(run, indices), *run.text.find(others)})
+        partnered = [position for index in indices for position in self._partners(run, index)]
+        return sorted({*partnered, *run.text.find(others)})
 
     def _stored_rows(self, run, patch, source, positions):
         if isinstance(source, pk.MeanAblation):
