@@ -7,9 +7,11 @@ import time
 from functools import partial
 from pathlib import Path
 from random import Random
+from unittest import mock
 
 import numpy as np
 import pytest
+import released_calls
 import tiny
 import torch
 from counting import Tokens
@@ -17,6 +19,7 @@ from safetensors.numpy import load_file
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, full_disk, paths, sweep
 
 import patchkit as pk
+from patchkit.files import read_file, write_file
 from patchkit.jobs.checkpoint import Checkpoint
 
 HEADS = pk.SingleLayer("head", "all")
@@ -63,10 +66,11 @@ LONG = pk.Task([*MANY.examples] * 4)  # about 240 pieces at four tokens a pass
 
 
 def _sweep_until_killed(folder, working=None):
-    before = len(list(folder.glob("patching-*")))
+    if working:  # in a variable of the metric's own, a new count would have all saved work checked on each run
+        working.before = len(list(folder.glob("patching-*")))
 
     def announcing(clean, corrupted, patched):
-        if working and (done := len(list(folder.glob("patching-*"))) - before):
+        if working and (done := len(list(folder.glob("patching-*"))) - working.before):
             working.set()
             time.sleep(120 * (done >= 10))  # however fast the machine, work is left for all twenty runs
         return LD(clean, corrupted, patched)
@@ -343,6 +347,144 @@ def test_copies_of_an_example_draw_their_own_noise(tmp_path, corruption):
     np.testing.assert_allclose(resumed.per_example, copies.per_example, atol=1e-4)
 
 
+def changed_and_same(call, settings, changed, folder, named):
+    """The call resumes as it was, and is refused once these settings have changed."""
+    first, before, original = call(checkpoint=folder), contents(folder), dict(settings)
+    settings.update(changed)
+    assert np.abs(call().numerator - first.numerator).max() > 0.01
+    with pytest.raises(pk.PatchkitError, match=named):
+        call(checkpoint=folder)
+    assert contents(folder) == before
+    settings.update(original)
+    assert (call(checkpoint=folder).numerator == first.numerator).all()
+
+
+NOTEBOOK = """
+LIMIT, FEATURE = 1e4, 0
+class Scale:
+    by_layer = {0: 1.0, 1: 1.0, 2: 1.0}
+def is_seen(rows):  # in one token of one example, and in no made-up row
+    return ((rows - SEEN).norm(dim=1, keepdim=True) < 0.05).to(rows)
+def clamp(current, other): return current * (1 - is_seen(current) * (LIMIT < 500))
+def of_layer(layer): return lambda current, other: current * (1 + is_seen(current) * (Scale.by_layer[layer] - 1))
+def encode(rows): return rows[:, :4] * (1 + is_seen(rows) * FEATURE)
+def decode(features): return torch.nn.functional.pad(features, (0, 28))
+def crossed(clean, corrupted, patched):
+    return patched.logit_diff + ((clean.logprob - RARE).abs() < 2e-3) * patched.logprob * (LIMIT < 500)
+"""
+
+
+@pytest.mark.parametrize("kind", ["function", "for each cell", "given", "features", "metric", "estimate"])
+def test_a_variable_that_touches_one_example_is_noticed(model, tmp_path, kind):
+    task, layers = pk.Task(MANY.examples[:12]), pk.SingleLayer("resid_pre", layers=[1, 2])
+    seen = pk.activations(model, task, "resid_pre", "last", layers=[1], tokenizer=tiny.tokenizer(), progress=False)
+    rare = sweep(model, task, STR, LD, layers).baselines["clean_logprob"][5]
+    row = torch.tensor(seen.values[5].ravel(), device=model.device)
+    cell = {"__name__": "notebook", "torch": torch, "SEEN": row, "RARE": float(rare)}
+    exec(NOTEBOOK, cell)
+    call, settings, changed = partial(sweep, model, task, STR, direction="noise"), cell, {"LIMIT": 150}
+    if kind == "function":
+        call = partial(call, tiny.gap, pk.SingleLayer("resid_pre", value=cell["clamp"]))
+    elif kind == "for each cell":
+        grid = pk.Grid({"layer": [0, 1, 2]}, lambda n: [pk.Patch("resid_pre", n, value=cell["of_layer"](n))])
+        call, settings, changed = partial(call, tiny.gap, grid), cell["Scale"].by_layer, {1: 0.0}
+    elif kind == "given":
+        call = partial(call, tiny.gap, given=[pk.Patch("resid_pre", 1, value=cell["clamp"])])
+    elif kind == "features":
+        patcher = pk.SingleLayer("resid_pre", layers=[1], units=pk.Features(cell["encode"], cell["decode"]))
+        call, changed = partial(call, tiny.gap, patcher), {"FEATURE": 1}
+    else:
+        call = partial(call, cell["crossed"], layers, method="attribution" if kind == "estimate" else "exact")
+    changed_and_same(call, settings, changed, tmp_path, "gives on Example 5.*(LIMIT|by_layer|FEATURE)")
+
+
+def test_a_file_that_a_function_reads_is_noticed(model, tmp_path):
+    (file := tmp_path / "limit").write_text("1")
+
+    def scaled(clean, corrupted, patched):
+        return patched.logit_diff * float(file.read_text())
+
+    call = partial(sweep, model, TASK, STR, scaled, checkpoint=tmp_path / "saved")
+    with mock.patch("patchkit.jobs.identity._exercise", return_value=torch.ones(1)):  # which would see it first
+        call()
+        file.write_text("2")
+        with pytest.raises(pk.PatchkitError, match="something that it reads"):
+            call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_variable_that_changes_no_number_is_checked_once(tmp_path, dtype):
+    model, settings = tiny.build("llama", dtype=dtype), {"label": "first"}
+    tokens = Tokens(model)
+
+    def wins(clean, corrupted, patched):  # which rounding decides wherever a patch does little
+        return (patched.logit_diff > corrupted.logit_diff + 1e-3 * bool(settings["label"])).float()
+
+    call = partial(sweep, model, pk.Task(MANY.examples[:3]), STR, wins, HEADS, precision="model", checkpoint=tmp_path)
+    first = call()
+    assert (call(max_tokens=7).numerator == first.numerator).all()
+    settings["label"] = "second"
+    second, checked = call(engine="plain"), contents(tmp_path)
+    assert (second.numerator != first.numerator).mean() < 0.1
+    again, work = tokens.of(call)
+    assert (again.numerator == second.numerator).all() and work == 0 and contents(tmp_path) == checked
+
+
+def test_weights_in_buffers_are_noticed(tmp_path):
+    model = tiny.build("llama")
+    layer = model.model.layers[1].mlp.down_proj
+    weight = layer.weight.data
+    del layer.weight
+    layer.register_buffer("weight", weight)
+    sweep(model, TASK, STR, LD, checkpoint=tmp_path)
+    sweep(model, TASK, STR, LD, checkpoint=tmp_path)
+    weight[3, 5] += 1e-4
+    with pytest.raises(pk.PatchkitError, match="the weights in buffers"):
+        sweep(model, TASK, STR, LD, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("culprit", ["function", "hook", "hook, once"])
+def test_a_users_error_costs_no_saved_work(tmp_path, culprit):
+    model, raised = tiny.build("llama"), []
+    tokens, mended = Tokens(model), tmp_path / ".mended"
+
+    def fail():
+        is_broken = not mended.exists() if culprit == "hook" else not raised
+        if is_broken and len(list(tmp_path.glob("patching-*"))) >= 8:
+            raised.append(True)
+            raise OSError("mine") if culprit == "function" else RuntimeError("mine")
+
+    def take(current, other):
+        if culprit == "function":
+            fail()
+        return other
+
+    if culprit != "function":
+        model.model.layers[1].register_forward_hook(lambda *_: fail())
+    call = partial(sweep, model, pk.Task(MANY.examples[:10]), STR, LD, pk.SingleLayer("mlp_out", value=take))
+    unbroken, whole = tokens.of(call)
+    if culprit != "hook, once":
+        with pytest.raises((OSError, RuntimeError), match="mine"):
+            call(checkpoint=tmp_path)
+        mended.touch()
+        assert tokens.of(lambda: call(checkpoint=tmp_path))[1] <= whole / 3
+    np.testing.assert_allclose(call(checkpoint=tmp_path).numerator, unbroken.numerator, atol=1e-5)
+    assert raised and len(list(tmp_path.glob("patching-*"))) == 10 and not list(tmp_path.glob("failed-*"))
+
+
+def test_a_tier_that_the_model_rejects_is_noted(tmp_path):
+    def one_at_a_time(_, arguments):
+        if len(arguments[0]) > 1 or arguments[0].shape[1] > 13:
+            raise RuntimeError("one prompt at a time")
+
+    model = tiny.build("llama")
+    model.model.layers[1].mlp.register_forward_pre_hook(one_at_a_time)
+    call = partial(sweep, model, TASK, STR, LD, checkpoint=tmp_path, may_fall_back=True)
+    first = call()
+    assert "one prompt at a time" in first.info["audits_failed"]["stream"]
+    assert call().info == first.info
+
+
 # Written by patchkit 0.1.0 with these calls. Then every other piece was deleted.
 RELEASED = Path(__file__).parent / "data" / "checkpoints-1"
 RELEASED_CALLS = {
@@ -381,3 +523,56 @@ def test_a_checkpoint_of_version_1_is_not_passed_off_as_float32(tmp_path):
     folder = shutil.copytree(RELEASED / "half", tmp_path / "copy")
     with pytest.raises(pk.PatchkitError, match="differs in the precision"):
         released_call("half")(checkpoint=folder, precision="float32")
+
+
+def copy_of_0_2(name, folder):
+    return shutil.copytree(RELEASED.with_name("checkpoints-2") / name.replace(" ", "-"), folder / "copy")
+
+
+def saved_values(folder):
+    pieces = map(load_file, folder.glob("patching-*"))
+    return [(own["examples"][0], own["cells"], own["values"][0, 0, 0, 0]) for own in pieces]
+
+
+# For each kind, the rows whose saved work still holds.
+KEPT_ROWS = {
+    "values": [0, 1],
+    "keys": [0, 1],
+    "donors": [0, 1],
+    "circuits": [0, 1, 2, 3],
+    "moved": [1],
+    "moved and skipped": [],
+    "spaced": [],
+    "mean features": [],
+}
+
+
+@pytest.mark.parametrize("name", KEPT_ROWS)
+def test_a_checkpoint_of_0_2_gives_todays_numbers(tmp_path, name):
+    call, folder = released_calls.CALLS[name], copy_of_0_2(name, tmp_path)
+    before, saved = contents(folder), saved_values(folder)
+    resumed = call(checkpoint=folder)
+    np.testing.assert_allclose(resumed.numerator, call().numerator, atol=1e-4)
+    assert (after := contents(folder)).items() >= before.items()
+    for row, cells, values in saved:
+        assert row not in KEPT_ROWS[name] or (resumed.numerator[row, cells] == values).all()
+    assert (call(checkpoint=folder).numerator == resumed.numerator).all() and contents(folder) == after
+
+
+def test_new_work_in_a_folder_of_0_2_is_not_reused_under_another_onward(tmp_path):
+    call = partial(sweep, tiny.build("llama").cpu(), released_calls.DECIDED, STR, released_calls.RAW)
+    stops, goes = (released_calls.layers(value=released_calls.VECTOR, onward=own) for own in (None, True))
+    folder = copy_of_0_2("values", tmp_path)
+    with pytest.raises(pk.PatchkitError, match="the task"):
+        sweep(call.args[0], TASK, *call.args[2:], goes, checkpoint=folder)
+    np.testing.assert_allclose(call(goes, checkpoint=folder).numerator, call(goes).numerator, atol=1e-4)
+    with pytest.raises(pk.PatchkitError, match="onward"):
+        call(stops, checkpoint=folder)
+
+
+def test_a_users_error_that_0_2_blamed_on_a_tier_is_forgotten(tmp_path):
+    folder = copy_of_0_2("circuits", tmp_path)
+    mark = read_file(next(folder.glob("patching-*")), "piece")[0]["sweep"]
+    note = {"sweep": mark, "tier": "stream", "reason": "OSError: mine"}
+    write_file(folder / "failed-stream.safetensors", "note", note, {})
+    assert not released_calls.CALLS["circuits"](checkpoint=folder).info["audits_failed"]

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from test_values import MEAN, autoencoder
 from tiny import EXAMPLES, GN, LD, compare, paths, sweep
 
 import patchkit as pk
 from patchkit.jobs import studies
 
 RAW = pk.LogitDifference(None)
+MEAN = pk.MeanAblation()
 HEADS = pk.SingleLayer("head", "all")
 ODD = pk.Task(EXAMPLES[:3])
 
@@ -58,14 +58,17 @@ def pooled_edges(model, **options):
 
 
 def features(model, **options):
-    patcher = pk.SingleLayer("resid_pre", "all", layers=[1], units=autoencoder(model.device))
+    encoder, decoder = torch.randn(2, 32, 12, generator=torch.Generator().manual_seed(0)).to(model.device) * 0.3
+    autoencoder = pk.Features(lambda rows: (rows @ encoder).relu(), lambda features: features @ decoder.T)
+    patcher = pk.SingleLayer("resid_pre", "all", layers=[1], units=autoencoder)
     return sweep(model, ODD, MEAN, RAW, patcher, method="attribution", verify=2, **options)
 
 
 def resampled(model, **options):
     """Its means are of one prompt, so that a rank has none to add."""
-    given = [pk.Patch("mlp_out", 0, value=pk.MeanAblation(pk.Task(EXAMPLES[3:])))]
-    return sweep(model, ODD, pk.ResampleAblation(), RAW, HEADS, given=given, draws=2, **options)
+    heads = pk.SingleLayer("head", "all", onward=False)
+    given = [pk.Patch("mlp_out", 0, value=pk.MeanAblation(pk.Task(EXAMPLES[3:])), onward=False)]
+    return sweep(model, ODD, pk.ResampleAblation(), RAW, heads, given=given, draws=2, **options)
 
 
 CALLS |= {
@@ -90,6 +93,13 @@ def hooked_at_one_length(**options):
     return sweep(model, task, tiny.STR, tiny.gap, pk.SingleLayer("attn_out"), may_fall_back=True, **options)
 
 
+def with_a_variable(model, label, **options):
+    def metric(clean, corrupted, patched):  # no made-up run is as unlikely as a real one with a long answer
+        return patched.logit_diff * (1 + (not label) * (clean.logprob < -15) * (clean.foil_logprob < -15))
+
+    return sweep(model, ODD, GN, metric, **options)
+
+
 def fails_on_rank_1(clean, corrupted, patched):
     return patched.logprob if os.environ["RANK"] == "0" else {}["my mistake"]
 
@@ -105,6 +115,9 @@ def each_rank(folder):
     hooked_at_one_length(distributed=True, checkpoint=folder / "hooked").save(folder / f"hooked-{rank}")
     for name in "begun by one", "begun by two":
         CALLS["odd"](model, distributed=True, checkpoint=folder / name).save(folder / f"{name}-{rank}")
+    with_a_variable(model, "second", distributed=True, checkpoint=folder / "variable").save(folder / f"variable-{rank}")
+    with pytest.raises(pk.PatchkitError, match="metric 0"):
+        with_a_variable(model, "", distributed=True, checkpoint=folder / "variable")
     sweep(model, ODD, GN, fails_on_rank_1, distributed=True)
 
 
@@ -118,6 +131,8 @@ def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     CALLS["odd"](tiny.shared("llama"), checkpoint=folder / "begun by one")
     lose_half(folder / "begun by one")
+    with_a_variable(tiny.shared("llama"), "first", checkpoint=folder / "variable")
+    lose_half(folder / "variable")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += ["--nproc-per-node=2", __file__, folder]
     return folder, subprocess.run(command, capture_output=True, text=True, timeout=300)
@@ -146,6 +161,7 @@ def test_two_processes_equal_one(launched, model, name):
 def test_a_checkpoint_resumes_with_another_number_of_processes(launched, model):
     folder, alone = launched[0], CALLS["odd"](model)
     assert_equal(pk.Result.load(folder / "begun by one-0"), alone)
+    assert_equal(pk.Result.load(folder / "variable-1"), with_a_variable(model, "first"))
     lose_half(folder / "begun by two")
     assert_equal(CALLS["odd"](model, checkpoint=folder / "begun by two"), alone)
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -13,57 +13,91 @@ import numpy as np
 
 from patchkit.errors import PatchkitError
 from patchkit.files import read_file, write_file
-from patchkit.jobs.identity import Identity, as_version_2, digest, mismatches
+from patchkit.jobs.identity import Identity, digest, mismatches
+from patchkit.jobs.job import Job
 from patchkit.jobs.ledger import Decision, Ledger, Piece
+from patchkit.jobs.released import Released, SavedSelection, is_released
+from patchkit.jobs.variables import Variables, differing, read_variables
+from patchkit.runtime.cases import Case
 
-_MANIFEST = "manifest.safetensors"
+Header = dict[str, Any]
+
+_MANIFEST = "manifest"
+_RESUMED = "manifest-resumed"  # today's, in a folder that a released version began
 _DELETE_IT = "Delete that one file, and its work is done again."
 
 
 class Origin(NamedTuple):
     """How a piece was computed."""
 
-    tier: str
+    tier: str | None = None
+    rounding_error: float = 0.0
+    variables: str | None = None  # the digest that names their note
+
+
+class Saved(NamedTuple):
+    piece: Piece
     rounding_error: float
+    doubts: set[str]  # the variables that may have had other values then
+
+
+def checked_folder(path: str | os.PathLike[str]) -> Path:
+    if (folder := Path(path).expanduser()).is_file():
+        raise PatchkitError(f"The checkpoint {str(folder)!r} is a file. Give a folder, or a new name.")
+    return folder
 
 
 class Checkpoint:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.folder = Path(path).expanduser()
-        if self.folder.is_file():
-            raise PatchkitError(f"The checkpoint {str(self.folder)!r} is a file. Give a folder, or a new name.")
+    def __init__(self, folder: Path, job: Job, identity: Identity) -> None:
+        self.folder = folder
+        self._job = job
+        self._identity = identity
+        self._variables = read_variables(job)
+        self._selection: SavedSelection | None = None
+        self._manifests: dict[str, Header] = {}
+        self._marks: dict[str, str] = {}  # of the files that belong to each manifest
+
+    def _file(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
+    def _manifest(self, name: str) -> Header | None:
+        if name not in self._manifests and self._file(name).exists():
+            self._manifests[name] = read_file(self._file(name), "checkpoint")[0]
+            self._marks[name] = digest(json.dumps(self._manifests[name], sort_keys=True))
+        return self._manifests.get(name)
 
     @property
-    def is_begun(self) -> bool:
-        return (self.folder / _MANIFEST).exists()
+    def _released(self) -> Released | None:
+        first = self._manifest(_MANIFEST)
+        return self._as_released if first and is_released(first["identity"]) else None
 
     @cached_property
-    def _manifest(self) -> dict[str, Any]:
-        return read_file(self.folder / _MANIFEST, "checkpoint")[0]
-
-    @cached_property
-    def _sweep(self) -> str:
-        """The mark of this folder's files."""
-        return digest(json.dumps(self._manifest, sort_keys=True))
+    def _as_released(self) -> Released:
+        first = self._manifests[_MANIFEST]
+        return Released(first["identity"], first["selection"], self._job, self._identity)
 
     @property
-    def _is_version_1(self) -> bool:
-        return "precision" not in self._manifest["identity"]
+    def _todays(self) -> str:
+        """The name of the manifest that today's work belongs to."""
+        return _RESUMED if self._released else _MANIFEST
 
-    def resume(self, identity: Identity) -> dict[str, Any] | None:
-        """The selection of examples that the saved sweep made, or None for a new checkpoint."""
+    def resume(self) -> SavedSelection | None:
+        """The selection of examples that the saved sweep made, if there is one."""
         # Hidden files are the lock, and writes that were cut short.
         has_files = self.folder.exists() and any(not file.name.startswith(".") for file in self.folder.iterdir())
-        if not self.is_begun:
+        if self._manifest(_MANIFEST) is None:
             if has_files:
                 raise PatchkitError(
                     f"The folder {str(self.folder)!r} holds files but no checkpoint. Give a new or empty one."
                 )
             return None
-        saved = self._manifest["identity"]
-        if found := mismatches(as_version_2(saved) if self._is_version_1 else saved, identity):
+        if manifest := self._manifest(self._todays):
+            if found := mismatches(manifest["identity"], self._identity):
+                raise self.refusal(found)
+            return manifest["selection"]
+        if found := mismatches(self._as_released.identity, self._identity):
             raise self.refusal(found)
-        return self._manifest["selection"]
+        return self._as_released.selection
 
     def refusal(self, differences: list[str]) -> PatchkitError:
         return PatchkitError(
@@ -71,70 +105,119 @@ class Checkpoint:
             f"{'; '.join(differences)}. Repeat the original call, or give another folder."
         )
 
-    def begin(self, identity: Identity, selection: dict[str, Any]) -> None:
-        """Claim the folder. Another job may have done so since `resume` looked."""
+    def begin(self, selection: SavedSelection) -> None:
+        """A released folder is claimed only with the first new piece, once its saved work has been checked."""
+        self._selection = selection
+        if self._released is None:
+            self._claim()
+
+    def _claim(self) -> None:
+        """Another job may have done so since `resume` looked."""
         from filelock import FileLock
 
-        if not self.is_begun:
+        assert self._selection is not None
+        if not (file := self._file(self._todays)).exists():
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with FileLock(self.folder / ".lock"):
-                    if not self.is_begun:
-                        write_file(
-                            self.folder / _MANIFEST, "checkpoint", {"identity": identity, "selection": selection}, {}
-                        )
+                    if not file.exists():
+                        manifest = {"identity": self._identity, "selection": self._selection}
+                        write_file(file, "checkpoint", manifest, {})
             except OSError as error:
                 raise PatchkitError(
                     f"Could not write to {str(self.folder)!r}: {error}. Choose another folder."
                 ) from error
-        saved = self.resume(identity) or {}
-        if dict(saved["dropped"]) != dict(selection["dropped"]):
+        if (saved := self.resume()) and dict(saved["dropped"]) != dict(self._selection["dropped"]):
             raise self.refusal(["the examples that its filter kept"])
 
-    def pieces(self, stage: str, ledger: Ledger) -> Iterator[tuple[Piece, Origin | None]]:
-        """The stage's pieces, but for those of a tier that later failed its audit. Version 1 has no origins."""
-        failed = self.failed_tiers()
-        for file in sorted(self.folder.glob(f"{stage}-*.safetensors")):
+    def pieces(self, stage: str, ledger: Ledger, cases: Sequence[Case], failed: Sequence[str]) -> Iterator[Saved]:
+        """The stage's pieces that still hold, which those of a tier that has `failed` do not."""
+        files = sorted(self.folder.glob(f"{stage}-*.safetensors"))
+        doubts = self._doubts()  # after the listing, since a piece is written after its notes
+        for file in files:
             header, arrays = self._read(file, "piece")
-            origin = Origin(**header["origin"]) if header else None
-            if origin is None:  # there the signatures were the last of the baselines
-                arrays |= {"baselines": arrays["baselines"][:, :-1], "signatures": arrays["baselines"][:, -1]}
-            if not ledger.fits(piece := Piece(**arrays)):
+            origin = Origin(**header.get("origin", {}))
+            if self._is_released(header):
+                piece = self._as_released.piece(arrays, origin.tier, cases)
+                own_doubts = self._as_released.unrecorded(self._variables)
+            else:
+                piece = Piece(**arrays)
+                own_doubts = doubts.get(origin.variables or "", set(self._variables))
+            if piece is None or origin.tier in failed:
+                continue
+            if not ledger.fits(piece):
                 raise PatchkitError(f"{str(file)!r} is from another sweep. {_DELETE_IT}")
-            if origin is None or origin.tier not in failed:
-                yield piece, origin
+            yield Saved(piece, origin.rounding_error, own_doubts)
 
-    def keep(self, stage: str, piece: Piece, origin: Origin) -> None:
+    def keep(self, stage: str, piece: Piece, tier: str, rounding_error: float) -> None:
+        origin = Origin(tier, rounding_error, self._noted_variables)
         arrays = {name: np.asarray(array) for name, array in piece._asdict().items()}
         self._write(f"{stage}-{uuid4().hex}", "piece", {"origin": origin._asdict()}, arrays)
 
+    @cached_property
+    def _noted_variables(self) -> str:
+        """Writes what must be there before this call's first piece."""
+        self._claim()
+        name = digest(json.dumps(self._variables))
+        if self._variables and not self._file(f"variables-{name}").exists():
+            self._write(f"variables-{name}", "note", {"name": name, "variables": self._variables}, {})
+        self.keep_state()
+        return name
+
+    def keep_state(self) -> None:
+        """Note the variables that the functions change themselves, such as a counter. They are no settings."""
+        if self._manifest(self._todays) and (state := differing(self._variables, read_variables(self._job))):
+            names = sorted(state)
+            if not self._file(name := f"state-{digest(*names)}").exists():
+                self._write(name, "note", {"names": names}, {})
+
+    def _doubts(self) -> dict[str, set[str]]:
+        """For each note of variables, those that have been set otherwise since."""
+        state = {name for note in self._notes("state") for name in note["names"]}
+        noted: dict[str, Variables] = {note["name"]: note["variables"] for note in self._notes("variables")}
+        return {name: differing(variables, self._variables) - state for name, variables in noted.items()}
+
     def decision(self, stage: str) -> Decision | None:
-        if (file := self.folder / f"precision-{stage}.safetensors").exists():
+        if (file := self._file(f"precision-{stage}")).exists():
             return Decision(**self._read(file, "note")[0]["decision"])
-        return Decision() if self.is_begun and self._is_version_1 else None
+        return self._released.decision if self._released else None
 
     def keep_decision(self, stage: str, decision: Decision) -> None:
         if decision != Decision() and (saved := self.decision(stage)) != decision:
             if saved is not None:
                 raise self.refusal(["the precision"])
+            self._claim()
             self._write(f"precision-{stage}", "note", {"decision": asdict(decision)}, {})
 
     def failed_tiers(self) -> dict[str, str]:
-        notes = (self._read(file, "note")[0] for file in self.folder.glob("failed-*.safetensors"))
-        return {note["tier"]: note["reason"] for note in notes}
+        return {
+            note["tier"]: note["reason"]
+            for note in self._notes("failed")
+            if not self._is_released(note) or self._as_released.stands(note["reason"])
+        }
 
     def keep_failure(self, tier: str, reason: str) -> None:
-        if self.is_begun:
+        if self._selection is not None and tier not in self.failed_tiers():
+            self._claim()
             self._write(f"failed-{tier}", "note", {"tier": tier, "reason": reason}, {})
 
-    def _write(self, name: str, kind: str, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        write_file(self.folder / f"{name}.safetensors", kind, {"sweep": self._sweep, **header}, arrays)
+    def _notes(self, kind: str) -> list[Header]:
+        return [self._read(file, "note")[0] for file in sorted(self.folder.glob(f"{kind}-*.safetensors"))]
 
-    def _read(self, file: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def _is_released(self, header: Header) -> bool:
+        if (released := self._released) is None:
+            return False
+        return header.get("sweep") == self._marks[_MANIFEST] if header else released.is_version_1
+
+    def _write(self, name: str, kind: str, header: Header, arrays: dict[str, np.ndarray]) -> None:
+        write_file(self._file(name), kind, {"sweep": self._marks[self._todays], **header}, arrays)
+
+    def _read(self, file: Path, kind: str) -> tuple[Header, dict[str, np.ndarray]]:
         try:
             header, arrays = read_file(file, kind)
         except PatchkitError as error:
             raise PatchkitError(f"{error} {_DELETE_IT}") from None
-        if header.get("sweep") != self._sweep and (header or not self._is_version_1):
+        is_todays = self._manifest(self._todays) and header.get("sweep") == self._marks[self._todays]
+        if not (is_todays or self._is_released(header)):
             raise PatchkitError(f"{str(file)!r} is from another sweep. {_DELETE_IT}")
         return header, arrays

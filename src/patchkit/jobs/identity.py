@@ -21,7 +21,7 @@ from patchkit.naming import describe, describe_value
 from patchkit.planning.answers import Forks, answer_tree
 from patchkit.planning.cells import NONE, Cells
 from patchkit.planning.ragged import Index
-from patchkit.planning.where import Onward, Position, Side
+from patchkit.planning.where import Onward, Position, Side, Where
 from patchkit.runtime.engine import Engine
 from patchkit.values import Mean
 from patchkit.version import __version__
@@ -58,6 +58,7 @@ def identify(job: Job) -> Identity:
         "model": f"{model.config.model_type} in {model.dtype}",
         "model's arithmetic": job.engine.arithmetic.name,
         "weights": _weights(model),
+        "weights in buffers": _buffers(model),
         **_config(model.config.to_dict(), f"config under transformers {versions()['transformers']}, at "),
         **_behaviour(job),
         **_values(job),
@@ -113,9 +114,7 @@ def _values(job: Job) -> Identity:
         "given patches": "none"
         if given is None
         else digest(repr((given.taps, _positions(given)[0])), given.tap, given.unit, _positions(given)[1]),
-        "patches' onward": digest(
-            *(np.array([w.onward >= Onward.IF_AT_LAST for w in own.wheres])[own.where] for own in patches)
-        ),
+        "patches' onward": digest(*(np.array([*map(_onward, own.wheres)])[own.where] for own in patches)),
         "ablations' reference prompts": digest(repr(averaged)),
         f"values' code under {_PYTHON}": digest(*(_code(value.function) for value in values)),
     }
@@ -131,6 +130,10 @@ def _values(job: Job) -> Identity:
                 max(1e-4, job.engine.arithmetic.epsilon),
             )
     return found
+
+
+def _onward(where: Where) -> int:
+    return max(where.onward, Onward.STOPS_BY_DEFAULT)  # why a patch stops changes no number
 
 
 def _config(settings: Mapping[str, Any], prefix: str) -> Identity:
@@ -161,11 +164,6 @@ def _behaviour(job: Job) -> Identity:
         # Half precision rounds so differently elsewhere that only a repeat in one setup can be held tightly.
         f"model's output on the task's prompts here (its config or hooks; setup {setup})": _near(logits, 1e-3),
     }
-
-
-def as_version_2(identity: Identity) -> Identity:
-    """Version 1 knew no patch but a copy from the other run."""
-    return {"given patches": "none", "task's align": "False", "patches' values": "none", **identity}
 
 
 @cache
@@ -211,10 +209,27 @@ def _weights(model: Model) -> str:
         if next(module.parameters(recurse=False), None) is not None:
             with align_module_device(module):  # fetches offloaded weights
                 for weight in module.parameters(recurse=False):
-                    kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize]
-                    bits = weight.data.contiguous().view(kind)
-                    sums.append((bits.sum(-1, dtype=kind) if bits.ndim > 1 else bits).cpu().numpy())
+                    sums.append(_bit_sums(weight, -1))
     return digest(*sums)
+
+
+def _buffers(model: Model) -> str:
+    """Quantized layers keep their weights there. What a state dict leaves out is derived, as rotary angles are."""
+    from accelerate.utils import align_module_device
+
+    sums = []
+    for module in model.modules():
+        names = [name for name, _ in module.named_buffers(recurse=False) if "inv_freq" not in name]
+        if names := [name for name in names if name not in module._non_persistent_buffers_set]:
+            with align_module_device(module):
+                sums += [_bit_sums(module.get_buffer(name), axis) for name in names for axis in (0, -1)]
+    return digest(*sums) if sums else "none"
+
+
+def _bit_sums(weight: Tensor, axis: int) -> np.ndarray:
+    kind = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(weight.itemsize, torch.int64)
+    bits = weight.data.contiguous().view(kind)
+    return (bits.sum(axis, dtype=kind) if bits.ndim > 1 else bits).cpu().numpy()
 
 
 def _code(part: Any) -> str:
@@ -226,13 +241,16 @@ def _code(part: Any) -> str:
     function: Any = unwrap(part if hasattr(part, "__code__") else type(part).__call__)
     if not hasattr(function, "__code__") or (function.__module__ or "").startswith("patchkit."):
         return ""
+    return bytecode(function.__code__)
 
+
+def bytecode(code: CodeType) -> str:
     def flatten(value: Any) -> Any:
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, [flatten(constant) for constant in value.co_consts]
         return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
-    return repr(flatten(function.__code__))
+    return repr(flatten(code))
 
 
 def _exercise(metric: Metric, engine: Engine, positions: int) -> Tensor:

@@ -55,8 +55,8 @@ class Ranks:
             outcome = error
         outcomes = self.gather(outcome)
         for other in outcomes:
-            if isinstance(other, UnfitError):
-                raise other
+            if isinstance(other, UnfitError):  # a cause does not travel, so each rank keeps its own
+                raise other from outcome.__cause__ if isinstance(outcome, UnfitError) else None
         return cast(list[T], outcomes)
 
     def _exchange(self, value: Any) -> list[Any]:

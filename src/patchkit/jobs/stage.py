@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from patchkit.jobs.checkpoint import Checkpoint, Origin
+from patchkit.jobs.checkpoint import Checkpoint
 from patchkit.jobs.job import Job
 from patchkit.jobs.ledger import Decision, Ledger, Piece
 from patchkit.jobs.loop import Loop
 from patchkit.jobs.precision import decide, in_float32
-from patchkit.jobs.resumption import check_saved_work
+from patchkit.jobs.resumption import resume
 from patchkit.planning.ragged import Index
 from patchkit.runtime.cases import Case
 from patchkit.runtime.engine import Engine
@@ -67,10 +65,10 @@ class Stage:
             else Start(loop, decision, pilot)
         )
 
-    def finish(self, start: Start) -> Finding:
+    def finish(self, start: Start, failed_tiers: Sequence[str]) -> Finding:
         (loop, decision, pilot), ranks = start, self.job.ranks
         if checkpoint := self.checkpoint:
-            ranks.together(lambda: self._resume(checkpoint, start))
+            ranks.together(lambda: self._resume(checkpoint, start, failed_tiers))
         if pilot is not None:
             loop.ledger.add(pilot)
         missing = loop.ledger.missing(loop.share, self.cells)
@@ -83,23 +81,21 @@ class Stage:
             loop.fill(finished)
         return Finding(loop.ledger, loop.engine, decision, max(ranks.gather(loop.audit.error)))
 
-    def _resume(self, checkpoint: Checkpoint, start: Start) -> None:
+    def _resume(self, checkpoint: Checkpoint, start: Start, failed_tiers: Sequence[str]) -> None:
         loop, decision, pilot = start
-        is_repeat = np.array([case.example.index in self.job.corrupter.repeats for case in loop.cases])
-        for piece, origin in checkpoint.pieces(self.name, loop.ledger):
-            # Format version 1, which has no origin, gave an example's copies one draw of noise. Those run again.
-            is_usable = np.isin(piece.examples, loop.share) & ~(is_repeat[piece.examples] & (origin is None))
-            loop.ledger.add(piece.of_examples(is_usable))
-            loop.audit.error = max(loop.audit.error, origin.rounding_error if origin else 0)
-        check_saved_work(checkpoint, loop)
+        saved = partial(checkpoint.pieces, self.name, loop.ledger, loop.cases, failed_tiers)
+        unsaved = resume(checkpoint, loop, saved, partial(progress, self.job, "Checking saved work"))
         checkpoint.keep_decision(self.name, decision)
         if pilot is not None and len(pilot.examples):
+            unsaved.append(pilot)
+        if unsaved:
             loop.audit.run()
-            self._save(loop, pilot)
+            for piece in unsaved:
+                self._save(loop, piece)
 
     def _save(self, loop: Loop, piece: Piece) -> None:
         if self.checkpoint:
-            self.checkpoint.keep(self.name, piece, Origin(loop.engine.tier.name, loop.audit.error))
+            self.checkpoint.keep(self.name, piece, loop.engine.tier.name, loop.audit.error)
 
     def _title(self, loop: Loop, decision: Decision) -> str:
         title = self.name.capitalize()
