@@ -10,7 +10,8 @@ import pytest
 import torch
 from made_up import result, said
 from peft import LoraConfig, get_peft_model
-from tiny import EXAMPLES, GN, LD, STR, TASK, build, compare, edges, faithfulness, sweep, tokenizer
+from tiny import DEVICE, EXAMPLES, GN, LD, STR, TASK, build, compare, edges, faithfulness, sweep, tokenizer
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import patchkit as pk
 
@@ -202,6 +203,14 @@ def test_what_the_text_hides_is_a_warning(model):
     assert "We left out 1 of the listed answers and foils" in methods(merging)
     spaced = zeroed(pk.Task([pk.Example("the\xa0cat sat on", "the"), EXAMPLES[0]]))
     assert "1 of 2 examples hold no-break spaces" in said(spaced) and "no-break" not in said(spaced.sel(example=[1]))
+
+
+def test_the_paragraph_has_the_quantization(tmp_path):
+    pytest.importorskip("bitsandbytes", reason="It has no build for some platforms.")
+    build("llama", hidden_size=64, intermediate_size=64, head_dim=32).save_pretrained(tmp_path)
+    config = BitsAndBytesConfig(load_in_4bit=True)
+    quantized = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map=DEVICE)
+    assert "quantized to 4 bits with bitsandbytes" in sweep(quantized, SHORT, STR, LD).methods()
 
 
 def test_a_dropped_tier_is_a_warning():

@@ -26,11 +26,17 @@ def of_model(engine: Engine) -> facts.ModelFacts:
     found = facts.ModelFacts(adapters=_active_adapters(engine), hooked_modules=list(engine.foreign))
     if not model.name_or_path:
         found["architecture"] = model.config.model_type
-    if revision := getattr(model.config, "_commit_hash", None):
-        found["revision"] = revision
     if method := getattr(model, "quantization_method", None):
         found["quantization"] = getattr(method, "value", method)
+        if bits := _bits(getattr(model.config, "quantization_config", None)):
+            found["bits"] = bits
     return found
+
+
+def _bits(quantization: object) -> int | None:
+    if getattr(quantization, "load_in_4bit", False):
+        return 4
+    return 8 if getattr(quantization, "load_in_8bit", False) else getattr(quantization, "bits", None)
 
 
 def _active_adapters(engine: Engine) -> list[facts.AdapterFacts]:

@@ -98,8 +98,8 @@ class AdapterFacts(TypedDict):
 
 class ModelFacts(TypedDict, total=False):
     architecture: str  # only if the model has no name
-    revision: str
     quantization: str
+    bits: int
     adapters: list[AdapterFacts]  # those that were switched on
     hooked_modules: list[str]
 

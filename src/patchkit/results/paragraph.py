@@ -59,10 +59,10 @@ def _sweep(result: Record) -> Iterator[str]:
 def _model(info: Info) -> Iterator[str]:
     model: ModelFacts = info["model_facts"]
     name = f"a model of the {model['architecture']} architecture" if "architecture" in model else info["model"]
-    details = [f"revision {model['revision'][:7]}"] if "revision" in model else []
-    details.append(quantified(info["layers"], "layer"))
+    details = [quantified(info["layers"], "layer")]
     if "quantization" in model:
-        details.append(f"quantized with {model['quantization']}, other weights in {info['dtype']}")
+        bits = f" to {model['bits']} bits" if "bits" in model else ""
+        details.append(f"quantized{bits} with {model['quantization']}, other weights in {info['dtype']}")
     else:
         details.append(f"weights in {info['dtype']}")
     adapters = f" with {listed([*map(_adapter, model['adapters'])])}" if model.get("adapters") else ""
