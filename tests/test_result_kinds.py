@@ -80,7 +80,7 @@ def test_the_report_sets_an_ablation_beside_a_corruption_in_logits(normalize, ra
 )
 def test_rounding_is_flagged_where_it_stayed_in_the_result(precision, error, warned):
     found = result([[1.0]], precision=precision, model_precision="bfloat16", precision_error=error)
-    assert ("rounding moves effects by about 20%" in said(found)) == warned
+    assert ("rounding may move effects by 20%" in said(found)) == warned
 
 
 def test_the_methods_paragraph_states_the_sweep(model):

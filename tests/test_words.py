@@ -193,6 +193,7 @@ def test_moved_words_are_counted_wherever_positions_pair_them(model):
     assert is_flagged(both["swap", "LD"]) and not is_flagged(both["noise", "LD"])
     assert is_flagged(edges(model, task, STR, LD, method="attribution"))
     assert is_flagged(faithfulness(model, task, STR, LD, pk.Circuit([pk.Patch("mlp_out", 0, at="all")])))
+    assert is_flagged(sweep(model, task, STR, LD, pk.SingleLayer("pattern"))), "its columns pair by position"
     assert not is_flagged(sweep(model, pk.Task([*SHORT, MOVED], align=True), STR, LD, pk.SingleLayer(at="all")))
 
 

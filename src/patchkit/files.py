@@ -77,7 +77,7 @@ def read_file(path: FilePath, kind: str) -> tuple[Any, dict[str, np.ndarray]]:
         raise
     except OSError as error:
         raise PatchkitError(f"Could not read {name} ({error}). Check the path.") from error
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise PatchkitError(
             f"{name} is truncated, damaged or not a patchkit file ({error}). Copy it again from its source."
         ) from error

@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from patchkit.circuits.selection import MIB_SHARES, Swept
 from patchkit.errors import PatchkitError
-from patchkit.results import wording
+from patchkit.results import part_words, wording
 from patchkit.results.display import number
 from patchkit.results.effects import Effects
 from patchkit.results.statistics import check_level, ratio_interval
@@ -108,7 +108,7 @@ def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> An
     axes.set_xlabel(f"{kind} (of {_ladder(result)['total']:,})")
     axes.set_ylabel(plain(wording.quantity(result.info), 40))
     ranking = "signed effect" if _ladder(result)["signed"] else "size"
-    title = f"Ranked by {ranking}, under {wording.corruption(result.info)}"
+    title = f"Ranked by {ranking}, under {part_words.corruption(result.info)}"
     axes.set_title(plain(title, 60), fontsize="medium")
     axes.spines[["top", "right"]].set_visible(False)
     if label is not None:

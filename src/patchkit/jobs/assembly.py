@@ -166,11 +166,14 @@ def _shifted(job: Job, corruption: int, examples: Sequence[Encoded]) -> list[int
         return []
     uses = [use for use in job.patching.uses if use.corruption == corruption and use.source is Live.OTHER_RUN]
     wheres = {where for use in uses for where in use.wheres}
+    copies_patterns = any(tap.site == "pattern" for use in uses if not use.keys for tap in use.taps)
     displaced = {example.index for example in job.patching.displaced}
 
     def is_mispaired(example: Encoded, where: Where) -> bool:
         named = positions.named(example, where)
-        return bool(where.side) or "all" in named or any(map(example.splits_shift, filter(is_integer, named)))
+        if copies_patterns or where.side or "all" in named:  # a pattern has a column for every token
+            return True
+        return any(map(example.splits_shift, filter(is_integer, named)))
 
     shifted = (example for example in examples if example.index in displaced and example.shifted)
     return [example.index for example in shifted if any(is_mispaired(example, where) for where in wheres)]
@@ -211,7 +214,7 @@ def _token_ticks(job: Job, examples: Sequence[Encoded]) -> dict[str, list[str]]:
         tokens = {example.tokens[at] for example in examples}
         spans = Counter(name for e in examples for name, found in e.spans.items() if at % len(e.tokens) in found)
         shared = [name for name, count in spans.items() if count == len(examples)]
-        sample = visible(job.encoder.pieces([examples[0].tokens[at]])[0]).strip() or "␣"
+        sample = visible(examples[0].speller.spelled(examples[0].tokens)[at]).strip() or "␣"
         if len(tokens) == 1:
             return f"{at}: {sample}"
         return f"{at}: [{min(shared, key=lambda name: name == 'key')}]" if shared else f"{at}: {sample}, …"

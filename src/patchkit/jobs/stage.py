@@ -101,7 +101,7 @@ class Stage:
         title = self.name.capitalize()
         if decision.float32 and decision.error is not None:
             own = self.job.engine.arithmetic.name
-            title += f" in float32, since {own} would be off by {decision.error:.0%} of the peak"
+            title += f" in float32, since {own} could be off by {decision.error:.0%} of the peak"
         return title if loop.engine.tier is self.job.tiers[0] else f"{title}, with fewer shortcuts after the audit"
 
 

@@ -124,7 +124,7 @@ def coarse_rounding(info: Info) -> Iterator[str]:
     error = info.get("precision_error") or 0
     if error > _ALLOWED_ROUNDING and info["precision"] == info.get("model_precision"):
         yield (
-            f"In {info['precision']}, rounding moves effects by about {error:.0%} of the peak. Confirm the finding "
+            f"In {info['precision']}, rounding may move effects by {error:.0%} of the peak. Confirm the finding "
             'with precision="float32".'
         )
     # For results from before sweeps chose their precision.

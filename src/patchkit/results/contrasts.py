@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from patchkit.errors import PatchkitError
-from patchkit.results import wording
+from patchkit.results import part_words, wording
 from patchkit.results.record import AnyRecord, Record, check_one_grid, described, pairing
 
 
@@ -53,8 +53,8 @@ def _marks(info: dict[str, Any]) -> list[str]:
     return [
         described(info.get("group", {})) or "all examples",
         info["model"],
-        info["task"],
-        wording.corruption(info),
+        part_words.task(info["task_facts"]) or "our own task",
+        part_words.corruption(info),
         wording.subject(info),
         info["method"],
     ]

@@ -192,7 +192,7 @@ def _estimates(info: Info) -> Iterator[str]:
 def _precision(info: Info) -> str:
     own = info.get("model_precision")
     error = info.get("precision_error")
-    rounding = f"; rounding in {own} moves an effect by an estimated {error:.1%} of the peak" if own and error else ""
+    rounding = f"; rounding in {own} may move an effect by {error:.1%} of the peak" if own and error else ""
     return f"We computed in {info.get('precision', info['dtype'])}{rounding}."
 
 

@@ -43,10 +43,6 @@ def quantity(info: Info) -> str:
     return f"{words} (logits)" if name == "logit difference" and not is_share else words
 
 
-def corruption(info: Info) -> str:
-    return part_words.corruption(info)
-
-
 def subject(info: Info) -> str:
     """What was patched and where, so that a figure on its own cannot pass for another experiment."""
     verb = info.get("verb")
