@@ -32,12 +32,12 @@ class Values:
             use.source for use in patching.uses if use.is_given or use.condition.patched_run != "clean"
         ]
         for mean, means in self._means.items():
-            displaced = bool(patching.displaced) and mean in in_corrupted_runs
+            displaced = patching.displaced if mean in in_corrupted_runs else []
             means.check(patching.examples, displaced=displaced, continues=continues)
         given = [use.source for use in patching.uses if use.is_given and isinstance(use.source, Mean)]
         for source, donors in patching.references.items():
             for mean in given if isinstance(source, ResampleAblation) else ():  # they hold in the donors' runs too
-                self._means[mean].check(donors, displaced=False, continues=continues)
+                self._means[mean].check(donors, displaced=[], continues=continues)
         _ = self.fingerprints
 
     @cached_property

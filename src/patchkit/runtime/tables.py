@@ -103,8 +103,9 @@ class Means:
             )
         return meta[self.mean.by]
 
-    def check(self, examples: Sequence[Encoded], *, displaced: bool, continues: bool) -> None:
-        """That there is a mean for every token of these examples that may get one."""
+    def check(self, examples: Sequence[Encoded], *, displaced: Sequence[Encoded], continues: bool) -> None:
+        """That there is a mean for every token of these examples that may get one, and of the counterfactuals of
+        the `displaced`."""
         name = describe(self.mean.ablation, brief=True)
         if self.mean.by is None:
             if {example.tokens for example in [*self.reference, *examples]} == {examples[0].tokens}:
@@ -114,6 +115,7 @@ class Means:
             is_averaged = {row for example in self.reference for row, *_ in self._terms(example)}
             for where in self.wheres:
                 is_asked_for = any(any(positions.in_prompt(example, where)) for example in examples)
+                is_asked_for |= any(any(positions.in_counterfactual(example, where)) for example in displaced)
                 is_asked_for |= continues and where.onward >= Onward.IF_AT_LAST
                 if is_asked_for and self._first_row[where.averaged] not in is_averaged:
                     raise PatchkitError(
