@@ -157,3 +157,10 @@ def test_a_mean_by_group_in_the_clean_run_needs_no_counterfactual_of_its_length(
 def test_the_continuation_in_a_list_and_a_slice_with_a_step_equal_bare_hooks(model, value):
     places = [[0, "continuation"], ["key", "last", "continuation"], slice(-3, None, 2)]
     check(model, ALIGNED, [[pk.Patch("mlp_out", 1, at=at, value=value)] for at in places])
+
+
+def test_a_mean_of_no_tokens_is_not_written_into_a_longer_counterfactual(model):
+    prompts = ["[Ann|New York] ran in{ the house}", "[Anna|New Delhi] sat in{ the tree}"]
+    task = pk.Task(interventions.marked(prompt, "Paris", "Rome") for prompt in prompts)
+    with pytest.raises(pk.PatchkitError, match="nothing but first tokens"):
+        sweep(model, task, STR, gap, cell(pk.Patch("mlp_out", 1, at="key.last", value=MEAN)))
