@@ -385,12 +385,14 @@ class Experiment:
         (a, our_rows), (b, their_rows) = first, second
         sources = [self._source(patch, False) for patch in (a, b)]
         sources = ["other" if isinstance(s, str) and s != self.base else s for s in sources]
+        is_one_place = (a.site, a.layer) == (b.site, b.layer) and (None in (a.unit, b.unit) or a.unit == b.unit)
         is_combined = any(callable(patch.value) or hasattr(patch.value, "basis") for patch in (a, b))
         if not is_combined and all(isinstance(s, str | pk.ZeroAblation) for s in sources) and sources[0] == sources[1]:
+            if sources[0] == "other" and is_one_place:
+                self._partners(run, [a.at, b.at])  # one token cannot take two
             return False
         keys_meet = a.keys is None or b.keys is None or {*self._keys(run, a)} & {*self._keys(run, b)}
-        units_meet = None in (a.unit, b.unit) or a.unit == b.unit
-        return (a.site, a.layer) == (b.site, b.layer) and units_meet and keys_meet and our_rows.keys() & their_rows
+        return is_one_place and keys_meet and our_rows.keys() & their_rows
 
     def _action(self, run, patch, rows):
         if patch.keys is not None:
@@ -418,7 +420,8 @@ class Experiment:
         """A softmax without some keys is the same as the other weights, scaled to sum to one."""
         rest = weights.clone()
         rest[:, keys] = 0
-        if (rest[:, : query + 1].sum(1) == 0).any():
+        # An attention sink can take all of a window that is cut, but not all of the prompt.
+        if {*keys}.issuperset(range(query + 1)) or (rest.sum(1) == 0).any():
             self.refusals.add(NO_KEYS_LEFT)
             return weights
         return rest / rest.sum(1, keepdim=True)
