@@ -6,7 +6,7 @@ import reference
 import tiny
 import torch
 from interventions import encode
-from test_values import UNEQUAL, ZERO
+from patching import UNEQUAL, ZERO
 from tiny import EXAMPLES, STR, TASK
 
 import patchkit as pk

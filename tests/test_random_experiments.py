@@ -20,6 +20,7 @@ from tiny import STR
 import patchkit as pk
 
 DRAWS = range(*map(int, os.environ.get("PATCHKIT_DRAWS", "40").split(":")))
+RARE_DRAWS = 2280, 2920, 2950  # of patches that look as if they had to be refused, and need not be
 FAMILIES = [*tiny.CONFIGS, *tiny.RECURRENT]
 SITES = ["resid_pre", "q", "k", "v", "pattern", "head", "attn_out", "neuron", "mlp_out", "resid_post"]
 WITH_UNITS = ["q", "k", "v", "pattern", "head", "neuron"]
@@ -211,6 +212,6 @@ def outcome(draw):
     return "compared"
 
 
-@pytest.mark.parametrize("number", DRAWS)
+@pytest.mark.parametrize("number", sorted({*DRAWS, *RARE_DRAWS}))
 def test_a_random_experiment_equals_bare_hooks_or_is_refused_as_documented(number, record_property):
     record_property("outcome", outcome(Draw(number)))

@@ -8,6 +8,7 @@ from random import Random
 
 from patchkit.ablations import ResampleAblation
 from patchkit.bases import Basis
+from patchkit.corruptions import SymmetricTokenReplacement
 from patchkit.errors import PatchkitError
 from patchkit.jobs.fit import check_fit, check_tokenizer
 from patchkit.jobs.patch_checks import check_answers_are_reached, check_patches
@@ -151,6 +152,7 @@ def _prepare(request: Request, draw_up: DrawUp, model: Model, ranks: Ranks, stac
         displaced,
         reference,
         is_scored=bool(request.metrics),
+        only_replaces_tokens=all(type(part) is SymmetricTokenReplacement for part in request.corruptions.values()),
         generates=extra_tokens > 1,
     )
     check_patches(patching)

@@ -20,6 +20,9 @@ from patchkit.values import Condition, Live, Mean
 def check_overlaps(cells: Cells, patching: Patching) -> None:
     condition = cells.default_value.conditions[0]  # all corruptions patch the same run
     texts = patching.texts(condition, is_given=cells is patching.given)
+    if patching.only_replaces_tokens and condition.patched_run == "corrupted":
+        displaced = {example.index for example in patching.displaced}
+        texts = [text for text in texts if text.is_counterfactual or text.example.index not in displaced]
     for first, second in _on_one_unit(cells):
         wheres = [cells.wheres[cells.where[member]] for member in (first, second)]
         if _write_the_same(cells, first, second):

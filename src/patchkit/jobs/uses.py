@@ -67,6 +67,7 @@ class Patching:
     displaced: Sequence[Encoded]  # those whose corrupted run has other positions
     reference: Callable[[Task | None], Sequence[Encoded]]  # an ablation's prompts
     is_scored: bool  # whether answers are read
+    only_replaces_tokens: bool  # whether every corrupted run is a counterfactual's
     generates: bool  # whether the model writes on after the prompt
 
     @cached_property
@@ -99,7 +100,8 @@ class Patching:
 
 def _uses(cells: Cells, *, is_given: bool) -> Iterator[Use]:
     by_unit, has_keys = cells.unit != WHOLE, cells.keys != NONE
-    kind = np.ravel_multi_index((cells.value, by_unit, has_keys), (len(cells.values), 2, 2))
+    is_pattern = np.array([tap.site == "pattern" for tap in cells.taps], dtype=bool)[cells.tap]
+    kind = np.ravel_multi_index((cells.value, by_unit, has_keys, is_pattern), (len(cells.values), 2, 2, 2))
     for _, members in groups(kind):
         value = cells.values[cells.value[members[0]]]
         keyed = members[has_keys[members]]
