@@ -20,7 +20,7 @@ from patchkit.circuits.report import NO_COST, CircuitReport, Removal, Trial, is_
 from patchkit.corruptions import Corruption, SymmetricTokenReplacement
 from patchkit.errors import PatchkitError, check_count
 from patchkit.jobs import recording
-from patchkit.jobs.request import labelled
+from patchkit.jobs.request import check_options, labelled
 from patchkit.metrics import KLDivergence, LogitDifference, Metric
 from patchkit.models.loading import Model, tokenizer_of
 from patchkit.results import part_words
@@ -113,6 +113,7 @@ def check_circuit(
         leave_out: The most members to try leaving out: the weakest, or a sample if the circuit has no scores.
         options: As for `faithfulness`. `seed` draws the random circuits too.
     """
+    check_options(check_circuit, options, sweep.Options.__annotations__)
     _check_arguments(task, circuit)
     check_count("leave_out", leave_out, 0)
     check_count("seed", seed := options.get("seed", 0), 0)

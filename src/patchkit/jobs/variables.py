@@ -13,7 +13,6 @@ from pathlib import PurePath
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -78,6 +77,8 @@ def differing(before: Variables, now: Variables) -> set[str]:
 
 def _contents(value: object) -> str | None:
     """The digest of a value that is not taken apart."""
+    import pandas as pd
+
     if isinstance(value, Tensor) and not value.is_meta:
         dense = value.detach().to_dense().cpu().flatten().contiguous()
         return digest(repr(value.shape), hashlib.sha256(dense.view(torch.uint8).numpy().data).hexdigest())
