@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from folders import HELPERS
 from tiny import EXAMPLES, GN, LD, compare, paths, sweep
 
 import patchkit as pk
@@ -135,7 +136,10 @@ def launched(tmp_path_factory):
     lose_half(folder / "variable")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += ["--nproc-per-node=2", __file__, folder]
-    return folder, subprocess.run(command, capture_output=True, text=True, timeout=300)
+    path = os.pathsep.join([str(HELPERS), str(Path(pk.__file__).parent.parent)])
+    return folder, subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, timeout=300
+    )
 
 
 def assert_equal(found, alone):

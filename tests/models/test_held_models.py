@@ -14,6 +14,7 @@ import pytest
 import reference
 import tiny
 import torch
+from folders import HELPERS
 from huggingface_hub import constants
 from shrink import tiny_model
 from tiny import EXAMPLES, LD, STR, TASK, answer, sweep
@@ -353,7 +354,7 @@ def test_without_an_install_and_without_a_progress_bar(tmp_path):
 import os, sys
 from importlib import metadata
 os.environ["TQDM_DISABLE"] = "1"
-sys.path[:0] = {[str(tmp_path), str(Path(__file__).parent)]}
+sys.path[:0] = {[str(tmp_path), str(HELPERS)]}
 find = metadata.Distribution.from_name
 metadata.Distribution.from_name = lambda name: find("not-installed" if name == "patchkit" else name)
 import tiny

@@ -2,11 +2,11 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import families
 import pytest
 import torch
+from folders import ROOT
 from shrink import tiny_model
 
 import patchkit as pk
@@ -14,7 +14,6 @@ from patchkit.models.families import FAMILIES
 from patchkit.models.inspection import inspect_model
 from patchkit.planning.taps import SITES
 
-ROOT = Path(__file__).parent.parent
 with_output = runpy.run_path(str(ROOT / "scripts/run_blocks.py"))["with_output"]
 
 

@@ -3,16 +3,15 @@
 import runpy
 import shutil
 import sys
-from pathlib import Path
 
 import nbformat
 import numpy as np
 import pytest
+from folders import ROOT
 from nbclient import NotebookClient
 
 import patchkit as pk
 
-ROOT = Path(__file__).parent.parent
 SMALL = "N, COUNTRIES, DRAWS, LEAVE_OUT = 3, 3, 2, 1"
 
 

@@ -5,7 +5,6 @@ import random
 import shutil
 import time
 from functools import partial
-from pathlib import Path
 from random import Random
 from unittest import mock
 
@@ -15,6 +14,7 @@ import released_calls
 import tiny
 import torch
 from counting import Tokens
+from folders import DATA
 from safetensors.numpy import load_file
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, full_disk, paths, sweep
 
@@ -486,7 +486,7 @@ def test_a_tier_that_the_model_rejects_is_noted(tmp_path):
 
 
 # Written by patchkit 0.1.0 with these calls. Then every other piece was deleted.
-RELEASED = Path(__file__).parent / "data" / "checkpoints-1"
+RELEASED = DATA / "checkpoints-1"
 RELEASED_CALLS = {
     "attribution": (torch.float32, GN, {"method": "attribution", "verify": 3}),
     "half": (torch.float16, jitter, {}),

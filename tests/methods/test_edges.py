@@ -1,7 +1,6 @@
 """Edges and circuits against bare hooks, and against EAP-IG's numbers on GPT-2."""
 
 import json
-from pathlib import Path
 from random import Random
 
 import graph
@@ -11,6 +10,7 @@ import pytest
 import reference
 import tiny
 import torch
+from folders import DATA
 from operations import count_operations
 from patching import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO
 from tiny import EXAMPLES, GN, LD, STR, TASK, edges, faithfulness, gap
@@ -206,7 +206,7 @@ def test_refusals(model, call, message):
         call(model)
 
 
-GOLDEN = json.loads((Path(__file__).parent / "data/golden_edges.json").read_text())
+GOLDEN = json.loads((DATA / "golden_edges.json").read_text())
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,12 @@
 """The circuit of Wang et al. in GPT-2 small."""
 
 import runpy
-from pathlib import Path
+
+from folders import ROOT
 
 import patchkit as pk
 
-SCRIPT = Path(__file__).parent.parent / "examples/ioi_circuits.py"
+SCRIPT = ROOT / "examples/ioi_circuits.py"
 
 
 def test_the_default_check_passes_the_26_heads_and_fails_random_ones(gpt2):

@@ -3,13 +3,13 @@
 import json
 from dataclasses import asdict
 from itertools import combinations
-from pathlib import Path
 
 import made_up
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import tiny
+from folders import DATA
 
 import patchkit as pk
 from patchkit.circuits.circuit import Circuit
@@ -18,7 +18,7 @@ from patchkit.circuits.ladder import area, cmd, cpr, plot_ladder
 from patchkit.circuits.layout import NODE_WIDTH, place
 from patchkit.circuits.selection import circuit_of, ladder_of
 
-GOLDEN = json.loads((Path(__file__).parent / "data/golden_edges.json").read_text())
+GOLDEN = json.loads((DATA / "golden_edges.json").read_text())
 GPT2 = Graph(12, 12, False, 768)
 SHARES = np.array([0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]) / 100
 

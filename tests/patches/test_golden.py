@@ -2,15 +2,15 @@
 
 import json
 from math import exp
-from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import DATA
 from tiny import LD, STR, answer, foil
 
 import patchkit as pk
 
-LINES = [json.loads(line) for line in (Path(__file__).parent / "data/golden.jsonl").read_text().splitlines()]
+LINES = [json.loads(line) for line in (DATA / "golden.jsonl").read_text().splitlines()]
 
 
 def name(line):

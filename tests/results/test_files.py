@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import DATA
 from made_up import result
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -13,8 +13,6 @@ from tiny import GN, LD, STR, TASK, compare, full_disk, sweep
 
 import patchkit as pk
 from patchkit.files import read_file, write_file
-
-DATA = Path(__file__).parent / "data"
 
 
 def assert_same(loaded, original):

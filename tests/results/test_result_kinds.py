@@ -3,10 +3,10 @@
 import tracemalloc
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
+from folders import DATA
 from made_up import result, said
 from tiny import GN, LD, STR, TASK, compare, sweep
 
@@ -126,7 +126,7 @@ def test_the_methods_paragraph_follows_info(info, fact):
 def test_the_methods_of_a_contrast_and_of_a_released_file():
     paragraph = pk.contrast(*(result(values(4, 2), model=name, model_facts={}) for name in ("big", "small"))).methods()
     assert "For big: We studied big" in paragraph and "paired" in paragraph and paragraph.count("we replaced") == 1
-    old = pk.Result.load(Path(__file__).parent / "data/result-1.safetensors")
+    old = pk.Result.load(DATA / "result-1.safetensors")
     assert f"patchkit {old.info['versions']['patchkit']}" in old.methods() and old.meta == {}
     assert old.sel(example=old.info["kept"][:2]).info["accuracy"] is None
 

@@ -1,0 +1,7 @@
+"""Where the tests find their files."""
+
+from pathlib import Path
+
+HELPERS = Path(__file__).parent
+DATA = HELPERS.parent / "data"
+ROOT = HELPERS.parent.parent
