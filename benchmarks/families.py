@@ -24,7 +24,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import patchkit as pk
 from patchkit.models.hooks import attention_set_to, hooked
 from patchkit.models.inspection import inspect_model
-from patchkit.planning.taps import SITES, UNIT_AXIS, Tap
+from patchkit.sites import SITES, UNIT_AXIS, Tap
 
 PAGE = Path(__file__).parent.parent / "docs/models.md"
 TABLE = re.compile(r"^\| `model_type`.*\n(\|.*\n)*", re.MULTILINE)

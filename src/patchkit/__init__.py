@@ -7,7 +7,6 @@ from patchkit.circuits.checking import check_circuit
 from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import GaussianNoise, Prompt, SymmetricTokenReplacement
 from patchkit.errors import PatchkitError
-from patchkit.look import activations, predict
 from patchkit.metrics import KLDivergence, LogitDifference, Probability, Ratio, Readout, StolfoRelative
 from patchkit.models.families import Layout
 from patchkit.models.loading import load
@@ -15,10 +14,10 @@ from patchkit.patchers import Grid, Patch, Shape, SingleLayer, SlidingWindow
 from patchkit.results.comparison import Comparison
 from patchkit.results.contrasts import contrast
 from patchkit.results.result import Result
-from patchkit.sweep import compare, edge_sweep, faithfulness, patch_sweep, path_sweep
 from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.tokens import Tokens
+from patchkit.verbs import activations, compare, edge_sweep, faithfulness, patch_sweep, path_sweep, predict
 from patchkit.version import __version__
 
 __all__ = [

@@ -8,8 +8,8 @@ from patchkit.bases import Basis
 from patchkit.errors import PatchkitError, at_most, check_choice, check_count, is_integer, takes
 from patchkit.models.sites import Sites
 from patchkit.planning.axes import check_labels
-from patchkit.planning.taps import SITES, UNIT_AXIS
 from patchkit.planning.where import Position, Where, slice_name
+from patchkit.sites import SITES, UNIT_AXIS
 from patchkit.values import Component, PatchValue
 
 Positions = Position | slice | Sequence[Position | slice]  # that are patched together

@@ -49,7 +49,7 @@ def check(monkeypatch):
                     results[label, metric] = made_up.result(*parts, coords={"circuit": list(circuits)}, **shape)
             return pk.Comparison(results)
 
-        monkeypatch.setattr("patchkit.sweep.compare_circuits", compare_circuits)
+        monkeypatch.setattr("patchkit.verbs.compare_circuits", compare_circuits)
         corruptions = None if default or not worlds else dict.fromkeys(worlds, tiny.STR)
         return check_circuit(
             tiny.shared("llama"), task, circuit, corruptions, metrics, tokenizer=tiny.tokenizer(), **options
@@ -232,7 +232,7 @@ def test_six_successes_do_not_settle_a_circuit_but_two_hundred_do(monkeypatch):
             found = made_up.result(values, coords={"circuit": list(circuits)}, metric=success, graph=asdict(GRAPH))
             return pk.Comparison({("swap", "success"): found})
 
-        monkeypatch.setattr("patchkit.sweep.compare_circuits", compare_circuits)
+        monkeypatch.setattr("patchkit.verbs.compare_circuits", compare_circuits)
         options = {"tokenizer": tiny.tokenizer(), "leave_out": 0}
         report = check_circuit(tiny.shared("llama"), tiny.TASK, CIRCUIT, {"swap": tiny.STR}, [success], **options)
         return report.trials["swap", "success"].outcome

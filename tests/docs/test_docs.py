@@ -12,7 +12,7 @@ from shrink import tiny_model
 import patchkit as pk
 from patchkit.models.families import FAMILIES
 from patchkit.models.inspection import inspect_model
-from patchkit.planning.taps import SITES
+from patchkit.sites import SITES
 
 with_output = runpy.run_path(str(ROOT / "scripts/run_blocks.py"))["with_output"]
 

@@ -11,8 +11,8 @@ from patchkit.planning.answers import ANSWER, ANY_OTHER, FOIL, UNREAD, Answers, 
 from patchkit.planning.attention_rows import attention_rows
 from patchkit.planning.passes import Strands, row_passes, stream_passes
 from patchkit.planning.ragged import NEVER, Ragged, evenly, groups, runs_of
-from patchkit.planning.taps import FROM_EMBEDDINGS
 from patchkit.planning.tree import PADDING, grow_tree
+from patchkit.sites import FROM_EMBEDDINGS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 ALPHABET = 1, 2, 3  # so few that prefixes are often shared

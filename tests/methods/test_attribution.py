@@ -8,7 +8,7 @@ import torch
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, sweep
 
 import patchkit as pk
-from patchkit.planning.taps import SITES
+from patchkit.sites import SITES
 
 RAW = pk.LogitDifference(None)
 

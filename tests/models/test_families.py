@@ -15,7 +15,7 @@ from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, foil, gap, sweep
 import patchkit as pk
 from patchkit.models.families import FAMILIES
 from patchkit.models.inspection import inspect_model
-from patchkit.planning.taps import SITES, UNIT_AXIS, Tap
+from patchkit.sites import SITES, UNIT_AXIS, Tap
 
 LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"], "mamba": SITES[3:]}
 EAGER_ONLY = ("gptj", "gpt_neo", "bloom", "gpt_oss", "gemma2")

@@ -10,7 +10,7 @@ from patching import UNEQUAL, ZERO
 from tiny import EXAMPLES, STR, TASK
 
 import patchkit as pk
-from patchkit.planning.taps import SITES
+from patchkit.sites import SITES
 
 QUIET = {"tokenizer": tiny.tokenizer(), "progress": False}
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, foil, gap, sweep
 
 import patchkit as pk
-from patchkit.planning.taps import SITES
+from patchkit.sites import SITES
 
 WORDS = tiny.WORDS.split()
 words = st.sampled_from(WORDS)

@@ -27,7 +27,7 @@ from patching import (
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, gap, sweep
 
 import patchkit as pk
-from patchkit.planning.taps import SITES, UNIT_AXIS
+from patchkit.sites import SITES, UNIT_AXIS
 
 
 @pytest.mark.parametrize("site", SITES)

@@ -50,7 +50,7 @@ def test_results_reach_nothing_that_runs_a_model():
         "from patchkit.runtime.engine import Engine",
         "import patchkit.runtime.engine",
         "from ..runtime import engine",
-        "from patchkit import sweep",
+        "from patchkit import verbs",
     ],
 )
 def test_an_import_of_the_engine_would_be_seen(line):

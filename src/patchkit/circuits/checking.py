@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from patchkit import sweep
+from patchkit import verbs
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
 from patchkit.circuits.circuit import Circuit, Member
 from patchkit.circuits.controls import random_edges, random_patches
@@ -113,7 +113,7 @@ def check_circuit(
         leave_out: The most members to try leaving out: the weakest, or a sample if the circuit has no scores.
         options: As for `faithfulness`. `seed` draws the random circuits too.
     """
-    check_options(check_circuit, options, sweep.Options.__annotations__)
+    check_options(check_circuit, options, verbs.Options.__annotations__)
     _check_arguments(task, circuit)
     check_count("leave_out", leave_out, 0)
     check_count("seed", seed := options.get("seed", 0), 0)
@@ -134,7 +134,7 @@ def check_circuit(
     def measure(stage: str, methods: Sequence[Method], circuits: Mapping[str, Circuit]) -> dict[Method, _Runs]:
         folder: dict[str, Any] = {"checkpoint": Path(options["checkpoint"], stage)} if options.get("checkpoint") else {}
         # The references are run each time, since other corruptions may keep other examples.
-        comparison = sweep.compare_circuits(
+        comparison = verbs.compare_circuits(
             model,
             task,
             {label: corruptions_by_label[label] for label, _ in methods},

@@ -15,8 +15,8 @@ from patchkit.circuits.provenance import Provenance
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
 from patchkit.files import FilePath
 from patchkit.patchers import Patch
-from patchkit.planning.taps import SITES
 from patchkit.results.display import Block, Displayed, Table, listed, number
+from patchkit.sites import SITES
 
 Member = str | Patch
 

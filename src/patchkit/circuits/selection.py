@@ -12,9 +12,9 @@ from patchkit.circuits.graph import Graph
 from patchkit.circuits.provenance import Provenance, settings_described_by
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.patchers import Patch
-from patchkit.planning.taps import UNIT_AXIS
 from patchkit.results import part_words
 from patchkit.results.display import Block, Displayed, Table, listed
+from patchkit.sites import UNIT_AXIS
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 

@@ -10,6 +10,7 @@ import numpy as np
 from patchkit.circuits.provenance import settings_of
 from patchkit.corruptions import GaussianNoise
 from patchkit.errors import is_integer
+from patchkit.facts import GridFacts, task_facts
 from patchkit.jobs import recording
 from patchkit.jobs.identity import versions
 from patchkit.jobs.job import Job
@@ -21,7 +22,6 @@ from patchkit.metrics import traits_info
 from patchkit.naming import describe
 from patchkit.planning.ragged import Index
 from patchkit.planning.where import Where
-from patchkit.results.facts import GridFacts, task_facts
 from patchkit.results.result import Result
 from patchkit.results.selecting import baseline_means
 from patchkit.results.verification import verified

@@ -23,13 +23,13 @@ from patchkit.models.loading import Model, language_model, tokenizer_of
 from patchkit.naming import describe
 from patchkit.patchers import Shape
 from patchkit.planning.cells import Cells, compile_cells
-from patchkit.planning.taps import Tap
 from patchkit.runtime import positions
 from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.inputs import Corrupter
 from patchkit.runtime.tiers import PADDED, Tier
 from patchkit.runtime.trials import try_basis
+from patchkit.sites import Tap
 from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
 from patchkit.tasks.task import Task
 from patchkit.values import Condition

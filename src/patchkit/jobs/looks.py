@@ -18,7 +18,6 @@ from patchkit.jobs.stage import progress
 from patchkit.jobs.studies import of_patches
 from patchkit.patchers import Grid, Patch, Shape, SingleLayer
 from patchkit.planning.ragged import Ids, Ragged
-from patchkit.planning.taps import UNIT_AXIS, Tap
 from patchkit.planning.where import CONTINUATION
 from patchkit.results.predictions import Prediction, Predictions
 from patchkit.runtime import positions
@@ -29,6 +28,7 @@ from patchkit.runtime.engine import Engine
 from patchkit.runtime.reading import read_chunks
 from patchkit.runtime.tiers import PLAIN, Tier, UnfitError
 from patchkit.runtime.unembedding import wide
+from patchkit.sites import UNIT_AXIS, Tap
 
 T = TypeVar("T")
 _TRIED_IN_FLOAT32 = 4

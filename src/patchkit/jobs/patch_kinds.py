@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from patchkit import facts
 from patchkit.bases import Directions
 from patchkit.jobs import recording
 from patchkit.planning.axes import Coords
 from patchkit.planning.cells import NONE, WHOLE, Cells
 from patchkit.planning.ragged import Index, groups
 from patchkit.planning.where import Onward, Where
-from patchkit.results import facts
 from patchkit.values import Live, Mean, UsersTensor, Value
 
 _MOST_UNITS = 32  # that are listed

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from patchkit import facts
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
 from patchkit.corruptions import GaussianNoise, SymmetricTokenReplacement
 from patchkit.jobs.uses import Patching
@@ -13,7 +14,6 @@ from patchkit.models.adapters import adapters_of
 from patchkit.naming import describe
 from patchkit.patchers import Grid, Patcher, SingleLayer, SlidingWindow
 from patchkit.planning.ragged import Ids
-from patchkit.results import facts
 from patchkit.runtime.engine import Engine
 from patchkit.tasks.encoding import Encoded
 from patchkit.values import Mean

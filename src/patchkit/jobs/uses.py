@@ -10,9 +10,9 @@ import numpy as np
 from patchkit.ablations import ResampleAblation
 from patchkit.planning.cells import NONE, WHOLE, Cells
 from patchkit.planning.ragged import groups
-from patchkit.planning.taps import Tap
 from patchkit.planning.where import Where
 from patchkit.runtime import positions
+from patchkit.sites import Tap
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.task import Task
 from patchkit.values import Condition, Mean, Source, Value

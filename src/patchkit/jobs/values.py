@@ -9,11 +9,11 @@ from patchkit.ablations import ResampleAblation
 from patchkit.bases import Basis
 from patchkit.jobs.ranks import Ranks
 from patchkit.jobs.uses import Patching, Use
-from patchkit.planning.taps import Tap
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.origins import Tables
 from patchkit.runtime.tables import Means, tensor_rows, tensor_table
 from patchkit.runtime.trials import try_basis, try_function
+from patchkit.sites import Tap
 from patchkit.values import Live, Mean, PatchValue, UsersTensor
 
 

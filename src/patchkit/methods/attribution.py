@@ -22,13 +22,13 @@ from patchkit.planning.axes import Axes
 from patchkit.planning.cells import NONE, WHOLE, Cells
 from patchkit.planning.edits import Edit, Operation, patch_edits
 from patchkit.planning.ragged import Index, Ragged, groups
-from patchkit.planning.taps import EMBEDDINGS, Tap
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import Indices, download
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.store import SWAPPED_AT_ONCE
 from patchkit.runtime.unembedding import wide
+from patchkit.sites import EMBEDDINGS, Tap
 
 
 class _Terms(NamedTuple):

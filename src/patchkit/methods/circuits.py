@@ -17,10 +17,10 @@ from patchkit.patchers import Patch, Shape
 from patchkit.planning.edits import Edit, Operation
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import NEVER, Index, groups
-from patchkit.planning.taps import UNIT_AXIS, Tap
 from patchkit.planning.where import Position, Side, Where
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.engine import Engine, Outputs
+from patchkit.sites import UNIT_AXIS, Tap
 
 
 def patches_outside(circuit: Circuit, shape: Shape) -> list[Patch]:

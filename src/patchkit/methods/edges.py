@@ -20,7 +20,6 @@ from patchkit.planning.alignment import Source
 from patchkit.planning.edits import Edit, Operation, cell_edits
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import Index, groups
-from patchkit.planning.taps import Tap
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import Indices, download, upload
@@ -29,6 +28,7 @@ from patchkit.runtime.forward import Order
 from patchkit.runtime.kernels import linear
 from patchkit.runtime.store import Editor
 from patchkit.runtime.unembedding import wide
+from patchkit.sites import Tap
 
 SENDERS = 0  # the cell that holds them all
 

@@ -13,11 +13,11 @@ from patchkit.models.sites import Activation
 from patchkit.models.wiring import PROJECTIONS
 from patchkit.planning.edits import Edit, Operation
 from patchkit.planning.passes import Pass
-from patchkit.planning.taps import Tap
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import download, upload
 from patchkit.runtime.unembedding import wide
+from patchkit.sites import Tap
 
 _SMALLEST_STREAM = 0.02  # as a share of the median token embedding
 _CAUSE = "where the model's norms magnify gradients without bound"

@@ -21,13 +21,13 @@ from patchkit.planning.cells import Cells
 from patchkit.planning.edits import Edit, Operation, cell_edits
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import NEVER, Index, Ragged
-from patchkit.planning.taps import EMBEDDINGS, Tap
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.forward import Order
 from patchkit.runtime.method import Estimates, Evidence, Measurement
 from patchkit.runtime.scoring import Scorer
+from patchkit.sites import EMBEDDINGS, Tap
 
 _BACKWARD_SHARE = 4  # a backward pass keeps every layer's activations, so fewer tokens fit
 _PROBES = Source("probes", 0)

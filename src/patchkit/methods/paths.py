@@ -13,11 +13,11 @@ from patchkit.planning.alignment import Source
 from patchkit.planning.edits import Edit, Operation
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import Index, Ragged
-from patchkit.planning.taps import Tap
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.forward import Order
+from patchkit.sites import Tap
 
 Receivers = dict[Tap, list[int]]  # the heads at each tap, and none at an MLP; empty for the logits
 

@@ -17,10 +17,10 @@ from patchkit.circuits.graph import Graph
 from patchkit.models.sites import Activation
 from patchkit.models.wiring import PROJECTIONS, Wiring
 from patchkit.planning.ragged import Index
-from patchkit.planning.taps import Tap
 from patchkit.runtime.device import Indices
 from patchkit.runtime.store import Editor
 from patchkit.runtime.unembedding import wide
+from patchkit.sites import Tap
 
 
 class Routes(NamedTuple):

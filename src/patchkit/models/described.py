@@ -11,7 +11,7 @@ from patchkit.errors import PatchkitError
 from patchkit.models.families import Layout, Path
 from patchkit.models.sites import Place
 from patchkit.models.tracing import Trace
-from patchkit.planning.taps import Tap
+from patchkit.sites import Tap
 
 _SIDES: dict[str, Literal["input", "output"]] = {
     **dict.fromkeys(("attn_out", "mlp_out", "q", "k", "v"), "output"),

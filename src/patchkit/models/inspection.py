@@ -15,7 +15,7 @@ from patchkit.models.hooks import attention_set_to
 from patchkit.models.loading import Model
 from patchkit.models.sites import LAYOUT_HELP, Place, Sites
 from patchkit.models.tracing import StreamError, Trace
-from patchkit.planning.taps import EMBEDDINGS, Tap
+from patchkit.sites import EMBEDDINGS, Tap
 
 Places = dict[Tap, Place]
 

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError, check_choice, is_integer
-from patchkit.planning.taps import SITES, Tap
+from patchkit.sites import SITES, Tap
 
 Activation = Float[Tensor, "token unit feature"]
 

@@ -18,7 +18,7 @@ from patchkit.models.inspection import input_device
 from patchkit.models.linear_parts import Norm, affine, is_close
 from patchkit.models.loading import Model
 from patchkit.models.sites import Activation, Place, Sites
-from patchkit.planning.taps import EMBEDDINGS, Tap
+from patchkit.sites import EMBEDDINGS, Tap
 
 PROJECTIONS = "q_proj", "k_proj", "v_proj"  # as sites: the projections' own outputs, with a unit for each query head
 _MLP_NAMES = "mlp", "feed_forward", "block_sparse_moe", "fc1"

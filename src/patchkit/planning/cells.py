@@ -12,8 +12,8 @@ from patchkit.errors import PatchkitError, is_integer
 from patchkit.patchers import Patch, Shape
 from patchkit.planning.axes import Axes, Coords
 from patchkit.planning.ragged import Index, Mask, Ragged
-from patchkit.planning.taps import UNIT_AXIS, Entry, Tap
 from patchkit.planning.where import Position, Where
+from patchkit.sites import UNIT_AXIS, Entry, Tap
 from patchkit.values import Component, Condition, Live, PatchValue, Value
 
 WHOLE = -1  # in place of a unit

@@ -12,7 +12,7 @@ from patchkit.planning.alignment import Alignment, Source
 from patchkit.planning.cells import NONE, WHOLE
 from patchkit.planning.passes import Pass
 from patchkit.planning.ragged import Index, groups
-from patchkit.planning.taps import Tap
+from patchkit.sites import Tap
 
 
 class Operation(Enum):

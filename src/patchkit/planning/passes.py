@@ -8,8 +8,8 @@ import numpy as np
 
 from patchkit.planning.answers import UNREAD
 from patchkit.planning.ragged import Index, Ragged, runs_of
-from patchkit.planning.taps import FROM_EMBEDDINGS
 from patchkit.planning.tree import PADDING, TokenTree
+from patchkit.sites import FROM_EMBEDDINGS
 
 # An attention row holds about as many tokens as it borrows keys, within these bounds.
 _ROW_TOKENS = 32, 256

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from patchkit import facts
 from patchkit.metrics import KLDivergence, LogitDifference, Metric, Probability, StolfoRelative, traits_info
-from patchkit.results import facts
 
 # Format version 1 knew a metric only by this description.
 _VERSION_1_METRICS: dict[str, Metric] = {

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from patchkit.facts import AdapterFacts, ModelFacts, SampleFacts
 from patchkit.results import part_words, procedure, wording
 from patchkit.results.display import listed, number
-from patchkit.results.facts import AdapterFacts, ModelFacts, SampleFacts
 from patchkit.results.part_words import Info, quantified, quoted
 from patchkit.results.record import Record, described
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from patchkit import facts
 from patchkit.planning.where import as_slice
-from patchkit.results import facts
 from patchkit.results.display import listed, number
 from patchkit.tasks.preview import visible
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from patchkit.planning.taps import UNIT_AXIS
+from patchkit.facts import Label, PatchFacts, Position, SourceFacts
 from patchkit.results import part_words
 from patchkit.results.display import listed
-from patchkit.results.facts import Label, PatchFacts, Position, SourceFacts
 from patchkit.results.part_words import MOST_NAMED, Info, quantified, quoted
+from patchkit.sites import UNIT_AXIS
 
 SITES = {
     "resid_pre": "block inputs",

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from patchkit.facts import CorruptionFacts, Label, PatchFacts
 from patchkit.results import part_words, patch_words, wording
 from patchkit.results.display import listed, number
-from patchkit.results.facts import CorruptionFacts, Label, PatchFacts
 from patchkit.results.part_words import MOST_NAMED, Info, capitalized, quantified, quoted
 from patchkit.results.record import Record
 

@@ -18,9 +18,9 @@ from patchkit.models.hooks import OnPattern, attention_set_to
 from patchkit.models.loading import Model
 from patchkit.planning.alignment import Source
 from patchkit.planning.attention_rows import AttentionRows
-from patchkit.planning.taps import Tap
 from patchkit.runtime.device import Indices
 from patchkit.runtime.store import Editor
+from patchkit.sites import Tap
 
 Heads = Float[Tensor, "1 head token feature"]
 

@@ -14,7 +14,6 @@ from patchkit.planning.cells import Cells
 from patchkit.planning.edits import Edit, Kept, Operation, keep, patch_edits
 from patchkit.planning.passes import Pass, Strands
 from patchkit.planning.ragged import NEVER, Index, Ragged
-from patchkit.planning.taps import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Tap
 from patchkit.planning.tree import TokenTree, grow_tree
 from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.device import take, upload
@@ -23,6 +22,7 @@ from patchkit.runtime.forward import Order
 from patchkit.runtime.origins import PatchedRuns, align
 from patchkit.runtime.runs import Runs, list_runs
 from patchkit.runtime.store import Store
+from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Tap
 
 
 @dataclass(frozen=True)

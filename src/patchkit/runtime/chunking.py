@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 
 from patchkit.errors import PatchkitError
 from patchkit.planning.answers import answer_tree
-from patchkit.planning.taps import Tap
 from patchkit.runtime import positions
 from patchkit.runtime.budget import return_freed_pages
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Needs
 from patchkit.runtime.engine import Engine
+from patchkit.sites import Tap
 
 _INDEX_BYTES = 100  # that planning takes for a token
 

@@ -15,7 +15,6 @@ from patchkit.models.loading import Model
 from patchkit.models.sites import Sites
 from patchkit.planning.cells import Cells
 from patchkit.planning.passes import Pass, Strands, row_passes, stream_passes
-from patchkit.planning.taps import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Stage, Tap
 from patchkit.planning.tree import TokenTree
 from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.blame import is_rejection
@@ -26,6 +25,7 @@ from patchkit.runtime.origins import Tables
 from patchkit.runtime.store import Store
 from patchkit.runtime.tiers import BATCHES, PADDED, PLAIN, Tier, UnfitError
 from patchkit.runtime.unembedding import Unembedding, wide
+from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Stage, Tap
 
 Outputs = Float[Tensor, "read feature"]  # what the unembedding is given; or the logits, if the tier reads those
 

@@ -21,12 +21,12 @@ from patchkit.planning.alignment import Source
 from patchkit.planning.attention_rows import attention_rows
 from patchkit.planning.edits import Edit, Kept
 from patchkit.planning.passes import Pass
-from patchkit.planning.taps import EMBEDDINGS, SITES, Entry, Stage, Tap
 from patchkit.runtime import attention
 from patchkit.runtime.attention import StreamAttention
 from patchkit.runtime.device import Indices
 from patchkit.runtime.store import Editor, Store
 from patchkit.runtime.tiers import UnfitError
+from patchkit.sites import EMBEDDINGS, SITES, Entry, Stage, Tap
 
 Stream = Float[Tensor, "row position width"]
 

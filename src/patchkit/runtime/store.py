@@ -10,8 +10,8 @@ from torch import Tensor
 from patchkit.models.sites import Activation
 from patchkit.planning.alignment import Source
 from patchkit.planning.edits import Edit, Operation
-from patchkit.planning.taps import Tap
 from patchkit.runtime.device import Indices
+from patchkit.sites import Tap
 
 SWAPPED_AT_ONCE = 1024  # tokens; an autoencoder's features are many times as wide as an activation
 

@@ -16,7 +16,6 @@ from patchkit.models.sites import Activation, Place
 from patchkit.naming import describe
 from patchkit.planning.alignment import Source, Targets
 from patchkit.planning.ragged import Index, evenly
-from patchkit.planning.taps import UNIT_AXIS, Tap
 from patchkit.planning.where import Onward, Where
 from patchkit.runtime import positions
 from patchkit.runtime.cases import Case
@@ -27,6 +26,7 @@ from patchkit.runtime.origins import Table
 from patchkit.runtime.reading import read_chunks
 from patchkit.runtime.store import SWAPPED_AT_ONCE
 from patchkit.runtime.unembedding import wide
+from patchkit.sites import UNIT_AXIS, Tap
 from patchkit.tasks.encoding import Encoded
 from patchkit.values import Mean
 

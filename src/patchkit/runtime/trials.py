@@ -11,9 +11,9 @@ from torch import Tensor
 from patchkit.bases import Basis, Rows
 from patchkit.errors import PatchkitError
 from patchkit.naming import describe_value
-from patchkit.planning.taps import Tap
 from patchkit.runtime.budget import out_of_memory
 from patchkit.runtime.engine import Engine
+from patchkit.sites import Tap
 
 _SIZES = 0.3, 1.0, 3.0, 30.0  # of the made-up rows, which a function may treat differently
 
