@@ -59,7 +59,7 @@ class Directions:
         directions = self._like(rows)
         return rows.to(directions.dtype) @ directions.T
 
-    def slopes(self, current: Rows, gradient: Rows) -> Coordinates:
+    def gradients(self, current: Rows, gradient: Rows) -> Coordinates:
         return self.coordinates(gradient)
 
     def swap(self, current: Rows, other: Rows | None, unit: Int[Tensor, " token"] | None) -> Rows:
@@ -101,7 +101,7 @@ class Features:
     def coordinates(self, rows: Rows) -> Coordinates:
         return _on_rows(self.encode)(rows.clone())  # it may work in place
 
-    def slopes(self, current: Rows, gradient: Rows) -> Coordinates:
+    def gradients(self, current: Rows, gradient: Rows) -> Coordinates:
         features = self.coordinates(current).detach().requires_grad_()
         with torch.enable_grad():
             decoded = _on_rows(self.decode)(features)

@@ -17,7 +17,7 @@ class Tap(NamedTuple):
 EMBEDDINGS = Tap("embeddings", 0)  # the embedding module's output, where corruptions go in
 
 
-class Stage(IntEnum):
+class BlockPart(IntEnum):
     """How far into a block a token joins a pass."""
 
     BEFORE = 0  # with its stored input
@@ -29,12 +29,12 @@ class Entry(NamedTuple):
     """Where a token joins a pass."""
 
     layer: int
-    stage: Stage = Stage.BEFORE
+    stage: BlockPart = BlockPart.BEFORE
 
     @staticmethod
     def latest_for(tap: Tap) -> "Entry":
         """The last entry from which a patch of `tap` can be made."""
-        return Entry(tap.layer, _LATEST_STAGE.get(tap.site, Stage.BEFORE))
+        return Entry(tap.layer, _LATEST_STAGE.get(tap.site, BlockPart.BEFORE))
 
     @staticmethod
     def last_to_compute(tap: Tap) -> int:
@@ -42,30 +42,30 @@ class Entry(NamedTuple):
         if tap.site == "resid_pre":
             return Entry(tap.layer).depth - 1
         return Entry(
-            tap.layer, Stage.BEFORE if tap.site in UNIT_AXIS and tap.site != "neuron" else Stage.ATTENDED
+            tap.layer, BlockPart.BEFORE if tap.site in UNIT_AXIS and tap.site != "neuron" else BlockPart.ATTENDED
         ).depth
 
     @staticmethod
     def at(depth: int) -> "Entry":
-        return Entry(depth // len(Stage), Stage(depth % len(Stage)))
+        return Entry(depth // len(BlockPart), BlockPart(depth % len(BlockPart)))
 
     @property
     def depth(self) -> int:
         """The entry as one number that grows along the model, which is how arrays hold it."""
-        return len(Stage) * self.layer + self.stage
+        return len(BlockPart) * self.layer + self.stage
 
     @property
     def stream(self) -> Tap:
-        return Tap("resid_post" if self.stage is Stage.AFTER else "resid_pre", self.layer)
+        return Tap("resid_post" if self.stage is BlockPart.AFTER else "resid_pre", self.layer)
 
     @property
     def stored(self) -> list[Tap]:
         """What a token brings with it."""
-        return [self.stream, *[Tap("head", self.layer)] * (self.stage is Stage.ATTENDED)]
+        return [self.stream, *[Tap("head", self.layer)] * (self.stage is BlockPart.ATTENDED)]
 
 
 _LATEST_STAGE = {
-    **dict.fromkeys(("head", "attn_out", "mlp_in", "neuron"), Stage.ATTENDED),
-    **dict.fromkeys(("mlp_out", "resid_post"), Stage.AFTER),
+    **dict.fromkeys(("head", "attn_out", "mlp_in", "neuron"), BlockPart.ATTENDED),
+    **dict.fromkeys(("mlp_out", "resid_post"), BlockPart.AFTER),
 }
 FROM_EMBEDDINGS = -1  # in place of a depth: the token runs through the whole model

@@ -124,7 +124,7 @@ def compare(
 ) -> Comparison:
     """Run one sweep under several corruptions and metrics, to see whether a finding survives the method.
 
-    All metrics come from one pass per corruption, and all results are of the same examples. Pass lists, or
+    All metrics come from one pass per corruption, and all results are of the same examples. Batch lists, or
     dicts from a label to a part. With an ablation among the corruptions, the direction is `"noise"` for all.
     The other arguments are those of `patch_sweep`.
 
@@ -138,7 +138,7 @@ def compare(
         isinstance(patcher, SingleLayer) and patcher.site == "head" and patcher.units is None and method == "exact"
     ):
         raise PatchkitError(
-            'Paths start at single heads and are exact. Pass SingleLayer("head", at), and leave method= out.'
+            'Paths start at single heads and are exact. Batch SingleLayer("head", at), and leave method= out.'
         )
     how = {"direction": direction, "method": method, "steps": steps, "verify": verify, **options}
     return _measure(model, task, corruptions, metrics, partial(studies.of_patches, patcher, receivers), how)
@@ -171,7 +171,7 @@ def path_sweep(
     check_options(path_sweep, options, Options.__annotations__)
     _need_corruption("path_sweep", corruption)
     if receivers is None:
-        raise PatchkitError('Pass receivers="logits", or a list such as [("q", 9, 6)] of (input, layer, head).')
+        raise PatchkitError('Batch receivers="logits", or a list such as [("q", 9, 6)] of (input, layer, head).')
     senders = SingleLayer("head", at, layers=layers)
     return _only(
         compare(model, task, [corruption], [metric], senders, receivers=receivers, direction=direction, **options)
@@ -252,16 +252,16 @@ def compare_circuits(
 def _need_corruption(what: str, corruption: object) -> None:
     if corruption is None:
         raise PatchkitError(
-            f"{what} takes its activations from a corruption or an ablation. Pass one, such as "
+            f"{what} takes its activations from a corruption or an ablation. Batch one, such as "
             "SymmetricTokenReplacement() or MeanAblation()."
         )
 
 
 def _measure(
-    model: Model, task: Task, corruptions: Any, metrics: Any, draw_up: studies.DrawUp, how: dict[str, Any]
+    model: Model, task: Task, corruptions: Any, metrics: Any, make_study: studies.MakeStudy, how: dict[str, Any]
 ) -> Comparison:
     parts = labelled("corruption", corruptions), labelled("metric", metrics)
-    return Comparison(run(Request(model, task, *parts, **how), draw_up), parts=parts)
+    return Comparison(run(Request(model, task, *parts, **how), make_study), parts=parts)
 
 
 def _only(comparison: Comparison) -> Result:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from patchkit.planning.answers import ANSWER, ANY_OTHER, FOIL, UNREAD, Answers, Forks, answer_tree, finest_reads
 from patchkit.planning.attention_rows import attention_rows
-from patchkit.planning.passes import Strands, row_passes, stream_passes
+from patchkit.planning.passes import Sequences, row_passes, stream_passes
 from patchkit.planning.ragged import NEVER, Ragged, evenly, groups, runs_of
 from patchkit.planning.tree import PADDING, grow_tree
 from patchkit.sites import FROM_EMBEDDINGS
@@ -135,72 +135,72 @@ def test_the_tree_holds_each_run_and_shares_only_equal_histories(planned):
     tree, prompts, answers = planned
     history, in_slot = node_histories(tree), {}
     for run, prompt in enumerate(prompts):
-        _, nodes = tree.nodes.items(tree.strands.items(np.array([run]))[1])
+        _, nodes = tree.nodes.items(tree.sequences.items(np.array([run]))[1])
         assert all(begins(history[n], prompt) or begins(prompt, history[n]) for n in nodes)
         assert sorted(r for r in tree.read[nodes] if r != UNREAD) == [*range(answers.reads[tree.run_example[run]])]
-    for node, (strand, rank) in enumerate(np.c_[tree.nodes.owner, tree.nodes.rank]):
-        later = history[node + 1 : tree.nodes.stops[strand]]
+    for node, (sequence, rank) in enumerate(np.c_[tree.nodes.owner, tree.nodes.rank]):
+        later = history[node + 1 : tree.nodes.stops[sequence]]
         assert tree.descendants[node] == sum(begins(other, history[node]) for other in later)
-        if rank >= tree.start[strand]:
+        if rank >= tree.start[sequence]:
             assert tree.slot[node] not in in_slot
             in_slot[tree.slot[node]] = history[node]
         assert in_slot[tree.slot[node]] == history[node] and tree.slot[node] != tree.slot[PADDING]
-        assert rank >= tree.start[strand] or tree.read[node] == UNREAD
+        assert rank >= tree.start[sequence] or tree.read[node] == UNREAD
 
 
-def base_strands(tree):
+def base_sequences(tree):
     every = np.arange(len(tree.start))
-    return Strands(every, tree.clean, tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
+    return Sequences(every, tree.clean, tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
 
 
 def reruns(tree, data):
-    """Strands that start anywhere in their prompts, and join at several depths."""
+    """Sequences that start anywhere in their prompts, and join at several depths."""
     like = np.array(data.draw(st.lists(st.integers(0, len(tree.start) - 1), min_size=1, max_size=30)))
     start = np.array([data.draw(st.integers(0, length - 1)) for length in tree.prompt_length[like]])
     entry = np.array([data.draw(st.integers(0, 3)) for _ in like])
-    return Strands(like, like, start, entry, np.arange(len(like)))
+    return Sequences(like, like, start, entry, np.arange(len(like)))
 
 
-def assert_each_runs_once(tree, strands, passes, budget):
-    assert sorted(np.concatenate([work.strands.number for work in passes])) == [*range(len(strands.like))]
-    for work in passes:
-        assert work.tokens.total <= budget or len(work.strands.like) == 1
-        for place, number in enumerate(work.strands.number):
-            nodes = work.node[work.tokens.span(place)]
-            whole = np.arange(tree.nodes.total)[tree.nodes.span(strands.like[number])]
-            assert nodes[nodes != PADDING].tolist() == whole[strands.start[number] :].tolist()
-        joined = [(token, depth) for depth, tokens in sorted(work.joins.items()) for token in tokens]
-        assert joined == [*enumerate(work.strands.entry[work.tokens.owner])]
+def assert_each_runs_once(tree, sequences, passes, budget):
+    assert sorted(np.concatenate([batch.sequences.number for batch in passes])) == [*range(len(sequences.like))]
+    for batch in passes:
+        assert batch.tokens.total <= budget or len(batch.sequences.like) == 1
+        for place, number in enumerate(batch.sequences.number):
+            nodes = batch.node[batch.tokens.span(place)]
+            whole = np.arange(tree.nodes.total)[tree.nodes.span(sequences.like[number])]
+            assert nodes[nodes != PADDING].tolist() == whole[sequences.start[number] :].tolist()
+        joined = [(token, depth) for depth, tokens in sorted(batch.joins.items()) for token in tokens]
+        assert joined == [*enumerate(batch.sequences.entry[batch.tokens.owner])]
 
 
 @seeded
 @given(trees(Forks.LEAVES), BUDGETS, st.booleans(), st.data())
-def test_rows_hold_each_strand_once(planned, budget, padding, data):
+def test_rows_hold_each_sequence_once(planned, budget, padding, data):
     tree = planned[0]
-    strands = reruns(tree, data)
-    strands = replace(strands, start=0 * strands.start)
-    passes = [*row_passes(tree, strands, budget, padding=padding)]
-    assert_each_runs_once(tree, strands, passes, budget)
-    for work in passes:
-        is_padding = (work.node == PADDING).reshape(work.shape)
+    sequences = reruns(tree, data)
+    sequences = replace(sequences, start=0 * sequences.start)
+    passes = [*row_passes(tree, sequences, budget, padding=padding)]
+    assert_each_runs_once(tree, sequences, passes, budget)
+    for batch in passes:
+        is_padding = (batch.node == PADDING).reshape(batch.shape)
         assert (np.sort(is_padding, axis=1) == is_padding).all() and (padding or not is_padding.any())
 
 
-def assert_sees_its_ancestors(work, history, stored, *, is_base):
+def assert_sees_its_ancestors(batch, history, stored, *, is_base):
     """`stored` has the history in each slot that is filled by now."""
-    rows = attention_rows(work, computes_lenders=is_base)
-    assert len({*zip(rows.row, rows.column, strict=True)}) == work.tokens.total
+    rows = attention_rows(batch, fills_cache=is_base)
+    assert len({*zip(rows.row, rows.column, strict=True)}) == batch.tokens.total
     for token, (row, column) in enumerate(zip(rows.row, rows.column, strict=True)):
         is_ancestor = (rows.key_token[row] <= token) & (token <= rows.key_last[row])
-        keys = np.flatnonzero(is_ancestor | (rows.key_lent[row] < rows.query_start[row, column]))
-        own = history[work.node[token]]
+        keys = np.flatnonzero(is_ancestor | (rows.key_cached_at[row] < rows.query_start[row, column]))
+        own = history[batch.node[token]]
         assert sorted(stored[slot] for slot in rows.key_slot[row, keys]) == [own[: n + 1] for n in range(len(own))]
         assert [len(stored[slot]) - 1 for slot in rows.key_slot[row, keys]] == rows.key_position[row, keys].tolist()
         assert rows.key_token[row, rows.borrowed + column] == token
         if not is_base:  # a cell's patch must not reach another cell
             in_pass = rows.key_token[row, keys[keys >= rows.borrowed]]
-            assert (work.tokens.owner[in_pass] == work.tokens.owner[token]).all()
-            assert len(keys) - len(in_pass) == work.strands.start[work.tokens.owner[token]]
+            assert (batch.tokens.owner[in_pass] == batch.tokens.owner[token]).all()
+            assert len(keys) - len(in_pass) == batch.sequences.start[batch.tokens.owner[token]]
 
 
 @seeded
@@ -208,10 +208,10 @@ def assert_sees_its_ancestors(work, history, stored, *, is_base):
 def test_each_token_of_a_stream_sees_exactly_its_ancestors(planned, budget, data):
     tree, stored = planned[0], {}
     history = node_histories(tree)
-    for work in stream_passes(tree, base_strands(tree), budget):
-        stored |= {tree.slot[node]: history[node] for node in work.node}
-        assert_sees_its_ancestors(work, history, stored, is_base=True)
-    passes = [*stream_passes(tree, strands := reruns(tree, data), budget)]
-    assert_each_runs_once(tree, strands, passes, budget)
-    for work in passes:
-        assert_sees_its_ancestors(work, history, stored, is_base=False)
+    for batch in stream_passes(tree, base_sequences(tree), budget):
+        stored |= {tree.slot[node]: history[node] for node in batch.node}
+        assert_sees_its_ancestors(batch, history, stored, is_base=True)
+    passes = [*stream_passes(tree, sequences := reruns(tree, data), budget)]
+    assert_each_runs_once(tree, sequences, passes, budget)
+    for batch in passes:
+        assert_sees_its_ancestors(batch, history, stored, is_base=False)

@@ -240,7 +240,7 @@ def test_an_encoded_task_copies_and_holds_no_tokenizer():
 def test_pairing_rows_with_no_partner_of_their_length_is_linear(row):
     def calls(count):
         task, profile = pk.Task.from_template("{x} is", "{y}", map(row, range(count)), key="x"), cProfile.Profile()
-        assert not any(e.aligned for e in profile.runcall(drawn, task))
+        assert not any(e.has_equal_lengths for e in profile.runcall(drawn, task))
         return pstats.Stats(profile).total_calls
 
     tiny.tokenizer()

@@ -48,7 +48,7 @@ def test_unclear_positions_need_align(at, aligned):
 def test_shifted_words_move_spans_but_not_indices():
     prompts = "then Ann met 12 in", "then 12 met Ann in"
     found, aligned = (encoded(*prompts, align, verb="met") for align in (False, True))
-    assert found.aligned and not found.lines_up
+    assert found.has_equal_lengths and not found.lines_up
     assert (found.pairs("verb"), found.pairs(2), found.pairs("all")) == ([(2, 4)], [(2, 2)], diagonal(0, 0, 7))
     assert aligned.pairs("all") == [(0, 0), (1, 3), (2, 4), (5, 5), (6, 6)]
 
@@ -155,8 +155,8 @@ def test_unchanged_words_pair_with_themselves_when_names_swap_places(names, betw
     for align in False, True:
         found = encoded(*prompts, align, **spans)
         assert {word: found.pairs(word) for word in between} == expected
-        assert found.lines_up == (found.aligned and here == there)
-        assert all(found.splits_shift(word) == (found.aligned and here != there) for word in between)
+        assert found.lines_up == (found.has_equal_lengths and here == there)
+        assert all(found.splits_shift(word) == (found.has_equal_lengths and here != there) for word in between)
     assert {pair for word in between for pair in expected[word]} <= set(found.pairs("all"))
 
 

@@ -101,7 +101,7 @@ def test_ioi_swaps_the_repeated_name_in_both_orders(tokenizer):
     found = drawn(pk.tasks.ioi(20), tokenizer)
     assert sum(e.spans["IO"] < e.spans["S1"] for e in found) == 10
     for e in found:
-        assert e.aligned
+        assert e.has_equal_lengths
         assert [e.counterfactual[i] for i in e.spans["S2"]] == [e.tokens[i] for i in e.spans["IO"]]
         assert tokenizer.decode([e.tokens[i] for i in e.spans["IO"]]).strip() == e.example.answer
         assert tokenizer.decode([e.tokens[i] for i in e.spans["key"]]).strip() == e.example.foil
@@ -111,7 +111,7 @@ def test_greater_than_scores_every_later_year(tokenizer):
     for found in drawn(pk.tasks.greater_than(10), tokenizer):
         example = found.example
         century, year = re.search(r"year (\d\d)(\d\d) to the year \1$", example.prompt).groups()
-        assert found.aligned
+        assert found.has_equal_lengths
         assert example.counterfactual == example.prompt.replace(century + year, f"{century}01")
         assert max(example.foils) == year < min(example.answers)
         assert len(example.answers) + len(example.foils) >= 80
@@ -120,7 +120,7 @@ def test_greater_than_scores_every_later_year(tokenizer):
 def test_facts_pair_within_a_relation(tokenizer):
     found = drawn(pk.tasks.facts(), tokenizer)
     assert len(found) == 50
-    assert sum(e.aligned for e in found) >= 35
+    assert sum(e.has_equal_lengths for e in found) >= 35
     prompts = {e.example.prompt: e.example.answer for e in found}
     assert all(prompts[e.example.counterfactual] == e.example.foil != e.example.answer for e in found)
 

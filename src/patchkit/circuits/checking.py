@@ -235,7 +235,7 @@ def _default_corruptions(
     """The corruptions by their labels, the label that decides, and notes."""
     corruptions: list[Corruption | Ablation] = [MeanAblation(), ResampleAblation(), ZeroAblation()]
     notes = []
-    paired = [example.aligned or (task.align and example.counterfactual is not None) for example in examples]
+    paired = [example.has_equal_lengths or (task.align and example.counterfactual is not None) for example in examples]
     if all(paired) or (task.skip_unaligned and any(paired)):
         corruptions.insert(0, SymmetricTokenReplacement())
     else:

@@ -138,7 +138,7 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dic
         "task_facts": task_facts(request.task.name),
         "sample": recording.of_sample(examples[0]),
         "example_facts": recording.of_examples(examples, job.patching),
-        "unequal_pairs": sum(not example.aligned for example in job.patching.displaced),
+        "unequal_pairs": sum(not example.has_equal_lengths for example in job.patching.displaced),
     }
 
 

@@ -42,7 +42,7 @@ def check_fit(model: Model, examples: Sequence[Encoded], extra: int) -> None:
         if largest >= vocabulary:
             raise PatchkitError(
                 f"{example.name} has the token id {largest}, but the model has {vocabulary} embeddings. "
-                "Pass the tokenizer that belongs to the model."
+                "Batch the tokenizer that belongs to the model."
             )
 
 

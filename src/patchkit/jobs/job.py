@@ -15,7 +15,7 @@ from patchkit.jobs.patch_checks import check_answers_are_reached, check_patches
 from patchkit.jobs.ranks import Ranks, joined
 from patchkit.jobs.request import Request
 from patchkit.jobs.setup import first_engine, tiers_to_try, use_eager_attention
-from patchkit.jobs.studies import DrawUp, Setting, Study
+from patchkit.jobs.studies import MakeStudy, Setting, Study
 from patchkit.jobs.uses import Patching
 from patchkit.jobs.values import Values
 from patchkit.models.borrowing import borrowed
@@ -109,14 +109,16 @@ class Job:
 
 
 @contextmanager
-def prepared(request: Request, draw_up: DrawUp, *, extra_tokens: int = 0) -> Iterator[Job]:
+def prepared(request: Request, make_study: MakeStudy, *, extra_tokens: int = 0) -> Iterator[Job]:
     """The job, for as long as the model is borrowed. `extra_tokens` will be run after each prompt."""
     model = language_model(request.model)
     with joined(request.distributed) as ranks, borrowed(model), ExitStack() as stack:
-        yield _prepare(request, draw_up, model, ranks, stack, extra_tokens)
+        yield _prepare(request, make_study, model, ranks, stack, extra_tokens)
 
 
-def _prepare(request: Request, draw_up: DrawUp, model: Model, ranks: Ranks, stack: ExitStack, extra_tokens: int) -> Job:
+def _prepare(
+    request: Request, make_study: MakeStudy, model: Model, ranks: Ranks, stack: ExitStack, extra_tokens: int
+) -> Job:
     task, encoder = request.task, Encoder(tokenizer_of(model) if request.tokenizer is None else request.tokenizer)
     encoded = task.encode(encoder)
     check_fit(model, encoded.examples, max(extra_tokens, task.only_correct is True))
@@ -131,9 +133,9 @@ def _prepare(request: Request, draw_up: DrawUp, model: Model, ranks: Ranks, stac
     shape = Shape(engine.sites, frozenset(len(example.tokens) for example in examples), partial(_count_units, engine))
     if request.given:
         engine = replace(engine, given=compile_cells([("given=", request.given)], shape, [Condition()], is_scored=True))
-    is_unequal = reads_counterfactuals and not all(example.aligned for example in examples)
+    is_unequal = reads_counterfactuals and not all(example.has_equal_lengths for example in examples)
     setting = Setting(request, engine, shape, examples, is_unequal, stack)
-    study = draw_up(setting)
+    study = make_study(setting)
     engine = replace(engine, sites=study.sites)
     if reads_counterfactuals and task.skip_unaligned:
         dropped |= _shifted_spans(examples, study.exact.cells)

@@ -37,7 +37,7 @@ _TRIED_IN_FLOAT32 = 4
 def activations(request: Request, site: str, at: Any, layers: Any) -> Any:
     if request.ablations:
         raise PatchkitError(
-            f"{request.ablations[0]} has no run of its own to look at. Pass it in given=[Patch(..., value=...)]."
+            f"{request.ablations[0]} has no run of its own to look at. Batch it in given=[Patch(..., value=...)]."
         )
     layer_patcher = SingleLayer(site, at, layers=layers, value=ZeroAblation())
 

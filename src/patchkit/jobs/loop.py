@@ -15,7 +15,7 @@ from patchkit.runtime.chunk import Chunk, run_chunk
 from patchkit.runtime.chunking import chunks
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.method import Method
-from patchkit.runtime.scoring import Habits, Scorer, Values
+from patchkit.runtime.scoring import MetricNeeds, MetricValues, Scorer
 from patchkit.runtime.tiers import PLAIN
 
 _LEAST_PIECES = 10  # under a checkpoint, so that a short run loses little too
@@ -43,7 +43,7 @@ class Loop:
         self.ledger = Ledger(methods, len(cases), cells, at_once=method.is_estimate, pools=pools)
         self.audit = Audit(engine, method, job.request.metrics)
         self.share: Index = job.ranks.share(schedule(cases))  # the rows that this process measures
-        self._habits: Habits | None = None
+        self._needs_of_metrics: MetricNeeds | None = None
 
     def fill(self, finished: Callable[[Piece], object] = id, *, audited: bool = True) -> None:
         """Each rank measures what is missing of its share, and gets the others'."""
@@ -86,8 +86,8 @@ class Loop:
     def _begin(self, chunk: Chunk, rows: Index) -> tuple[Scorer, Piece]:
         """The chunk's scorer, and a piece with all that its steps have in common."""
         request = self.job.request
-        scorer = Scorer(chunk, request.metrics, self._habits, self.method.reference(chunk))
-        self._habits, measured = scorer.habits, scorer.baselines()
+        scorer = Scorer(chunk, request.metrics, self._needs_of_metrics, self.method.reference(chunk))
+        self._needs_of_metrics, measured = scorer.needs_of_metrics, scorer.baselines()
         if (broken := np.isnan(measured["clean_logprob"] + measured["corrupted_logprob"])).any():
             self.audit.explain_overflow(chunk.cases[chunk.clean_run[broken.argmax()]])
         self.audit.check_hooks(chunk, len(self.cells))
@@ -95,12 +95,12 @@ class Loop:
         signatures = np.zeros((len(request.corruptions), len(rows)))
         if request.checkpoint:
             signatures = np.array([self.job.signatures(case) for case in chunk.cases]).T
-        return scorer, Piece(rows, np.arange(0), np.zeros(0), baselines, signatures, scorer.habits.is_ratio)
+        return scorer, Piece(rows, np.arange(0), np.zeros(0), baselines, signatures, scorer.needs_of_metrics.is_ratio)
 
-    def _measure(self, scorer: Scorer, cells: Index) -> Values:
+    def _measure(self, scorer: Scorer, cells: Index) -> MetricValues:
         chunk, measured = scorer.chunk, self.method.measure(scorer, cells)
         if self.audit.is_needed:
-            self.audit.exhibits.offer(scorer, self.job.study.axes, cells, measured)
+            self.audit.spot_checks.offer(scorer, self.job.study.axes, cells, measured)
         if not np.isfinite(measured.values).all():
             metric, _, sample, cell = np.argwhere(~np.isfinite(measured.values))[0]
             self._explain_nan(chunk, sample, cells[cell])

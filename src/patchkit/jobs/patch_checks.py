@@ -54,11 +54,13 @@ def _check_pattern(use: Use, displaced: Sequence[Encoded]) -> None:
     for example in displaced if use.source is Live.OTHER_RUN else ():
         wheres = [*use.wheres, *(keys for _, keys in use.keys)]
         pairs = (pair for where in wheres for pair in positions.counterfactual_pairs(example, where))
-        if example.aligned and all(own == other for own, other in pairs):
+        if example.has_equal_lengths and all(own == other for own, other in pairs):
             continue
         cause = "the patched words stand at other tokens in the counterfactual"
+        if not example.has_equal_lengths:
+            cause = "prompt and counterfactual have unequal token counts"
         raise PatchkitError(
-            f"{example.name}: {cause if example.aligned else 'prompt and counterfactual have unequal token counts'}, "
+            f"{example.name}: {cause}, "
             'so the columns of their patterns do not correspond. Patch "q", "k" or "head", or drop such examples '
             "with skip_unaligned=True on the task."
         )

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from patchkit.errors import PatchkitError
 from patchkit.jobs.ledger import Decision, Ledger, Piece
 from patchkit.jobs.loop import Loop
-from patchkit.jobs.setup import last_logits, witnesses
+from patchkit.jobs.setup import last_logits, trial_prompts
 from patchkit.planning.ragged import Index
 from patchkit.runtime.budget import out_of_memory
 from patchkit.runtime.engine import Engine
@@ -91,7 +91,9 @@ def _sampling_order(loop: Loop, rng: np.random.Generator) -> Index:
 
 def _can_run(wide: Loop) -> bool:
     try:
-        last_logits(wide.engine, witnesses([case.example for case in wide.cases], whole=bool(wide.engine.foreign))[0])
+        last_logits(
+            wide.engine, trial_prompts([case.example for case in wide.cases], whole=bool(wide.engine.user_code))[0]
+        )
     except Exception:
         return False
     return True

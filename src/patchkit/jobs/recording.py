@@ -23,7 +23,7 @@ References = Mapping[Mean | ResampleAblation, Sequence[Encoded]]
 
 def of_model(engine: Engine) -> facts.ModelFacts:
     model = engine.model
-    found = facts.ModelFacts(adapters=_active_adapters(engine), hooked_modules=list(engine.foreign))
+    found = facts.ModelFacts(adapters=_active_adapters(engine), hooked_modules=list(engine.user_code))
     if not model.name_or_path:
         found["architecture"] = model.config.model_type
     if method := getattr(model, "quantization_method", None):

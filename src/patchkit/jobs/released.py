@@ -192,7 +192,7 @@ def _may_have_moved_words(example: Encoded) -> bool:
     for _ in "the start", "the end":
         shared = shared_lead(here, there)
         here, there = here[shared:][::-1], there[shared:][::-1]
-    return example.aligned or not set(here).isdisjoint(there)
+    return example.has_equal_lengths or not set(here).isdisjoint(there)
 
 
 def _may_be_read_anew(example: Encoded, frames: Sequence[ChatFrame]) -> bool:

@@ -155,7 +155,7 @@ def _check_base_runs(checkpoint: Checkpoint, loop: Loop) -> None:
     """Corrupt every finished example again, and rerun the longest and the shortest; under hooks, all."""
     job, ledger, reference = loop.job, loop.ledger, loop.engine.reference
     rows = sorted(np.flatnonzero(ledger.done.any(1)).tolist(), key=lambda row: loop.cases[row].length)
-    rerun = rows if reference.foreign else sorted({*rows[:1], *rows[-1:]})
+    rerun = rows if reference.user_code else sorted({*rows[:1], *rows[-1:]})
     for row in rows if job.corrupter.has_users_parts else ():
         case = job.corrupted(loop.cases[row])
         for label, saved, now in zip(

@@ -14,16 +14,16 @@ from patchkit.jobs.job import Job, prepared
 from patchkit.jobs.request import Request
 from patchkit.jobs.selection import Selection, select
 from patchkit.jobs.stage import Finding, Stage, Start
-from patchkit.jobs.studies import DrawUp
+from patchkit.jobs.studies import MakeStudy
 from patchkit.results.verification import cells_to_verify
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.tiers import UnfitError
 
 
-def run(request: Request, draw_up: DrawUp) -> Results:
+def run(request: Request, make_study: MakeStudy) -> Results:
     """A result for each corruption and metric."""
     folder = None if request.checkpoint is None else checked_folder(request.checkpoint)
-    with prepared(request, draw_up) as job:
+    with prepared(request, make_study) as job:
         ranks = job.ranks
         identity = identify(job) if folder or ranks.size > 1 else {}
         if found := mismatches(ranks.gather(identity)[0], identity):

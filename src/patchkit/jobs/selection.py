@@ -74,6 +74,6 @@ def _check_answers_are_text(job: Job, engine: Engine) -> None:
         example, ((token,),) = cases[0].example, cases[0].answers
         raise PatchkitError(
             f"{example.name}: the answer {token} looks like a token id, since the model expects that token, "
-            f"{job.encoder.decode([token])!r}, and not these digits. Pass token_ids=True to Task.from_pairs, or write "
+            f"{job.encoder.decode([token])!r}, and not these digits. Batch token_ids=True to Task.from_pairs, or write "
             f"Tokens([{token}])."
         )

@@ -13,7 +13,7 @@ from patchkit.errors import PatchkitError
 from patchkit.jobs.fit import looks_ahead
 from patchkit.jobs.request import Request
 from patchkit.models.families import Layout
-from patchkit.models.hooks import attention_set_to, foreign_code, shadowed
+from patchkit.models.hooks import attention_set_to, find_user_code, shadowed
 from patchkit.models.inspection import inspect_model
 from patchkit.models.loading import Model
 from patchkit.models.quantized import rounds_by_batch
@@ -34,41 +34,41 @@ _inspected: WeakKeyDictionary[Model, tuple[object, Sites]] = WeakKeyDictionary()
 
 
 def first_engine(request: Request, model: Model, examples: Sequence[Encoded], stack: ExitStack) -> Engine:
-    foreign = foreign_code(model)
+    user_code = find_user_code(model)
     arithmetic = Arithmetic.of(model)
     is_plain = request.engine == "plain" or rounds_by_batch(model)
     products, fused = ({}, {}) if is_plain else (product_kernels(model), fused_kernels(model))
     with shadowed(products):
-        sites = _sites(model, request.layout, examples, foreign)
+        sites = _sites(model, request.layout, examples, user_code)
     # Autocast and TF32 are the model's, and are switched on again around its passes alone.
     stack.enter_context(arithmetic.in_float32().switched_on())
     budget = choose_budget(model, sites, request.max_tokens)
-    engine = Engine(model, sites, foreign, arithmetic, budget, products, fused, PLAIN if is_plain else STREAM)
-    if foreign:
-        prompt = witnesses(examples, whole=True)[0]
+    engine = Engine(model, sites, user_code, arithmetic, budget, products, fused, PLAIN if is_plain else STREAM)
+    if user_code:
+        prompt = trial_prompts(examples, whole=True)[0]
         if not _agree(engine, last_logits(engine, prompt), last_logits(engine, prompt)):
             raise PatchkitError(
                 "The model's output differs from run to run, so a patch's effect cannot be told from chance. Remove "
-                f"or seed the random hook; the model has code of yours at {', '.join(foreign[:3])}."
+                f"or seed the random hook; the model has code of yours at {', '.join(user_code[:3])}."
             )
     return engine
 
 
-def _sites(model: Model, layout: Layout | None, examples: Sequence[Encoded], foreign: list[str]) -> Sites:
+def _sites(model: Model, layout: Layout | None, examples: Sequence[Encoded], user_code: list[str]) -> Sites:
     """Inspecting costs a pass, so it is done again only if the model has changed, or may have."""
-    if foreign:
-        return inspect_model(model, layout, witnesses(examples, whole=True))
+    if user_code:
+        return inspect_model(model, layout, trial_prompts(examples, whole=True))
     settings = repr((vars(model.config), vars(model.config.get_text_config()), layout))
     places = [(weight.device, weight.shape) for weight in model.parameters()]
     # Modules are held weakly, since one may come to refer to the model, which would then never be freed.
     state = settings, places, [ref(module) for module in model.modules()]
     if model not in _inspected or _inspected[model][0] != state:
-        sites = inspect_model(model, layout, witnesses(examples, whole=False))
+        sites = inspect_model(model, layout, trial_prompts(examples, whole=False))
         _inspected[model] = state, sites.with_modules(lambda module: cast(nn.Module, ref(module)))
     return _inspected[model][1].with_modules(lambda weak: weak())
 
 
-def witnesses(examples: Sequence[Encoded], *, whole: bool) -> list[Ids]:
+def trial_prompts(examples: Sequence[Encoded], *, whole: bool) -> list[Ids]:
     """Short inputs of several lengths, all from the task. A user's hook may count on seeing a whole prompt."""
     by_length = {len(example.tokens): example for example in examples}
     shortest = by_length[min(by_length)]
@@ -91,7 +91,7 @@ def use_eager_attention(engine: Engine, examples: Sequence[Encoded], stack: Exit
     """Only eager attention has a pattern to patch."""
     if engine.model.config.get_text_config()._attn_implementation == "eager":
         return
-    prompt = witnesses(examples, whole=bool(engine.foreign))[0]
+    prompt = trial_prompts(examples, whole=bool(engine.user_code))[0]
     before = last_logits(engine, prompt)
     stack.enter_context(attention_set_to(engine.model, "eager"))
     if not _agree(engine, last_logits(engine, prompt), before, margin=10):

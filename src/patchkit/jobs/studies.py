@@ -13,12 +13,12 @@ from patchkit.circuits.records import circuit_records
 from patchkit.errors import PatchkitError
 from patchkit.jobs import recording
 from patchkit.jobs.request import Request, check_part
-from patchkit.jobs.setup import witnesses
+from patchkit.jobs.setup import trial_prompts
 from patchkit.methods.attribution import Attribution, check_estimable
 from patchkit.methods.circuits import Circuits, EdgeCircuits, patches_outside
 from patchkit.methods.edges import EstimatedEdges, ExactEdges
 from patchkit.methods.exact import Exact
-from patchkit.methods.gradients import Gradients, Path
+from patchkit.methods.gradients import Gradients, Interpolation
 from patchkit.methods.paths import Paths, find_receivers, senders_stop
 from patchkit.models.sites import Sites
 from patchkit.models.wiring import Wiring, find_wiring, with_mlp_inputs
@@ -82,7 +82,7 @@ class Study:
         return [self.exact.cells, *([self.estimate.cells] if self.estimate and self.estimate.path else [])]
 
 
-DrawUp = Callable[[Setting], Study]
+MakeStudy = Callable[[Setting], Study]
 
 
 def of_patches(patcher: Patcher, receivers: Any, setting: Setting) -> Study:
@@ -155,7 +155,7 @@ def _wiring(setting: Setting) -> tuple[Wiring, Cells, dict[str, Any]]:
             )
     with engine.arithmetic.in_float32().in_effect():
         wiring = find_wiring(
-            engine.model, engine.sites, witnesses(setting.examples, whole=bool(engine.foreign))[0], setting.stack
+            engine.model, engine.sites, trial_prompts(setting.examples, whole=bool(engine.user_code))[0], setting.stack
         )
     if lost := [tap for tap in (engine.given.taps if engine.given else ()) if tap not in wiring.sites.places]:
         raise PatchkitError(
@@ -192,7 +192,7 @@ def of_edges(senders: Any, receivers: Any, setting: Setting) -> Study:
     if request.method != "exact":
         path, with_path = None, cells
         if setting.steps is not None:
-            with_path, path = Path.added_to(cells, setting.steps, wiring.input, wiring.sites, setting.paths)
+            with_path, path = Interpolation.added_to(cells, setting.steps, wiring.input, wiring.sites, setting.paths)
         estimate = EstimatedEdges(with_path, "noise", len(edges), path, wiring, edges)
     values, pools = setting.copies * len(edges), None
     if values > _MOST_EDGE_VALUES and len(setting.examples) > (

@@ -40,7 +40,7 @@ def users_functions(job: Job) -> dict[str, object]:
     for number, value in enumerate(dict.fromkeys(use.value for use in job.patching.uses)):
         if own := value.basis if isinstance(value.basis, Features) else value.function:
             found[f"value {number}"] = own
-    for name, module in job.engine.model.named_modules() if job.engine.foreign else ():
+    for name, module in job.engine.model.named_modules() if job.engine.user_code else ():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         found |= {f"hook {number} of {name}": hook for number, hook in enumerate(hooks)}
     return found

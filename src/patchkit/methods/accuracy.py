@@ -25,7 +25,7 @@ def read_clean_runs(
 ) -> list[np.ndarray]:
     """For each case, its rows of what `read` gives for the clean runs: one row for each run, or for each read."""
     # Under hooks, the audit would run every example on the plain engine anyway.
-    engine = engine.reference if engine.foreign else engine
+    engine = engine.reference if engine.user_code else engine
 
     def rows(chunk: Chunk) -> list[np.ndarray]:
         reader, found = Reader(chunk), dict[int, np.ndarray]()
@@ -82,7 +82,7 @@ def _greedy(
 ) -> dict[int, Ids]:
     """Greedy tokens for as long as they follow one of the example's paths, and one more. One run gives them."""
     cases = [Case(example, tuple((*path, 0) for path in paths[example.index]), ()) for example in examples]
-    forks = (engine.reference if engine.foreign else engine).tier.forks
+    forks = (engine.reference if engine.user_code else engine).tier.forks
     said = {}
     for case, greedy in zip(cases, read_clean_runs(engine, cases, lambda scores: scores.greedy, advance), strict=True):
         prefixes = (option[:size] for option in case.answers for size in range(len(option)))

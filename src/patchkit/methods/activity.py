@@ -10,23 +10,23 @@ from torch import Tensor
 
 from patchkit.bases import both_coordinates
 from patchkit.planning.edits import Edit, patch_edits
-from patchkit.planning.passes import Pass
+from patchkit.planning.passes import Batch
 from patchkit.planning.ragged import Index, Ragged, evenly, groups
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import Indices
 from patchkit.runtime.store import SWAPPED_AT_ONCE, EditPart
 
 
-def stored_pass(chunk: Chunk, base: Index) -> Pass:
+def stored_pass(chunk: Chunk, base: Index) -> Batch:
     """The kept tokens of some bases, laid out as a pass in padded rows. It is never run."""
-    tree, alignment = chunk.tree, chunk.alignment
-    like = alignment.strand[base]
-    start = np.minimum(alignment.start[alignment.strands.owner[base]], tree.prompt_length[like] - 1)
-    strands = chunk.reruns(like, start, np.zeros_like(like))
-    return Pass(tree, strands, Ragged(np.full_like(like, (tree.nodes.counts[like] - strands.start).max())), None)
+    tree, placement = chunk.tree, chunk.placement
+    like = placement.sequence[base]
+    start = np.minimum(placement.start[placement.sequences.owner[base]], tree.prompt_length[like] - 1)
+    sequences = chunk.reruns(like, start, np.zeros_like(like))
+    return Batch(tree, sequences, Ragged(np.full_like(like, (tree.nodes.counts[like] - sequences.start).max())), None)
 
 
-class Sides(NamedTuple):
+class BothSides(NamedTuple):
     """Some tokens of an edit, with their activations in the unpatched run."""
 
     part: EditPart
@@ -38,18 +38,18 @@ class Sides(NamedTuple):
         return current, None if other is None else other.flatten(1).to(current.dtype)
 
 
-def sides(chunk: Chunk, work: Pass, edit: Edit, *arrays: Index, most: int = 2**30) -> Iterator[Sides]:
+def sides(chunk: Chunk, batch: Batch, edit: Edit, *arrays: Index, most: int = 2**30) -> Iterator[BothSides]:
     """In pieces of at most `most` tokens. `arrays` have an item for each token, and go to the device too."""
-    table, rows = chunk.store[chunk.kept.source, edit.tap], chunk.kept.row[work.node[edit.tokens]]
+    table, rows = chunk.store[chunk.kept.source, edit.tap], chunk.kept.row[batch.node[edit.tokens]]
     indices = Indices([*edit.arrays, rows, *arrays])
     for piece in evenly(np.arange(len(rows)), most):
         part = EditPart(edit, slice(piece[0], piece[-1] + 1), chunk.store, indices, table.device)
-        yield Sides(part, part.pick(table, part.index(rows)))
+        yield BothSides(part, part.pick(table, part.index(rows)))
 
 
 def active_components(chunk: Chunk, members: Index) -> Bool[np.ndarray, "sample member"]:
     """Whether each member's direction or feature differs anywhere that it is swapped."""
-    cells, active = chunk.alignment.cells, np.empty((len(chunk.samples), len(members)), dtype=bool)
+    cells, active = chunk.placement.cells, np.empty((len(chunk.samples), len(members)), dtype=bool)
     kinds = np.ravel_multi_index(
         (cells.tap[members], cells.where[members], cells.value[members]),
         (len(cells.taps), len(cells.wheres), len(cells.values)),
@@ -63,12 +63,12 @@ def active_components(chunk: Chunk, members: Index) -> Bool[np.ndarray, "sample 
 
 
 def _active(chunk: Chunk, member: int) -> Bool[np.ndarray, "sample component"] | None:
-    alignment, counts = chunk.alignment, None
-    base = np.arange(alignment.strands.total)
-    work = stored_pass(chunk, base)
-    for edit in patch_edits(work, alignment, chunk.kept, base, base, np.full_like(base, member)):
-        sample = alignment.strands.owner[edit.item]
-        for piece in sides(chunk, work, edit, sample, most=SWAPPED_AT_ONCE):
+    placement, counts = chunk.placement, None
+    base = np.arange(placement.sequences.total)
+    batch = stored_pass(chunk, base)
+    for edit in patch_edits(batch, placement, chunk.kept, base, base, np.full_like(base, member)):
+        sample = placement.sequences.owner[edit.item]
+        for piece in sides(chunk, batch, edit, sample, most=SWAPPED_AT_ONCE):
             with chunk.engine.arithmetic.in_effect():
                 ours, theirs = both_coordinates(edit.function, *piece.flat())
             counts = (

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from patchkit.bases import both_coordinates
 from patchkit.errors import PatchkitError
-from patchkit.methods.activity import Sides, sides
-from patchkit.methods.gradients import Gradients, Path, Probed
+from patchkit.methods.activity import BothSides, sides
+from patchkit.methods.gradients import Gradients, Interpolation, Probed
 from patchkit.methods.slopes import EXACT_INSTEAD
 from patchkit.models.sites import Activation
-from patchkit.planning.alignment import Source
+from patchkit.planning.alignment import StoreKey
 from patchkit.planning.axes import Axes
 from patchkit.planning.cells import NONE, WHOLE, Cells
 from patchkit.planning.edits import Edit, Operation, patch_edits
@@ -56,7 +56,7 @@ class Attribution(Gradients):
         column = np.where(own_unit != WHOLE, WHOLE, np.maximum(grid.unit, grid.component))
         path = None
         if steps is not None:
-            cells, path = Path.added_to(cells, steps, EMBEDDINGS, engine.sites, paths)
+            cells, path = Interpolation.added_to(cells, steps, EMBEDDINGS, engine.sites, paths)
         return Attribution(cells, direction, len(grid.members.counts), path, grid, change.ravel(), column)
 
     @cached_property
@@ -88,7 +88,7 @@ class Attribution(Gradients):
             changes, own_change = np.unique(change, return_inverse=True)
             member_change, member = members_of.items(changes)
             member, device = by_change[member], values.device
-            total, column = own_base[probed.work.tokens.owner[token]] * len(changes) + own_change, self.column[member]
+            total, column = own_base[probed.batch.tokens.owner[token]] * len(changes) + own_change, self.column[member]
             index = Indices([token, total, member_change, column])
             values = values * probed.factors.to(device)[:, index(token, device), None]
             sums = values.new_zeros(len(bases) * len(changes), len(values), values.shape[-1])
@@ -104,15 +104,17 @@ class Attribution(Gradients):
         return bases, self.grid.members.reduce(np.add, terms, axis=2)
 
     def _edits(self, chunk: Chunk, probed: Probed, changes: Index) -> Iterator[tuple[Edit, Index]]:
-        """The edits that would make these changes in every strand, each with its tokens' changes."""
-        strand, which = np.divmod(np.arange(len(probed.base) * len(changes)), max(len(changes), 1))
-        for edit in patch_edits(probed.work, chunk.alignment, chunk.kept, strand, probed.base[strand], changes[which]):
+        """The edits that would make these changes in every sequence, each with its tokens' changes."""
+        sequence, which = np.divmod(np.arange(len(probed.base) * len(changes)), max(len(changes), 1))
+        for edit in patch_edits(
+            probed.batch, chunk.placement, chunk.kept, sequence, probed.base[sequence], changes[which]
+        ):
             yield edit, changes[which[edit.item]]
 
     def _direct_terms(self, chunk: Chunk, probed: Probed) -> Iterator[_Terms]:
         for edit, change in self._edits(chunk, probed, np.flatnonzero(~self._is_recomputed)):
             by_component = len(change) and self.cells.values[self.cells.value[change[0]]].is_component
-            for piece in sides(chunk, probed.work, edit, most=SWAPPED_AT_ONCE if by_component else len(change)):
+            for piece in sides(chunk, probed.batch, edit, most=SWAPPED_AT_ONCE if by_component else len(change)):
                 part = piece.part
                 slopes = [wide(part.pick(own[edit.tap], part.index(edit.tokens))) for own in probed.gradients]
                 with chunk.engine.arithmetic.in_effect():
@@ -120,10 +122,10 @@ class Attribution(Gradients):
                 yield _Terms(change[part.present], edit.tokens[part.present], values)
 
     def _recomputed_terms(self, chunk: Chunk, probed: Probed) -> Iterator[_Terms]:
-        cells, work, changes = self.cells, probed.work, np.flatnonzero(self._is_recomputed)
+        cells, batch, changes = self.cells, probed.batch, np.flatnonzero(self._is_recomputed)
         site = np.unique([tap.site for tap in cells.taps], return_inverse=True)[1][cells.tap[changes]]
         kinds = np.stack([site, *(column[changes] for column in (cells.where, cells.value, cells.keys, cells.unit))])
-        real = np.flatnonzero(work.node != PADDING)
+        real = np.flatnonzero(batch.node != PADDING)
         for _, alike in groups(np.unique(kinds, axis=1, return_inverse=True)[1].ravel()):
             taps = [cells.taps[tap] for tap in cells.tap[changes[alike]]]
             patches = [edit for edit, _ in self._edits(chunk, probed, changes[alike])]
@@ -136,26 +138,26 @@ class Attribution(Gradients):
                 yield _Terms(np.full_like(real, change), real, terms[:, real] if len(real) < terms.shape[1] else terms)
 
 
-def _unit_terms(piece: Sides, slopes: list[Tensor]) -> Float[Tensor, "slope token unit"]:
+def _unit_terms(piece: BothSides, slopes: list[Tensor]) -> Float[Tensor, "slope token unit"]:
     difference = wide(piece.part.written(lambda: piece.current)) - piece.current
     return torch.stack([(difference * slope).sum(-1).view(len(slope), -1) for slope in slopes])
 
 
-def _component_terms(piece: Sides, slopes: list[Tensor]) -> Float[Tensor, "slope token component"]:
+def _component_terms(piece: BothSides, slopes: list[Tensor]) -> Float[Tensor, "slope token component"]:
     basis, (current, other) = piece.part.edit.function, piece.flat()
     ours, theirs = both_coordinates(basis, current, other)
     difference = wide(theirs) - ours
-    return torch.stack([difference * basis.slopes(current, slope.flatten(1)) for slope in slopes])
+    return torch.stack([difference * basis.gradients(current, slope.flatten(1)) for slope in slopes])
 
 
 def _head_changes(chunk: Chunk, probed: Probed, taps: list[Tap], patches: list[Edit]) -> Iterator[Activation]:
     """Make a patch in every layer of one pass, and undo it at the heads so that the next layer sees no change."""
-    work, heads = probed.work, [Tap("head", tap.layer) for tap in taps]
-    every, rows = np.arange(work.tokens.total), chunk.kept.row[work.node]
-    recorded, index = Source("patched heads", len(every)), Indices([rows])
+    batch, heads = probed.batch, [Tap("head", tap.layer) for tap in taps]
+    every, rows = np.arange(batch.tokens.total), chunk.kept.row[batch.node]
+    recorded, index = StoreKey("patched heads", len(every)), Indices([rows])
     records = [Edit(head, Operation.RECORD, recorded, every, every) for head in heads]
     chunk.engine.run(
-        chunk.order(work, [*patches, *records, *chunk.kept.edits(work, heads, Operation.REPLACE)]), chunk.store
+        chunk.order(batch, [*patches, *records, *chunk.kept.edits(batch, heads, Operation.REPLACE)]), chunk.store
     )
     for head in heads:
         table = chunk.store[chunk.kept.source, head]
@@ -166,7 +168,7 @@ def check_estimable(cells: Cells, axes: Axes, engine: Engine) -> None:
     def varies(values: np.ndarray) -> np.ndarray:
         return cells.members.reduce(np.minimum, values) != cells.members.reduce(np.maximum, values)
 
-    is_lent = np.array([tap.site == "k" and tap.layer >= engine.first_lending_layer for tap in cells.taps])
+    is_lent = np.array([tap.site == "k" and tap.layer >= engine.first_shared_key_layer for tap in cells.taps])
     places = np.unique([cells.members.owner, cells.tap, cells.unit], axis=1)
     problems = {
         "spans layers": cells.layer_spread > 1,

@@ -15,7 +15,7 @@ from patchkit.methods.rewiring import Rewiring, Routes
 from patchkit.models.wiring import Wiring
 from patchkit.patchers import Patch, Shape
 from patchkit.planning.edits import Edit, Operation
-from patchkit.planning.passes import Pass
+from patchkit.planning.passes import Batch
 from patchkit.planning.ragged import NEVER, Index, groups
 from patchkit.planning.where import Position, Side, Where
 from patchkit.runtime.chunk import Chunk, Needs
@@ -72,17 +72,19 @@ class EdgeCircuits(Circuits):
 
     def _starts(self, chunk: Chunk, cells: Index) -> Int[np.ndarray, "sample cell"]:
         is_whole = np.array([self.masks[cell].all() for cell in cells]) & chunk.engine.tier.layers
-        return np.where(is_whole, NEVER, chunk.alignment.start[:, None])
+        return np.where(is_whole, NEVER, chunk.placement.start[:, None])
 
     def _run(self, chunk: Chunk, patched: Patched) -> Outputs:
         graph, budget = self.wiring.graph, chunk.engine.budget
         changes_bytes = 4 * len(graph.senders) * graph.width * budget.tokens  # if a pass were full
         share = -(-changes_bytes // max(2 * budget.store, 1))
-        passes = (chunk.engine.passes(chunk.tree, patched.strands[own], share=share) for _, own in groups(patched.cell))
+        passes = (
+            chunk.engine.passes(chunk.tree, patched.sequences[own], share=share) for _, own in groups(patched.cell)
+        )
         return chunk.run_passes(chain.from_iterable(passes), patched.first_read, partial(self._order, chunk, patched))
 
-    def _edits(self, chunk: Chunk, patched: Patched, work: Pass) -> list[Edit]:
-        number, every = work.strands.number, np.arange(work.tokens.total)
+    def _edits(self, chunk: Chunk, patched: Patched, batch: Batch) -> list[Edit]:
+        number, every = batch.sequences.number, np.arange(batch.tokens.total)
         routes = Routes.of(self.wiring.graph, self.masks[patched.cell[number[0]]])
-        rewiring = Rewiring(self.wiring, routes, replacer(chunk, work, patched.base[number]))
+        rewiring = Rewiring(self.wiring, routes, replacer(chunk, batch, patched.base[number]))
         return [Edit(tap, Operation.REWIRE, None, every, function=partial(step, tap)) for tap, step in rewiring.steps()]

@@ -16,15 +16,15 @@ from patchkit.methods.gradients import Gradients, Probed
 from patchkit.models.linear_parts import Norm
 from patchkit.models.sites import Activation
 from patchkit.models.wiring import PROJECTIONS, Wiring
-from patchkit.planning.alignment import Source
+from patchkit.planning.alignment import StoreKey
 from patchkit.planning.edits import Edit, Operation, cell_edits
-from patchkit.planning.passes import Pass
+from patchkit.planning.passes import Batch
 from patchkit.planning.ragged import Index, groups
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import Indices, download, upload
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.forward import Order
+from patchkit.runtime.forward import PassPlan
 from patchkit.runtime.kernels import linear
 from patchkit.runtime.store import Editor
 from patchkit.runtime.unembedding import wide
@@ -35,15 +35,15 @@ SENDERS = 0  # the cell that holds them all
 Changes = Float[Tensor, "base sender position width"]
 
 
-def replacer(chunk: Chunk, work: Pass, base: Index) -> Editor:
+def replacer(chunk: Chunk, batch: Batch, base: Index) -> Editor:
     """Gives each sender's corrupted or ablated activation in place of its own."""
-    return Editor.apart(cell_edits(work, chunk.alignment, chunk.kept, base, np.full_like(base, SENDERS)), chunk.store)
+    return Editor.apart(cell_edits(batch, chunk.placement, chunk.kept, base, np.full_like(base, SENDERS)), chunk.store)
 
 
 def sender_changes(chunk: Chunk, wiring: Wiring, base: Index) -> tuple[Changes, Index]:
     """What each sender's replacement would add to the stream, and each base's first position there."""
-    work = stored_pass(chunk, base)
-    editor, rows = replacer(chunk, work, base), chunk.kept.row[work.node]
+    batch = stored_pass(chunk, base)
+    editor, rows = replacer(chunk, batch, base), chunk.kept.row[batch.node]
     index, changes = Indices([rows]), None
     for tap in wiring.senders:
         table = chunk.store[chunk.kept.source, tap]
@@ -57,7 +57,7 @@ def sender_changes(chunk: Chunk, wiring: Wiring, base: Index) -> tuple[Changes, 
             changes = change.new_empty(len(base), len(wiring.graph.senders), *change.shape[2:])
         changes.narrow(1, wiring.first_sender(tap), change.shape[1]).copy_(change)
     assert changes is not None
-    return changes, work.strands.start
+    return changes, batch.sequences.start
 
 
 def _receiving_taps(wiring: Wiring) -> list[Tap]:
@@ -94,18 +94,18 @@ class ExactEdges(Exact):
         return np.array([engine.depth_for(tap) for tap in _receiving_taps(self.wiring)])[self._receiver[0][cells]]
 
     def _starts(self, chunk: Chunk, cells: Index) -> Int[np.ndarray, "sample cell"]:
-        return np.repeat(chunk.alignment.start[:, None], len(cells), axis=1)
+        return np.repeat(chunk.placement.start[:, None], len(cells), axis=1)
 
-    def _edits(self, chunk: Chunk, patched: Patched, work: Pass) -> list[Edit]:
+    def _edits(self, chunk: Chunk, patched: Patched, batch: Batch) -> list[Edit]:
         if "changes" not in chunk.memo:
-            chunk.memo["changes"] = sender_changes(chunk, self.wiring, np.arange(chunk.alignment.strands.total))
+            chunk.memo["changes"] = sender_changes(chunk, self.wiring, np.arange(chunk.placement.sequences.total))
         (changes, first_position), taps = chunk.memo["changes"], _receiving_taps(self.wiring)
-        token = np.flatnonzero(work.node != PADDING)
-        strand = work.strands.number[work.tokens.owner[token]]
-        base, cell = patched.base[strand], patched.cell[strand]
-        sender, position = self.wiring.graph.edge_sender[self.edges[cell]], work.rank[token] - first_position[base]
+        token = np.flatnonzero(batch.node != PADDING)
+        sequence = batch.sequences.number[batch.tokens.owner[token]]
+        base, cell = patched.base[sequence], patched.cell[sequence]
+        sender, position = self.wiring.graph.edge_sender[self.edges[cell]], batch.rank[token] - first_position[base]
         change_row = np.ravel_multi_index((base, sender, position), changes.shape[:3])
-        stream_row, unit = chunk.kept.row[work.node[token]], self._receiver[1][cell]
+        stream_row, unit = chunk.kept.row[batch.node[token]], self._receiver[1][cell]
         by_tap = [
             (taps[tap], chosen, np.stack([change_row[chosen], stream_row[chosen]]))
             for tap, chosen in groups(self._receiver[0][cell])
@@ -113,7 +113,7 @@ class ExactEdges(Exact):
         index, edits = Indices(rows for *_, rows in by_tap), []
         for tap, chosen, rows in by_tap:
             change_rows, stream_rows = index(rows, changes.device)
-            source = Source("received", len(chosen))
+            source = StoreKey("received", len(chosen))
             chunk.store[source, tap] = self._received(
                 chunk, tap, changes.flatten(0, 2).index_select(0, change_rows), stream_rows
             )
@@ -122,9 +122,9 @@ class ExactEdges(Exact):
             edits.append(Edit(tap, operation, source, token[chosen], np.arange(len(chosen)), units))
         return edits
 
-    def _order(self, chunk: Chunk, patched: Patched, work: Pass) -> Order:
+    def _order(self, chunk: Chunk, patched: Patched, batch: Batch) -> PassPlan:
         chunk.store.drop("received")
-        return super()._order(chunk, patched, work)
+        return super()._order(chunk, patched, batch)
 
     def _received(self, chunk: Chunk, tap: Tap, change: Float[Tensor, "token width"], rows: Tensor) -> Activation:
         wiring, block = self.wiring, self.wiring.blocks[tap.layer]
@@ -153,17 +153,17 @@ class EstimatedEdges(Gradients):
     def _probed_taps(self) -> list[Tap]:
         return _receiving_taps(self.wiring)
 
-    def _records(self, work: Pass) -> list[Edit]:
-        every = np.arange(work.tokens.total)
+    def _records(self, batch: Batch) -> list[Edit]:
+        every = np.arange(batch.tokens.total)
         taps = [*_streams(self.wiring), *(tap for tap in self._probed_taps() if tap.site in PROJECTIONS)]
-        return [Edit(tap, Operation.RECORD, Source("seen", len(every)), every, every) for tap in taps]
+        return [Edit(tap, Operation.RECORD, StoreKey("seen", len(every)), every, every) for tap in taps]
 
     def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "slope base cell"]]:
-        work, graph, (bases, own_base) = probed.work, self.wiring.graph, np.unique(probed.base, return_inverse=True)
+        batch, graph, (bases, own_base) = probed.batch, self.wiring.graph, np.unique(probed.base, return_inverse=True)
         changes, first_position = sender_changes(chunk, self.wiring, bases)
-        strand, steps = work.tokens.owner, self.path.steps if self.path else 1
-        position = np.minimum(work.rank - first_position[own_base[strand]], changes.shape[2] - 1)
-        place = (own_base[strand] * changes.shape[2] + position) * steps + probed.step[strand]
+        sequence, steps = batch.tokens.owner, self.path.steps if self.path else 1
+        position = np.minimum(batch.rank - first_position[own_base[sequence]], changes.shape[2] - 1)
+        place = (own_base[sequence] * changes.shape[2] + position) * steps + probed.step[sequence]
         by_step = _ByStep(upload(place, changes.device), len(bases) * changes.shape[2], steps)
         scores = []
         for gradients, factor in zip(probed.gradients, probed.factors, strict=True):
@@ -188,7 +188,7 @@ class EstimatedEdges(Gradients):
         wiring = self.wiring
 
         def seen(site: str, layer: int) -> Activation:
-            return wide(chunk.store[Source("seen", len(factor)), Tap(site, layer)])
+            return wide(chunk.store[StoreKey("seen", len(factor)), Tap(site, layer)])
 
         for tap in self._probed_taps():
             gradient, block = gradients[tap] * factor.to(gradients[tap].device)[:, None, None], wiring.blocks[tap.layer]

@@ -12,7 +12,7 @@ from patchkit.errors import PatchkitError
 from patchkit.models.sites import Activation
 from patchkit.models.wiring import PROJECTIONS
 from patchkit.planning.edits import Edit, Operation
-from patchkit.planning.passes import Pass
+from patchkit.planning.passes import Batch
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import download, upload
@@ -35,9 +35,9 @@ def check_not_from_zeros(chunk: Chunk) -> None:
 class StreamSizes:
     """Watches one pass, if its runs have embeddings of the user's own, or lie on a path to an ablation."""
 
-    def __init__(self, chunk: Chunk, work: Pass, probed: Sequence[Tap], *, has_path: bool) -> None:
+    def __init__(self, chunk: Chunk, batch: Batch, probed: Sequence[Tap], *, has_path: bool) -> None:
         self.chunk = chunk
-        self.work = work
+        self.batch = batch
         self.sizes: list[Float[Tensor, " token"]] = []
         is_at_risk = any(sample.embeddings is not None or (has_path and sample.ablation) for sample in chunk.samples)
         # The streams through whose norms a gradient goes.
@@ -45,7 +45,7 @@ class StreamSizes:
         self.layers = range(first, len(chunk.engine.sites.blocks)) if is_at_risk else range(0)
 
     def edits(self) -> list[Edit]:
-        every = np.arange(self.work.tokens.total)
+        every = np.arange(self.batch.tokens.total)
         return [
             Edit(Tap("resid_pre", layer), Operation.REWIRE, None, every, function=self._note) for layer in self.layers
         ]
@@ -57,14 +57,14 @@ class StreamSizes:
     def check(self) -> None:
         if not self.sizes:
             return
-        engine, tree, work = self.chunk.engine, self.chunk.tree, self.work
+        engine, tree, batch = self.chunk.engine, self.chunk.tree, self.batch
         embeddings = engine.model.get_input_embeddings().forward(upload(np.unique(tree.token), engine.device))
         (shares,) = download([torch.stack(self.sizes) / wide(embeddings).norm(dim=1).median()])
-        layer, token = np.nonzero((shares < _SMALLEST_STREAM) & (work.node != PADDING))
+        layer, token = np.nonzero((shares < _SMALLEST_STREAM) & (batch.node != PADDING))
         if len(token):
-            run = tree.strands.owner[work.strands.like[work.tokens.owner[token[0]]]]
+            run = tree.sequences.owner[batch.sequences.like[batch.tokens.owner[token[0]]]]
             raise PatchkitError(
                 f"{self.chunk.cases[tree.run_example[run]].example.name}: the corruption leaves a stream of nearly "
-                f"zeros at position {tree.position[work.node[token[0]]]} of layer {self.layers[layer[0]]}, {_CAUSE}. "
+                f"zeros at position {tree.position[batch.node[token[0]]]} of layer {self.layers[layer[0]]}, {_CAUSE}. "
                 'Use a corruption that keeps its size, such as token replacement, or method="exact".'
             )

@@ -12,11 +12,11 @@ from patchkit.methods.activity import active_components
 from patchkit.metrics import Metric
 from patchkit.planning.cells import NONE, Cells
 from patchkit.planning.edits import Edit, cell_edits
-from patchkit.planning.passes import Pass, Strands
+from patchkit.planning.passes import Batch, Sequences
 from patchkit.planning.ragged import NEVER, Index, Ragged, evenly
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.forward import Order
+from patchkit.runtime.forward import PassPlan
 from patchkit.runtime.method import Evidence, Measurement
 from patchkit.runtime.scoring import Scorer
 
@@ -26,10 +26,10 @@ _CELLS_TO_JUDGE_BY = 256
 
 @dataclass(frozen=True)
 class Patched:
-    """The strands of some patched runs."""
+    """The sequences of some patched runs."""
 
-    strands: Strands
-    base: Index  # of each strand, in the chunk's alignment
+    sequences: Sequences
+    base: Index  # of each sequence, in the chunk's placement
     cell: Index
     first_read: Index  # where its run's reads begin among the outputs
 
@@ -49,8 +49,8 @@ class Exact:
         return None
 
     def steps(self, chunk: Chunk, cells: Index, most: int) -> list[Index]:
-        engine, alignment = chunk.engine, chunk.alignment
-        lengths = chunk.tree.nodes.counts[alignment.strand]
+        engine, placement = chunk.engine, chunk.placement
+        lengths = chunk.tree.nodes.counts[placement.sequence]
         if engine.tier.tokens:  # some cells start late, and some not at all
             some = cells[:: -(-len(cells) // _CELLS_TO_JUDGE_BY)]
             lengths = np.maximum(lengths[:, None] - self._starts(chunk, some), 0).mean(1)
@@ -77,12 +77,12 @@ class Exact:
 
     def patch(self, chunk: Chunk, sample: Index, cell: Index, start: Index) -> tuple[Outputs, Ragged]:
         """The outputs of these patched runs, and which of them are each run's."""
-        run, base = chunk.alignment.strands.items(sample)
-        like = chunk.alignment.strand[base]
+        run, base = chunk.placement.sequences.items(sample)
+        like = chunk.placement.sequence[base]
         start = np.minimum(start[run], chunk.tree.prompt_length[like] - 1)
-        strands = chunk.reruns(like, start, self._entries(chunk.engine, cell)[run])
+        sequences = chunk.reruns(like, start, self._entries(chunk.engine, cell)[run])
         reads = Ragged(chunk.answers.reads[chunk.clean_run[sample]])
-        return self._run(chunk, Patched(strands, base, cell[run], reads.starts[run])), reads
+        return self._run(chunk, Patched(sequences, base, cell[run], reads.starts[run])), reads
 
     def _entries(self, engine: Engine, cells: Index) -> Index:
         return self.cells.entries(engine.depth_for)[cells]
@@ -90,7 +90,7 @@ class Exact:
     def _starts(self, chunk: Chunk, cells: Index) -> Int[np.ndarray, "sample cell"]:
         """The first position at which each cell changes anything, or NEVER."""
         _, member = self.cells.members.items(cells)
-        first = chunk.alignment.starts(member)
+        first = chunk.placement.starts(member)
         if chunk.engine.skips_unchanged and (is_component := self.cells.component[member] != NONE).any():
             first[:, is_component] = np.where(
                 active_components(chunk, member[is_component]), first[:, is_component], NEVER
@@ -98,11 +98,11 @@ class Exact:
         return Ragged(self.cells.members.counts[cells]).reduce(np.minimum, first, axis=1)
 
     def _run(self, chunk: Chunk, patched: Patched) -> Outputs:
-        return chunk.run(patched.strands, patched.first_read, partial(self._order, chunk, patched))
+        return chunk.run(patched.sequences, patched.first_read, partial(self._order, chunk, patched))
 
-    def _order(self, chunk: Chunk, patched: Patched, work: Pass) -> Order:
-        return chunk.order(work, self._edits(chunk, patched, work))
+    def _order(self, chunk: Chunk, patched: Patched, batch: Batch) -> PassPlan:
+        return chunk.order(batch, self._edits(chunk, patched, batch))
 
-    def _edits(self, chunk: Chunk, patched: Patched, work: Pass) -> list[Edit]:
-        number = work.strands.number
-        return cell_edits(work, chunk.alignment, chunk.kept, patched.base[number], patched.cell[number])
+    def _edits(self, chunk: Chunk, patched: Patched, batch: Batch) -> list[Edit]:
+        number = batch.sequences.number
+        return cell_edits(batch, chunk.placement, chunk.kept, patched.base[number], patched.cell[number])

@@ -13,28 +13,28 @@ from jaxtyping import Float
 from torch import Tensor
 
 from patchkit.methods.empty_streams import StreamSizes, check_not_from_zeros
-from patchkit.methods.slopes import Slope, backward_checked, check_not_flat, metric_slopes
+from patchkit.methods.slopes import MetricGradient, backward_checked, check_not_flat, metric_gradients
 from patchkit.metrics import Metric
 from patchkit.models.sites import Activation, Sites
-from patchkit.planning.alignment import Source
+from patchkit.planning.alignment import StoreKey
 from patchkit.planning.cells import Cells
 from patchkit.planning.edits import Edit, Operation, cell_edits
-from patchkit.planning.passes import Pass
+from patchkit.planning.passes import Batch
 from patchkit.planning.ragged import NEVER, Index, Ragged
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload
 from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.forward import Order
+from patchkit.runtime.forward import PassPlan
 from patchkit.runtime.method import Estimates, Evidence, Measurement
 from patchkit.runtime.scoring import Scorer
 from patchkit.sites import EMBEDDINGS, Tap
 
 _BACKWARD_SHARE = 4  # a backward pass keeps every layer's activations, so fewer tokens fit
-_PROBES = Source("probes", 0)
-_LAST_PROBE = Source("last probe", 0)
+_PROBES = StoreKey("probes", 0)
+_LAST_PROBE = StoreKey("last probe", 0)
 
 
-class Path(NamedTuple):
+class Interpolation(NamedTuple):
     """Integrated gradients' way from the corrupted run to the clean one, as a cell of taps that move along it."""
 
     steps: int
@@ -42,7 +42,7 @@ class Path(NamedTuple):
     outputs: int | None  # the cell of all senders, for the others
 
     @staticmethod
-    def added_to(cells: Cells, steps: int, start: Tap, sites: Sites, kinds: set[str]) -> tuple[Cells, "Path"]:
+    def added_to(cells: Cells, steps: int, start: Tap, sites: Sites, kinds: set[str]) -> tuple[Cells, "Interpolation"]:
         layers = range(len(sites.blocks))
         mixers = [Tap("head" if ("head", layer) in sites.places else "attn_out", layer) for layer in layers]
         senders = [tap for tap in (*mixers, *(Tap("mlp_out", layer) for layer in layers)) if tap in sites.places]
@@ -50,14 +50,14 @@ class Path(NamedTuple):
         for kind in sorted(kinds):
             numbers[kind] = len(cells.members.counts)
             cells = cells.with_cell([start] if kind == "embeddings" else [start, *senders])
-        return cells, Path(steps, numbers.get("embeddings"), numbers.get("outputs"))
+        return cells, Interpolation(steps, numbers.get("embeddings"), numbers.get("outputs"))
 
 
 class Probed(NamedTuple):
     """A pass that has been run forwards and backwards."""
 
-    work: Pass
-    base: Index  # of each strand, as is the step
+    batch: Batch
+    base: Index  # of each sequence, as is the step
     step: Index
     gradients: list[dict[Tap, Activation]]  # for each slope, up to a factor for each token
     factors: Float[Tensor, "slope token"]
@@ -70,7 +70,7 @@ class Gradients(ABC):
     cells: Cells  # whose changes are multiplied by gradients, and then the path's
     direction: str | None
     size: int  # of the grid
-    path: Path | None
+    path: Interpolation | None
     _checked_modules: set[object] = field(default_factory=set, init=False)
 
     @abstractmethod
@@ -81,7 +81,7 @@ class Gradients(ABC):
     def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "slope base cell"]]:
         """The pass's distinct bases, and for each the change of every cell times its gradient."""
 
-    def _records(self, work: Pass) -> list[Edit]:
+    def _records(self, batch: Batch) -> list[Edit]:
         """Whatever else `_contract` needs of a pass."""
         return []
 
@@ -98,7 +98,7 @@ class Gradients(ABC):
 
     def measure(self, scorer: Scorer, cells: Index) -> Measurement:
         estimates = self._estimate(scorer)
-        ran = scorer.chunk.alignment.start[:, None] < NEVER
+        ran = scorer.chunk.placement.start[:, None] < NEVER
         values = estimates.take(cells, axis=-1)
         values += scorer.unpatched[..., None]
         return Measurement(values, ran, lambda sample, _: _evidence(scorer, estimates, sample))
@@ -108,90 +108,90 @@ class Gradients(ABC):
         return [_evidence(scorer, estimates, number) for number in sample]
 
     def _estimate(self, scorer: Scorer) -> Float[np.ndarray, "metric part sample cell"]:
-        chunk, alignment, steps = scorer.chunk, scorer.chunk.alignment, self.path.steps if self.path else 1
+        chunk, placement, steps = scorer.chunk, scorer.chunk.placement, self.path.steps if self.path else 1
         if self.path:
             check_not_from_zeros(chunk)
         estimates = np.zeros((len(scorer.metrics), 2, len(chunk.samples), self.size))
         # A run is a sample at a step of the path.
-        run_sample = np.flatnonzero(alignment.start < NEVER).repeat(steps)
+        run_sample = np.flatnonzero(placement.start < NEVER).repeat(steps)
         if not len(run_sample):
             return estimates
-        run, base = alignment.strands.items(run_sample)
+        run, base = placement.sequences.items(run_sample)
         entry = np.full_like(base, chunk.needs.entries[0])
-        strands = chunk.reruns(alignment.strand[base], alignment.start[run_sample[run]], entry)
+        sequences = chunk.reruns(placement.sequence[base], placement.start[run_sample[run]], entry)
         reads = Ragged(chunk.answers.reads[chunk.clean_run[run_sample]])
         order = partial(self._order, chunk, base, run % steps)
-        slopes: list[Slope] = []
-        for work in chunk.engine.passes(chunk.tree, strands, share=_BACKWARD_SHARE):
-            outputs, number = self._probed_run(chunk, order(work)), work.strands.number
-            if self.path and chunk.engine.tier.tokens:  # a run is one strand, so all its reads are here
+        slopes: list[MetricGradient] = []
+        for batch in chunk.engine.passes(chunk.tree, sequences, share=_BACKWARD_SHARE):
+            outputs, number = self._probed_run(chunk, order(batch)), batch.sequences.number
+            if self.path and chunk.engine.tier.tokens:  # a run is one sequence, so all its reads are here
                 own_run, first_read = np.arange(len(number)), np.zeros_like(run)
                 first_read[number] = Ragged(reads.counts[number]).starts
-                places = work.read_places(first_read)
-                slopes = metric_slopes(scorer, run_sample[number], take(outputs.detach(), np.argsort(places)))
+                places = batch.read_places(first_read)
+                slopes = metric_gradients(scorer, run_sample[number], take(outputs.detach(), np.argsort(places)))
             else:
-                own_run, places = run[number], work.read_places(reads.starts[run])
+                own_run, places = run[number], batch.read_places(reads.starts[run])
                 slopes = slopes or self._slopes(
-                    scorer, run_sample, partial(chunk.run, strands, reads.starts[run], order)
+                    scorer, run_sample, partial(chunk.run, sequences, reads.starts[run], order)
                 )
-            gradients, factors = self._backward(chunk, outputs, slopes, places, own_run[work.tokens.owner])
+            gradients, factors = self._backward(chunk, outputs, slopes, places, own_run[batch.tokens.owner])
             bases, terms = self._contract(
-                chunk, Probed(work, base[number], run[number] % steps, gradients, factors / steps)
+                chunk, Probed(batch, base[number], run[number] % steps, gradients, factors / steps)
             )
             for slope, rows in zip(slopes, terms, strict=True):
                 sign = -1 if self.direction == "noise" and slope.part == 0 else 1
-                for sample, row in zip(alignment.strands.owner[bases], rows, strict=True):
+                for sample, row in zip(placement.sequences.owner[bases], rows, strict=True):
                     estimates[slope.metric, slope.part, sample] += sign * row
         return estimates
 
-    def _slopes(self, scorer: Scorer, run_sample: Index, run_path: partial[Outputs]) -> list[Slope]:
+    def _slopes(self, scorer: Scorer, run_sample: Index, run_path: partial[Outputs]) -> list[MetricGradient]:
         if self.path:
-            return metric_slopes(scorer, run_sample, run_path())
-        slopes = metric_slopes(scorer, run_sample, scorer.chunk.outputs_of(scorer.chunk.base_run[run_sample]))
+            return metric_gradients(scorer, run_sample, run_path())
+        slopes = metric_gradients(scorer, run_sample, scorer.chunk.outputs_of(scorer.chunk.base_run[run_sample]))
         check_not_flat(scorer, run_sample, slopes)
         return slopes
 
-    def _order(self, chunk: Chunk, base: Index, step: Index, work: Pass) -> Order:
-        """The pass at its strands' steps. At step k of m, a run is k / m clean."""
+    def _order(self, chunk: Chunk, base: Index, step: Index, batch: Batch) -> PassPlan:
+        """The pass at its sequences' steps. At step k of m, a run is k / m clean."""
         if self.path is None:
-            return chunk.order(work, [])
-        path, base, step = self.path, base[work.strands.number], step[work.strands.number]
+            return chunk.order(batch, [])
+        path, base, step = self.path, base[batch.sequences.number], step[batch.sequences.number]
         is_ablated = np.array(
-            [chunk.samples[sample].ablation is not None for sample in chunk.alignment.strands.owner[base]]
+            [chunk.samples[sample].ablation is not None for sample in chunk.placement.sequences.owner[base]]
         )
         moves_outputs = is_ablated | (path.embeddings is None)
         cell = np.where(moves_outputs, path.outputs or 0, path.embeddings or 0)
         towards_source = step if self.direction == "denoise" else path.steps - step
         edits = []
         if path.outputs is not None:  # these stay as stored, whatever has moved before them
-            for hold in chunk.kept.edits(work, self.cells.taps_of(np.array([path.outputs])), Operation.MOVE):
-                chosen = moves_outputs[work.tokens.owner[hold.tokens]]
+            for hold in chunk.kept.edits(batch, self.cells.taps_of(np.array([path.outputs])), Operation.MOVE):
+                chosen = moves_outputs[batch.tokens.owner[hold.tokens]]
                 edits.append(
-                    replace(hold, tokens=hold.tokens[chosen], rows=chunk.kept.row[work.node[hold.tokens[chosen]]])
+                    replace(hold, tokens=hold.tokens[chosen], rows=chunk.kept.row[batch.node[hold.tokens[chosen]]])
                 )
-        for edit in cell_edits(work, chunk.alignment, chunk.kept, base, cell):
-            shares = towards_source[work.tokens.owner[edit.tokens]]
+        for edit in cell_edits(batch, chunk.placement, chunk.kept, base, cell):
+            shares = towards_source[batch.tokens.owner[edit.tokens]]
             edits.append(replace(edit, operation=Operation.MOVE, components=shares, function=path.steps))
-        return chunk.order(work, edits)
+        return chunk.order(batch, edits)
 
-    def _probed_run(self, chunk: Chunk, order: Order) -> Outputs:
-        every = np.arange(order.work.tokens.total)
+    def _probed_run(self, chunk: Chunk, order: PassPlan) -> Outputs:
+        every = np.arange(order.batch.tokens.total)
         probes = [Edit(tap, Operation.PROBE, _PROBES, every) for tap in self._probed_taps()]
         if chunk.engine.given:  # which may cut off all other probes, and leave the outputs with no gradient at all
             last = Tap("resid_post", len(chunk.engine.sites.blocks) - 1)
             probes.append(Edit(last, Operation.PROBE, _LAST_PROBE, every))
-        sizes = StreamSizes(chunk, order.work, self._probed_taps(), has_path=self.path is not None)
+        sizes = StreamSizes(chunk, order.batch, self._probed_taps(), has_path=self.path is not None)
         is_first = not chunk.memo.get("backward checked")
         chunk.memo["backward checked"] = True
         with backward_checked(chunk.engine, self._checked_modules) if is_first else nullcontext(), torch.enable_grad():
-            edits = [*order.edits, *self._records(order.work), *probes, *sizes.edits()]
+            edits = [*order.edits, *self._records(order.batch), *probes, *sizes.edits()]
             outputs = chunk.engine.run(replace(order, edits=edits), chunk.store)
         sizes.check()
         assert outputs is not None
         return outputs
 
     def _backward(
-        self, chunk: Chunk, outputs: Outputs, slopes: list[Slope], places: Index, token_run: Index
+        self, chunk: Chunk, outputs: Outputs, slopes: list[MetricGradient], places: Index, token_run: Index
     ) -> tuple[list[dict[Tap, Activation]], Float[Tensor, "slope token"]]:
         probes = {tap: chunk.store.pop((_PROBES, tap)) for tap in self._probed_taps()}
         gradients = []

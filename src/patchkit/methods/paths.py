@@ -1,4 +1,4 @@
-"""Path patching (Wang et al.): a sender's change reaches the receivers through MLPs, but no other head."""
+"""Interpolation patching (Wang et al.): a sender's change reaches the receivers through MLPs, but no other head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,25 +9,25 @@ import numpy as np
 from patchkit.errors import PatchkitError, is_integer
 from patchkit.methods.exact import Exact, Patched
 from patchkit.models.sites import Sites
-from patchkit.planning.alignment import Source
+from patchkit.planning.alignment import StoreKey
 from patchkit.planning.edits import Edit, Operation
-from patchkit.planning.passes import Pass
+from patchkit.planning.passes import Batch
 from patchkit.planning.ragged import Index, Ragged
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.forward import Order
+from patchkit.runtime.forward import PassPlan
 from patchkit.sites import Tap
 
 Receivers = dict[Tap, list[int]]  # the heads at each tap, and none at an MLP; empty for the logits
 
-_FORM = 'Pass "logits", or a list such as [("q", 9, 6), ("v", 8, 10), ("mlp", 11)].'
+_FORM = 'Batch "logits", or a list such as [("q", 9, 6), ("v", 8, 10), ("mlp", 11)].'
 
 
 def find_receivers(receivers: Any, sites: Sites, senders: Sequence[int]) -> Receivers:
     if len(sites.layers("head")) < len(sites.blocks):
         raise PatchkitError(
-            "Path patching holds every head fixed, and this model mixes tokens in layers that have no heads. "
+            "Interpolation patching holds every head fixed, and this model mixes tokens in layers that have no heads. "
             "Use patch_sweep."
         )
     if isinstance(receivers, str) and receivers == "logits":
@@ -87,46 +87,48 @@ class Paths(Exact):
             last_only=not self.receivers,
         )
 
-    def _order(self, chunk: Chunk, patched: Patched, work: Pass) -> Order:
+    def _order(self, chunk: Chunk, patched: Patched, batch: Batch) -> PassPlan:
         """Every head is held at its own activation, but for the sender."""
         engine, heads = chunk.engine, [Tap("head", layer) for layer in self._held_layers(chunk.engine)]
         receiving = {tap.layer for tap in self.receivers if tap.site != "mlp_in"}
         idle = {
             tap.layer for tap in heads if engine.can_skip_attention(tap.layer) and not engine.is_given(tap)
         } - receiving
-        holds = chunk.kept.edits(work, [tap for tap in heads if tap.layer not in idle], Operation.REPLACE)
-        return replace(chunk.order(work, holds + self._edits(chunk, patched, work)), held_layers=idle)
+        holds = chunk.kept.edits(batch, [tap for tap in heads if tap.layer not in idle], Operation.REPLACE)
+        return replace(chunk.order(batch, holds + self._edits(chunk, patched, batch)), held_layers=idle)
 
     def _run(self, chunk: Chunk, patched: Patched) -> Outputs:
         """With receivers, one run records what reaches them, and a second delivers that alone."""
         if not self.receivers:
             return super()._run(chunk, patched)
-        strands = patched.strands
-        tokens = Ragged(chunk.tree.nodes.counts[strands.like] - strands.start)
-        received = Source("received", 1 + tokens.total)
+        sequences = patched.sequences
+        tokens = Ragged(chunk.tree.nodes.counts[sequences.like] - sequences.start)
+        received = StoreKey("received", 1 + tokens.total)
         sender_layer = np.array([tap.layer for tap in self.cells.taps])[self.cells.tap[self.cells.members.starts]]
 
-        def reached(work: Pass, tap: Tap) -> tuple[Index, Index]:
+        def reached(batch: Batch, tap: Tap) -> tuple[Index, Index]:
             """The tokens whose sender comes before a receiver, and their rows of what is received."""
-            strand = work.strands.number[work.tokens.owner]
-            chosen = np.flatnonzero((sender_layer[patched.cell[strand]] < senders_stop(tap)) & (work.node != PADDING))
-            return chosen, 1 + tokens.starts[strand[chosen]] + work.tokens.rank[chosen]
+            sequence = batch.sequences.number[batch.tokens.owner]
+            chosen = np.flatnonzero(
+                (sender_layer[patched.cell[sequence]] < senders_stop(tap)) & (batch.node != PADDING)
+            )
+            return chosen, 1 + tokens.starts[sequence[chosen]] + batch.tokens.rank[chosen]
 
-        def delivery(work: Pass) -> Order:
+        def delivery(batch: Batch) -> PassPlan:
             edits = []
             for tap, heads in self.receivers.items():
-                units, (chosen, rows) = np.unique(heads or [0]), reached(work, tap)
+                units, (chosen, rows) = np.unique(heads or [0]), reached(batch, tap)
                 target = chosen.repeat(len(units)), rows.repeat(len(units)), np.tile(units, len(chosen))
                 edits.append(Edit(tap, Operation.REPLACE, received, *target))
-            return chunk.order(work, edits)
+            return chunk.order(batch, edits)
 
         last = max(self.receivers, key=lambda tap: (tap.layer, senders_stop(tap)))
         stop_at = Tap("mlp_out" if last.site == "mlp_in" else "head", last.layer)
-        for work in chunk.engine.passes(chunk.tree, strands):
-            order = self._order(chunk, patched, work)
-            records = [Edit(tap, Operation.RECORD, received, *reached(work, tap)) for tap in self.receivers]
+        for batch in chunk.engine.passes(chunk.tree, sequences):
+            order = self._order(chunk, patched, batch)
+            records = [Edit(tap, Operation.RECORD, received, *reached(batch, tap)) for tap in self.receivers]
             chunk.engine.run(replace(order, edits=[*order.edits, *records], stop_at=stop_at), chunk.store)
-        entry = np.full_like(strands.entry, min(map(chunk.engine.depth_for, self.receivers)))
-        outputs = chunk.run(replace(strands, entry=entry), patched.first_read, delivery)
+        entry = np.full_like(sequences.entry, min(map(chunk.engine.depth_for, self.receivers)))
+        outputs = chunk.run(replace(sequences, entry=entry), patched.first_read, delivery)
         chunk.store.drop("received")
         return outputs

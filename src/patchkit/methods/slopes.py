@@ -24,7 +24,7 @@ EXACT_INSTEAD = 'or use method="exact".'
 _TINY = 1e-30
 
 
-class Slope(NamedTuple):
+class MetricGradient(NamedTuple):
     """One part of one metric, by the outputs of some runs.
 
     Runs are brought to a common size, or a tiny probability's gradient would vanish in float16.
@@ -36,7 +36,7 @@ class Slope(NamedTuple):
     size: Float[Tensor, " run"]
 
 
-def metric_slopes(scorer: Scorer, samples: Index, outputs: Outputs) -> list[Slope]:
+def metric_gradients(scorer: Scorer, samples: Index, outputs: Outputs) -> list[MetricGradient]:
     """At runs with these outputs, one for each of `samples`."""
     outputs, reads = wide(outputs), Ragged(scorer.chunk.answers.reads[scorer.chunk.clean_run[samples]])
     gradients: dict[tuple[int, int], Tensor] = {}
@@ -52,7 +52,7 @@ def metric_slopes(scorer: Scorer, samples: Index, outputs: Outputs) -> list[Slop
     run, slopes = upload(reads.owner, outputs.device), []
     for (metric, part), gradient in gradients.items():
         size = gradient.new_full((len(samples),), _TINY).scatter_reduce_(0, run, gradient.abs().amax(1), "amax")
-        slopes.append(Slope(metric, part, gradient / size[run, None], size))
+        slopes.append(MetricGradient(metric, part, gradient / size[run, None], size))
     return slopes
 
 
@@ -69,7 +69,7 @@ def _differentiable(scorer: Scorer, label: str, samples: Index, scores: Scores) 
     return parts
 
 
-def check_not_flat(scorer: Scorer, samples: Index, slopes: list[Slope]) -> None:
+def check_not_flat(scorer: Scorer, samples: Index, slopes: list[MetricGradient]) -> None:
     """Refuse a metric whose slope at the base run could carry it nowhere."""
     chunk = scorer.chunk
     is_at_clean = chunk.needs.direction != "denoise"
@@ -121,8 +121,8 @@ def backward_checked(engine: Engine, checked: set[object]) -> Iterator[None]:
     with ExitStack() as stack:
         for name, module in engine.model.named_modules():
             weight = getattr(module, "weight", None)
-            kind = type(module), type(weight), getattr(weight, "dtype", None), name in engine.foreign and name
-            is_glue = module._modules and weight is None and not module._parameters and name not in engine.foreign
+            kind = type(module), type(weight), getattr(weight, "dtype", None), name in engine.user_code and name
+            is_glue = module._modules and weight is None and not module._parameters and name not in engine.user_code
             if kind not in checked and not is_glue:
                 stack.enter_context(observed(module, partial(check, name, kind)))
         yield

@@ -135,7 +135,7 @@ def _with_sub_configs(config: Config) -> Iterator[Config]:
             yield from _with_sub_configs(inner)
 
 
-def foreign_code(model: Model) -> list[str]:
+def find_user_code(model: Model) -> list[str]:
     """Where the model carries a hook, wrapper or module that might do anything, such as count on positions."""
     registered = nn.modules.module
     everywhere = [*registered._global_forward_hooks.values(), *registered._global_forward_pre_hooks.values()]

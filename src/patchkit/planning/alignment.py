@@ -17,7 +17,7 @@ Positions = Sequence[Sequence[int]]  # of one prompt: for each "where" of the ce
 
 
 @dataclass(frozen=True)
-class Source:
+class StoreKey:
     """A table in the store for each tap, with `size` rows of [unit, feature]."""
 
     name: object
@@ -28,8 +28,8 @@ class Source:
 class Targets:
     """The tokens at which each where writes: those of the prompt, and then any of the continuation."""
 
-    of: Ragged  # of each patched strand and where
-    rank: Index  # the target's place in that strand
+    of: Ragged  # of each patched sequence and where
+    rank: Index  # the target's place in that sequence
     position: Index  # in the prompt. The continuation counts as the last that is patched, or else the last of all.
     start: Index  # where a run must begin for it, which is no later than its first read
     partner: Index  # the node of another run that it corresponds to
@@ -52,20 +52,20 @@ def find_targets(
     lists, position = Ragged.flatten([own for of_run in positions for own in of_run])
     partner = position if partners is positions else Ragged.flatten([own for of_run in partners for own in of_run])[1]
 
-    # From here on, an entry for each strand and where.
-    which_run, strand = tree.strands.items(run)
-    strand = strand.repeat(len(wheres))
-    partner_strand = tree.strands.items(partner_run)[1].repeat(len(wheres))
+    # From here on, an entry for each sequence and where.
+    which_run, sequence = tree.sequences.items(run)
+    sequence = sequence.repeat(len(wheres))
+    partner_sequence = tree.sequences.items(partner_run)[1].repeat(len(wheres))
     own_list = (which_run[:, None] * len(wheres) + np.arange(len(wheres))).ravel()
     in_prompt = lists.counts[own_list]
-    last, partner_last = tree.prompt_length[strand] - 1, tree.prompt_length[partner_strand] - 1
+    last, partner_last = tree.prompt_length[sequence] - 1, tree.prompt_length[partner_sequence] - 1
     final = lists.stops[own_list] - 1
     final_position = np.where(in_prompt > 0, np.append(position, 0)[final], last)
     final_partner = np.where(in_prompt > 0, np.append(partner, 0)[final], partner_last)
     covers_last = (in_prompt > 0) & (final_position == last)
     onward = np.tile([where.onward for where in wheres], len(which_run))
     goes_onward = (onward == Onward.GOES) | ((onward == Onward.IF_AT_LAST) & covers_last)
-    targets = Ragged(in_prompt + np.where(goes_onward, tree.nodes.counts[strand] - 1 - last, 0))
+    targets = Ragged(in_prompt + np.where(goes_onward, tree.nodes.counts[sequence] - 1 - last, 0))
 
     # And now one for each target.
     entry = targets.owner
@@ -81,18 +81,18 @@ def find_targets(
         rank=rank,
         position=np.where(is_continuation, final_position[entry], rank),
         start=np.minimum(rank, last[entry]),
-        partner=tree.node(partner_strand[entry], partner_rank),
+        partner=tree.node(partner_sequence[entry], partner_rank),
     )
 
 
 @dataclass(frozen=True)
-class Supply:
+class SourceRows:
     """One origin of values: a run, whose rows are nodes of the tree; a table; or, with no rows, zeros or nothing."""
 
     origin: values.Source
     targets: Targets
     row: Index | None  # of each target
-    table: Source | None
+    table: StoreKey | None
     differs: Mask  # whether the value may differ from the target's own activation
     differs_at_input: Mask  # the same before the first block, where no token has mixed with another
 
@@ -102,14 +102,14 @@ class Supply:
 
 
 @dataclass(frozen=True)
-class Alignment:
+class Placement:
     """How some cells apply to some runs: to each sample's base run, or for `given` patches to every run."""
 
     cells: Cells
-    strands: Ragged  # of each of those runs. Counted through, they are the "bases".
-    strand: Index  # each base's number in the tree
+    sequences: Ragged  # of each of those runs. Counted through, they are the "bases".
+    sequence: Index  # each base's number in the tree
     own: Targets  # the wheres in the patched prompt by itself
-    supplies: list[Supply]
+    supplies: list[SourceRows]
     supply: Int[np.ndarray, "run value"]
     earliest: Index  # of each run: targets before this are of no account
     skips: bool  # whether a target that changes nothing is of no account either
@@ -134,9 +134,9 @@ class Alignment:
         wheres = len(self.cells.wheres)
 
         def first(targets: Targets, counts: Mask | bool) -> Int[np.ndarray, "run where"]:
-            run = self.strands.owner[targets.of.owner // wheres]
+            run = self.sequences.owner[targets.of.owner // wheres]
             starts = np.where(counts & (targets.rank >= self.earliest[run]), targets.start, NEVER)
-            return self.strands.reduce(np.minimum, targets.of.least(starts).reshape(-1, wheres))
+            return self.sequences.reduce(np.minimum, targets.of.least(starts).reshape(-1, wheres))
 
         return np.array(
             [[first(s.targets, rule) for rule in (True, s.differs, s.differs_at_input)] for s in self.supplies]

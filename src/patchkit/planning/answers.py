@@ -20,16 +20,16 @@ UNREAD = -1
 class Forks(Enum):
     """How a run holds answers that part ways."""
 
-    TREE = auto()  # one strand with all of them, in which a token attends to its ancestors
-    LEAVES = auto()  # a strand for each that no other continues
-    APART = auto()  # a strand for each, of exactly its own length
+    TREE = auto()  # one sequence with all of them, in which a token attends to its ancestors
+    LEAVES = auto()  # a sequence for each that no other continues
+    APART = auto()  # a sequence for each, of exactly its own length
 
 
 class AnswerTree(NamedTuple):
     """One example's options, as small tables."""
 
-    strand_sizes: Ids
-    nodes: Int[np.ndarray, "node 4"]  # token, depth, descendants, read; a strand begins with the prompt's last token
+    sequence_sizes: Ids
+    nodes: Int[np.ndarray, "node 4"]  # token, depth, descendants, read; a sequence begins with the prompt's last token
     steps: Int[np.ndarray, "step 5"]  # option, step, side, read, token
     barred: Int[np.ndarray, "token 2"]  # read, token: what ANY_OTHER leaves out there
     reads: int
@@ -64,7 +64,7 @@ def answer_tree(answers: tuple[Ids, ...], foils: tuple[Ids, ...], forks: Forks) 
         for token in following[form[:-1]] - {ANY_OTHER}
     ]
     nodes, sizes, unread = [], [], dict(reads)
-    for stems in _strands(list(dict.fromkeys(form[:-1] for _, form in options)), forks):
+    for stems in _sequences(list(dict.fromkeys(form[:-1] for _, form in options)), forks):
         prefixes = sorted({stem[:size] for stem in stems for size in range(len(stem) + 1)})  # which is depth first
         sizes.append(len(prefixes))
         for index, prefix in enumerate(prefixes):
@@ -101,7 +101,7 @@ def _forms(option: Ids, longer: dict[Ids, set[int]]) -> list[Ids]:
     return [(*prefix, ANY_OTHER) for prefix in longer if prefix[: len(option)] == option]
 
 
-def _strands(stems: list[Ids], forks: Forks) -> list[list[Ids]]:
+def _sequences(stems: list[Ids], forks: Forks) -> list[list[Ids]]:
     if forks is Forks.TREE:
         return [stems]
     inner = set() if forks is Forks.APART else {stem[:size] for stem in stems for size in range(len(stem))}
@@ -112,8 +112,8 @@ def _strands(stems: list[Ids], forks: Forks) -> list[list[Ids]]:
 class Answers:
     """The answer trees of several examples, as flat and padded arrays."""
 
-    strands: Ragged  # of each example
-    nodes: Ragged  # of each strand
+    sequences: Ragged  # of each example
+    nodes: Ragged  # of each sequence
     node_token: Index
     node_depth: Index
     node_descendants: Index
@@ -129,8 +129,8 @@ class Answers:
 
     @staticmethod
     def of(trees: Sequence[AnswerTree]) -> "Answers":
-        strand_sizes, nodes, steps, barred, reads, emitting = zip(*trees, strict=True)
-        strands, sizes = Ragged.flatten(strand_sizes)
+        sequence_sizes, nodes, steps, barred, reads, emitting = zip(*trees, strict=True)
+        sequences, sizes = Ragged.flatten(sequence_sizes)
         example = Ragged(np.array([len(own) for own in steps])).owner
         option, step, step_side, step_read, step_token = np.concatenate(steps).T
         shape = len(trees), option.max() + 1, step.max() + 1
@@ -140,7 +140,7 @@ class Answers:
         node_token, node_depth, node_descendants, node_read = np.concatenate(nodes).T
         barred_read, barred_token = np.concatenate(barred).T
         return Answers(
-            strands=strands,
+            sequences=sequences,
             nodes=Ragged(sizes),
             node_token=node_token,
             node_depth=node_depth,

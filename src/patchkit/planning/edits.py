@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from patchkit.planning.alignment import Alignment, Source
+from patchkit.planning.alignment import Placement, StoreKey
 from patchkit.planning.cells import NONE, WHOLE
-from patchkit.planning.passes import Pass
+from patchkit.planning.passes import Batch
 from patchkit.planning.ragged import Index, groups
 from patchkit.sites import Tap
 
@@ -31,12 +31,12 @@ class Operation(Enum):
 class Edit:
     """At `tap`, token `tokens[i]` meets row `rows[i]` of the source: whole, or in unit `units[i]` alone.
 
-    The tokens of an earlier strand come first. Edits of one tap are made in the order of their list.
+    The tokens of an earlier sequence come first. Edits of one tap are made in the order of their list.
     """
 
     tap: Tap
     operation: Operation
-    source: Source | None  # None for zeros, or for a function that gets nothing
+    source: StoreKey | None  # None for zeros, or for a function that gets nothing
     tokens: Index
     rows: Index | None = None
     units: Index | None = None
@@ -54,12 +54,12 @@ class Edit:
 class Kept:
     """Which tokens of the clean and corrupted runs have their activations stored, and in which row."""
 
-    source: Source
+    source: StoreKey
     row: Index  # of each node of the tree; 0, which holds zeros, if it is not kept
 
-    def edits(self, work: Pass, taps: list[Tap], operation: Operation) -> list[Edit]:
+    def edits(self, batch: Batch, taps: list[Tap], operation: Operation) -> list[Edit]:
         """Record the kept tokens of a pass, or hold them at their stored activations."""
-        rows = self.row[work.node]
+        rows = self.row[batch.node]
         tokens = np.flatnonzero(rows)
         rows = rows[tokens]
         return [Edit(tap, operation, self.source, tokens, rows) for tap in taps]
@@ -68,15 +68,15 @@ class Kept:
 def keep(slot: Index, nodes: Index) -> Kept:
     wanted = np.zeros(slot.max() + 1, dtype=bool)
     wanted[slot[nodes]] = True
-    return Kept(Source("runs", int(wanted.sum()) + 1), (np.cumsum(wanted) * wanted)[slot])
+    return Kept(StoreKey("runs", int(wanted.sum()) + 1), (np.cumsum(wanted) * wanted)[slot])
 
 
 def patch_edits(
-    work: Pass, alignment: Alignment, kept: Kept, strand: Index, base: Index, member: Index
+    batch: Batch, placement: Placement, kept: Kept, sequence: Index, base: Index, member: Index
 ) -> Iterator[Edit]:
-    """The edits that write each member into its strand, which ascend. `base` is the strand's in the alignment."""
-    cells, run = alignment.cells, alignment.strands.owner[base]
-    supply_number = alignment.supply[run, cells.value[member]]
+    """The edits that write each member into its sequence, which ascend. `base` is the sequence's in the placement."""
+    cells, run = placement.cells, placement.sequences.owner[base]
+    supply_number = placement.supply[run, cells.value[member]]
     traits = (
         cells.tap[member],
         cells.value[member],
@@ -85,17 +85,17 @@ def patch_edits(
         supply_number,
     )
     for _, alike in groups(np.ravel_multi_index(traits, [int(trait.max(initial=0)) + 1 for trait in traits])):
-        model, supply = member[alike[0]], alignment.supplies[supply_number[alike[0]]]
+        model, supply = member[alike[0]], placement.supplies[supply_number[alike[0]]]
         which, target = supply.targets.of.items(base[alike] * len(cells.wheres) + cells.where[member[alike]])
         item, rank = alike[which], supply.targets.rank[target]
-        runs = rank >= np.maximum(work.strands.start[strand[item]], alignment.earliest[run[item]])
+        runs = rank >= np.maximum(batch.sequences.start[sequence[item]], placement.earliest[run[item]])
         item, rank, target = item[runs], rank[runs], target[runs]
 
         tap, value = cells.taps[cells.tap[model]], cells.values[cells.value[model]]
         rows = None if supply.row is None else kept.row[supply.row[target]] if supply.is_run else supply.row[target]
         columns, operation = None, Operation.REPLACE
         if cells.keys[model] != NONE:
-            columns = alignment.key_columns(base[item], cells.keys[member[item]], work.tree.width)
+            columns = placement.key_columns(base[item], cells.keys[member[item]], batch.tree.width)
             if rows is None:
                 tap, operation = Tap("scores", tap.layer), Operation.CUT
         elif value.combiner is not None:
@@ -104,7 +104,7 @@ def patch_edits(
             tap,
             operation,
             kept.source if supply.is_run else supply.table,
-            work.token(strand[item], rank),
+            batch.token(sequence[item], rank),
             rows,
             units=None if cells.unit[model] == WHOLE else cells.unit[member[item]],
             function=value.basis_for(supply.origin) or value.function,
@@ -114,7 +114,7 @@ def patch_edits(
         )
 
 
-def cell_edits(work: Pass, alignment: Alignment, kept: Kept, base: Index, cell: Index) -> list[Edit]:
-    """The edits that give each strand of a pass the members of its cell."""
-    strand, member = alignment.cells.members.items(cell)
-    return list(patch_edits(work, alignment, kept, strand, base[strand], member))
+def cell_edits(batch: Batch, placement: Placement, kept: Kept, base: Index, cell: Index) -> list[Edit]:
+    """The edits that give each sequence of a pass the members of its cell."""
+    sequence, member = placement.cells.members.items(cell)
+    return list(patch_edits(batch, placement, kept, sequence, base[sequence], member))

@@ -1,4 +1,4 @@
-"""Packing strands into passes: as one stream of tokens, or as whole prompts in rows."""
+"""Packing sequences into passes: as one stream of tokens, or as whole prompts in rows."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -19,27 +19,27 @@ _PADDING_SHARE = 8  # a pass of whole prompts pads up to an eighth of the budget
 
 
 @dataclass(frozen=True)
-class Strands:
-    """Strands to run. Each has the tokens of a strand in the tree, and computes those from `start` on."""
+class Sequences:
+    """Sequences to run. Each has the tokens of a sequence in the tree, and computes those from `start` on."""
 
-    like: Index  # that strand
-    lender: Index  # the strand whose stored keys stand before `start`
+    like: Index  # that sequence
+    prefix_from: Index  # the sequence whose stored keys stand before `start`
     start: Index
     entry: Index  # a depth, or FROM_EMBEDDINGS
-    number: Index  # the caller's own, to tell which strands a pass has
+    number: Index  # the caller's own, to tell which sequences a pass has
 
-    def __getitem__(self, index: Index) -> "Strands":
-        return Strands(*(getattr(self, field.name)[index] for field in fields(self)))
+    def __getitem__(self, index: Index) -> "Sequences":
+        return Sequences(*(getattr(self, field.name)[index] for field in fields(self)))
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One call of the model. Tokens are numbered strand after strand, in the order in which they join."""
+class Batch:
+    """One call of the model. Tokens are numbered sequence after sequence, in the order in which they join."""
 
     tree: TokenTree
-    strands: Strands
-    tokens: Ragged  # of each strand, with its padding
-    attention_row: Index | None  # of each strand in a stream; None where each strand is a row of the batch
+    sequences: Sequences
+    tokens: Ragged  # of each sequence, with its padding
+    attention_row: Index | None  # of each sequence in a stream; None where each sequence is a row of the batch
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -48,13 +48,13 @@ class Pass:
 
     @cached_property
     def rank(self) -> Index:
-        """Each token's place in its strand."""
-        return self.strands.start[self.tokens.owner] + self.tokens.rank
+        """Each token's place in its sequence."""
+        return self.sequences.start[self.tokens.owner] + self.tokens.rank
 
     @cached_property
     def node(self) -> Index:
         """Each token's node in the tree."""
-        like = self.strands.like[self.tokens.owner]
+        like = self.sequences.like[self.tokens.owner]
         return np.where(self.rank < self.tree.nodes.counts[like], self.tree.node(like, self.rank), PADDING)
 
     @cached_property
@@ -65,44 +65,44 @@ class Pass:
     @cached_property
     def joins(self) -> dict[int, range]:
         """The tokens that join at each depth; empty if all run through the whole model."""
-        entry, alike = self.strands.entry, runs_of(self.strands.entry)
+        entry, alike = self.sequences.entry, runs_of(self.sequences.entry)
         bounds = zip(
             entry[alike.starts], self.tokens.starts[alike.starts], self.tokens.stops[alike.stops - 1], strict=True
         )
         return {int(depth): range(first, stop) for depth, first, stop in bounds if depth != FROM_EMBEDDINGS}
 
     def read_places(self, first_read: Index) -> Index:
-        """Where each read belongs, if those of the strand with number i begin at `first_read[i]`."""
-        return first_read[self.strands.number[self.tokens.owner[self.reads]]] + self.tree.read[self.node[self.reads]]
+        """Where each read belongs, if those of the sequence with number i begin at `first_read[i]`."""
+        return first_read[self.sequences.number[self.tokens.owner[self.reads]]] + self.tree.read[self.node[self.reads]]
 
-    def token(self, strand: Index, rank: Index) -> Index:
-        return self.tokens.starts[strand] + rank - self.strands.start[strand]
+    def token(self, sequence: Index, rank: Index) -> Index:
+        return self.tokens.starts[sequence] + rank - self.sequences.start[sequence]
 
 
-def stream_passes(tree: TokenTree, strands: Strands, budget: int) -> Iterator[Pass]:
-    """Strands with one lender stay together, so that they share its keys. The order of lenders is kept."""
-    strands = strands[np.lexsort((strands.entry, strands.lender))]
-    lengths = tree.nodes.counts[strands.like] - strands.start
-    rows = _attention_rows(strands, lengths)
+def stream_passes(tree: TokenTree, sequences: Sequences, budget: int) -> Iterator[Batch]:
+    """Sequences with one prefix_from stay together, so that they share its keys. The order of lenders is kept."""
+    sequences = sequences[np.lexsort((sequences.entry, sequences.prefix_from))]
+    lengths = tree.nodes.counts[sequences.like] - sequences.start
+    rows = _attention_rows(sequences, lengths)
     offset = np.cumsum(lengths) - lengths
-    width = offset + lengths - offset[rows.starts][rows.owner]  # of its row, up to and with each strand
+    width = offset + lengths - offset[rows.starts][rows.owner]  # of its row, up to and with each sequence
 
     def cost(chosen: slice) -> Index:
         row_count = rows.owner[chosen] - rows.owner[chosen.start] + 1
-        widest, borrowed = np.maximum.accumulate(width[chosen]), np.maximum.accumulate(strands.start[chosen])
+        widest, borrowed = np.maximum.accumulate(width[chosen]), np.maximum.accumulate(sequences.start[chosen])
         queries, keys = row_count * widest, row_count * (borrowed + widest)
         padded = queries // _QUERIES_PER_TOKEN, keys // _KEYS_PER_TOKEN, keys * widest // _SCORES_PER_TOKEN
         return np.maximum.reduce([np.cumsum(lengths[chosen]), *padded])
 
     for chosen in _cut(lengths, cost, budget):
-        chosen = chosen[np.argsort(strands.entry[chosen], kind="stable")]
-        yield Pass(tree, strands[chosen], Ragged(lengths[chosen]), rows.owner[chosen])
+        chosen = chosen[np.argsort(sequences.entry[chosen], kind="stable")]
+        yield Batch(tree, sequences[chosen], Ragged(lengths[chosen]), rows.owner[chosen])
 
 
-def row_passes(tree: TokenTree, strands: Strands, budget: int, *, padding: bool) -> Iterator[Pass]:
-    """Whole strands, longest first, padded on the right. A budget of 0 gives each a pass of its own."""
-    strands = strands[np.lexsort((strands.entry, -tree.nodes.counts[strands.like]))]
-    lengths = tree.nodes.counts[strands.like]
+def row_passes(tree: TokenTree, sequences: Sequences, budget: int, *, padding: bool) -> Iterator[Batch]:
+    """Whole sequences, longest first, padded on the right. A budget of 0 gives each a pass of its own."""
+    sequences = sequences[np.lexsort((sequences.entry, -tree.nodes.counts[sequences.like]))]
+    lengths = tree.nodes.counts[sequences.like]
 
     def cost(chosen: slice) -> Index:
         padded = lengths[chosen.start] * np.arange(1, len(lengths[chosen]) + 1)
@@ -111,15 +111,15 @@ def row_passes(tree: TokenTree, strands: Strands, budget: int, *, padding: bool)
 
     for chosen in _cut(lengths, cost, budget):
         width = lengths[chosen[0]]
-        chosen = chosen[np.argsort(strands.entry[chosen], kind="stable")]
-        yield Pass(tree, strands[chosen], Ragged(np.full(len(chosen), width)), None)
+        chosen = chosen[np.argsort(sequences.entry[chosen], kind="stable")]
+        yield Batch(tree, sequences[chosen], Ragged(np.full(len(chosen), width)), None)
 
 
-def _attention_rows(strands: Strands, lengths: Index) -> Ragged:
-    """Split each lender's strands into rows of about equal width."""
-    lenders = runs_of(strands.lender)
+def _attention_rows(sequences: Sequences, lengths: Index) -> Ragged:
+    """Split each prefix_from's sequences into rows of about equal width."""
+    lenders = runs_of(sequences.prefix_from)
     total = lenders.reduce(np.add, lengths)
-    wanted = np.clip(lenders.reduce(np.maximum, strands.start), *_ROW_TOKENS)
+    wanted = np.clip(lenders.reduce(np.maximum, sequences.start), *_ROW_TOKENS)
     row_count = -(-total // wanted)
     offset = np.cumsum(lengths) - lengths
     offset -= offset[lenders.starts][lenders.owner]
@@ -128,7 +128,7 @@ def _attention_rows(strands: Strands, lengths: Index) -> Ragged:
 
 
 def _cut(lengths: Index, cost: Callable[[slice], Index], budget: int) -> Iterator[Index]:
-    """Neighbouring strands in pieces of about one size. `cost` gives that of the first 1, 2, ... of a slice."""
+    """Neighbouring sequences in pieces of about one size. `cost` gives that of the first 1, 2, ... of a slice."""
     done, left = 0, int(lengths.sum())
     while done < len(lengths):
         candidates = slice(done, done + max(budget, 1))

@@ -15,18 +15,18 @@ PADDING = -1  # the node that fills rows; every table of nodes ends with it
 class TokenTree:
     """A run is an example under one input: the clean runs come first, then the corrupted ones and any others.
 
-    A run has one or more strands, each the prompt and some continuations. A strand's nodes are its tokens in
-    depth-first order. It computes those from `start` on, and borrows the earlier ones from another strand.
-    A computed node has a slot in the store; a borrowed one has its lender's. Slot 0 is for padding.
+    A run has one or more sequences, each the prompt and some continuations. A sequence's nodes are its tokens in
+    depth-first order. It computes those from `start` on, and borrows the earlier ones from another sequence.
+    A computed node has a slot in the store; a borrowed one has its prefix_from's. Slot 0 is for padding.
     """
 
     run_example: Index
-    strands: Ragged  # of each run
+    sequences: Ragged  # of each run
     reads: Ragged  # of each run
-    clean: Index  # for each strand, the same strand of its example's clean run
-    prompt_length: Index  # of each strand
-    start: Index  # of each strand
-    nodes: Ragged  # of each strand
+    clean: Index  # for each sequence, the same sequence of its example's clean run
+    prompt_length: Index  # of each sequence
+    start: Index  # of each sequence
+    nodes: Ragged  # of each sequence
     token: Index  # of each node, as are the rest
     position: Index
     descendants: Index
@@ -42,13 +42,13 @@ class TokenTree:
         """One more than the highest position."""
         return int(self.position.max()) + 1
 
-    def node(self, strand: Index, rank: Index) -> Index:
-        return self.nodes.starts[strand] + rank
+    def node(self, sequence: Index, rank: Index) -> Index:
+        return self.nodes.starts[sequence] + rank
 
     def nodes_at(self, run: Index, position: Index) -> tuple[Index, Index]:
-        """The nodes at these prompt positions, one in each strand of the run, and which position each is for."""
-        which, strand = self.strands.items(run)
-        return self.node(strand, position[which]), which
+        """The nodes at these prompt positions, one in each sequence of the run, and which position each is for."""
+        which, sequence = self.sequences.items(run)
+        return self.node(sequence, position[which]), which
 
 
 def grow_tree(
@@ -57,31 +57,31 @@ def grow_tree(
     """With `share`, a prefix that two runs have is computed once, up to each run's `shareable` tokens."""
     examples = len(answers.reads)
     prompt_tokens, prompt_ids = Ragged.flatten(prompts)
-    strands = Ragged(answers.strands.counts[run_example])
-    strand_run, shape = answers.strands.items(run_example)  # a strand's shape is its part of the answer tree
-    last = prompt_tokens.counts[strand_run] - 1
+    sequences = Ragged(answers.sequences.counts[run_example])
+    sequence_run, shape = answers.sequences.items(run_example)  # a sequence's shape is its part of the answer tree
+    last = prompt_tokens.counts[sequence_run] - 1
     nodes = Ragged(last + answers.nodes.counts[shape])
 
-    strand, rank = nodes.owner, nodes.rank
-    past_last = rank - last[strand]
-    in_answers = answers.nodes.starts[shape][strand] + np.maximum(past_last, 0)
-    in_prompts = prompt_tokens.starts[strand_run][strand] + np.minimum(rank, last[strand])
+    sequence, rank = nodes.owner, nodes.rank
+    past_last = rank - last[sequence]
+    in_answers = answers.nodes.starts[shape][sequence] + np.maximum(past_last, 0)
+    in_prompts = prompt_tokens.starts[sequence_run][sequence] + np.minimum(rank, last[sequence])
     token = np.where(past_last > 0, answers.node_token[in_answers], prompt_ids[in_prompts])
-    position = np.where(past_last > 0, last[strand] + answers.node_depth[in_answers], rank)
+    position = np.where(past_last > 0, last[sequence] + answers.node_depth[in_answers], rank)
     descendants = answers.node_descendants[in_answers] + np.maximum(-past_last, 0)
     read = np.where(past_last >= 0, answers.node_read[in_answers], UNREAD)
 
-    clean = strands.starts[run_example[strand_run]] + strands.rank
-    start, lender = np.zeros_like(clean), clean.copy()
-    if share:  # then each run is one strand
-        lender[1:examples] -= 1  # a clean run borrows from the one before it
+    clean = sequences.starts[run_example[sequence_run]] + sequences.rank
+    start, prefix_from = np.zeros_like(clean), clean.copy()
+    if share:  # then each run is one sequence
+        prefix_from[1:examples] -= 1  # a clean run borrows from the one before it
         openings = _shared_openings(prompt_tokens, prompt_ids, examples)
         start = shareable.copy()
-        start[:examples] = np.minimum.reduce([openings, shareable[:examples], shareable[lender[:examples]]])
+        start[:examples] = np.minimum.reduce([openings, shareable[:examples], shareable[prefix_from[:examples]]])
         start = np.minimum(start, last)  # the last token is read, and so is a run's own
     return TokenTree(
         run_example=run_example,
-        strands=strands,
+        sequences=sequences,
         reads=Ragged(answers.reads[run_example]),
         clean=clean,
         prompt_length=last + 1,
@@ -91,7 +91,7 @@ def grow_tree(
         position=np.append(position, 0),
         descendants=np.append(descendants, 0),
         read=np.append(read, UNREAD),
-        slot=np.append(_slots(nodes, start, lender), 0),
+        slot=np.append(_slots(nodes, start, prefix_from), 0),
     )
 
 
@@ -105,9 +105,9 @@ def _shared_openings(prompts: Ragged, ids: Index, examples: int) -> Index:
     return clean.least(np.where(same, clean.counts[example], position))
 
 
-def _slots(nodes: Ragged, start: Index, lender: Index) -> Index:
+def _slots(nodes: Ragged, start: Index, prefix_from: Index) -> Index:
     own = nodes.rank >= start[nodes.owner]
-    origin = np.where(own, np.arange(nodes.total), nodes.starts[lender][nodes.owner] + nodes.rank)
-    while not own[origin].all():  # a lender may have borrowed the node itself
+    origin = np.where(own, np.arange(nodes.total), nodes.starts[prefix_from][nodes.owner] + nodes.rank)
+    while not own[origin].all():  # a prefix_from may have borrowed the node itself
         origin = origin[origin]
     return np.cumsum(own)[origin]

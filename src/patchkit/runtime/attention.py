@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from patchkit.models.hooks import OnPattern, attention_set_to
 from patchkit.models.loading import Model
-from patchkit.planning.alignment import Source
+from patchkit.planning.alignment import StoreKey
 from patchkit.planning.attention_rows import AttentionRows
 from patchkit.runtime.device import Indices
 from patchkit.runtime.store import Editor
@@ -60,7 +60,13 @@ class StreamAttention:
     """Gathers a pass's tokens into rows behind their stored keys, and calls the model's own attention on those."""
 
     def __init__(
-        self, rows: AttentionRows, keys: Source, slots: np.ndarray | None, indices: Indices, editor: Editor, width: int
+        self,
+        rows: AttentionRows,
+        keys: StoreKey,
+        slots: np.ndarray | None,
+        indices: Indices,
+        editor: Editor,
+        width: int,
     ) -> None:
         self.rows, self.keys, self.indices, self.editor = rows, keys, indices, editor
         self.slots = slots  # where the pass's own keys are stored, if they are
@@ -154,7 +160,7 @@ class StreamAttention:
 
         token = of_query(plan.key_token)
         is_ancestor = (of_key(plan.key_token) <= token) & (token <= of_key(plan.key_last))
-        visible = is_ancestor | (of_key(plan.key_lent) < of_query(plan.query_start))
+        visible = is_ancestor | (of_key(plan.key_cached_at) < of_query(plan.query_start))
         return (
             visible if window is None else visible & (of_key(plan.key_position) > of_query(plan.key_position) - window)
         )

@@ -19,15 +19,15 @@ from patchkit.runtime.chunk import Chunk, Needs, run_chunk
 from patchkit.runtime.chunking import chunks
 from patchkit.runtime.device import download, take
 from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.exhibits import Exhibit, Exhibits, unpatched_outputs
+from patchkit.runtime.exhibits import AuditSample, SpotCheck, unpatched_outputs
 from patchkit.runtime.method import Estimates, Method
 from patchkit.runtime.tiers import PLAIN, UnfitError
 
 _ROUNDING_MARGIN = 4  # an error may be this many times what one step of rounding does to the reference
 
 
-class _Testimony(NamedTuple):
-    """What an engine says of some exhibits, in an order that all engines share."""
+class _Readings(NamedTuple):
+    """What an engine says of some spot_checks, in an order that all engines share."""
 
     engine: Engine
     outputs: Outputs
@@ -45,7 +45,7 @@ class Audit:
     engine: Engine
     method: Method | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
-    exhibits: Exhibits = field(default_factory=Exhibits)
+    spot_checks: AuditSample = field(default_factory=AuditSample)
     error: float = 0.0  # the largest that was seen, in logits
 
     @property
@@ -53,31 +53,31 @@ class Audit:
         return self.engine.tier is not PLAIN
 
     def run(self) -> None:
-        """Rerun the exhibits that have been collected."""
-        if exhibits := self.exhibits.distinct():
-            self.check(exhibits)
-        self.exhibits = Exhibits()
+        """Rerun the spot_checks that have been collected."""
+        if spot_checks := self.spot_checks.distinct():
+            self.check(spot_checks)
+        self.spot_checks = AuditSample()
 
-    def check(self, exhibits: Sequence[Exhibit]) -> None:
+    def check(self, spot_checks: Sequence[SpotCheck]) -> None:
         if not self.is_needed:
             return
-        cases: dict[int, list[Exhibit]] = {}
-        for exhibit in exhibits:
-            cases.setdefault(exhibit.case.example.index, []).append(exhibit)
+        cases: dict[int, list[SpotCheck]] = {}
+        for spot_check in spot_checks:
+            cases.setdefault(spot_check.case.example.index, []).append(spot_check)
         reference = self.engine.reference
-        cells = np.array([exhibit.cell for exhibit in exhibits if exhibit.cell is not None])
+        cells = np.array([spot_check.cell for spot_check in spot_checks if spot_check.cell is not None])
         needs = self.method.needs(reference, cells) if self.method and len(cells) else Needs()
         for group in chunks(reference, map(_merged, cases.values()), needs, len(cases)):
-            chosen = [exhibit for case in group for exhibit in cases[case.example.index]]
+            chosen = [spot_check for case in group for spot_check in cases[case.example.index]]
             self._check_group(group, needs, chosen)
 
-    def _check_group(self, cases: list[Case], needs: Needs, exhibits: list[Exhibit]) -> None:
-        found, expected = _testimony(self.engine, exhibits), self._rerun(cases, needs, exhibits)
+    def _check_group(self, cases: list[Case], needs: Needs, spot_checks: list[SpotCheck]) -> None:
+        found, expected = _readings(self.engine, spot_checks), self._rerun(cases, needs, spot_checks)
         error, share = _disagreement(found, expected)
         if not share <= self.engine.arithmetic.tolerance:
             # Some models magnify rounding. Move every embedding by one step, and see what that does.
             with hooked(self.engine.model.get_input_embeddings(), "output", self._jitter):
-                _, rounding = _disagreement(self._rerun(cases, needs, exhibits), expected)
+                _, rounding = _disagreement(self._rerun(cases, needs, spot_checks), expected)
             if not share <= _ROUNDING_MARGIN * rounding:
                 raise UnfitError(f"It is off by {share:.2g} of the spread, on {cases[0].example.name} or another.")
         self.error = max(self.error, error)
@@ -86,28 +86,28 @@ class Audit:
         signs = torch.arange(embeddings.shape[-1], device=embeddings.device).sin().sign().to(embeddings.dtype)
         return embeddings + embeddings * (signs * self.engine.arithmetic.epsilon)
 
-    def _rerun(self, cases: list[Case], needs: Needs, exhibits: list[Exhibit]) -> _Testimony:
+    def _rerun(self, cases: list[Case], needs: Needs, spot_checks: list[SpotCheck]) -> _Readings:
         chunk = run_chunk(self.engine.reference, cases, needs)
         number_of = {id(sample): number for number, sample in enumerate(chunk.samples)}
         example_of = {case.example.index: number for number, case in enumerate(cases)}
         replayed = []
-        for exhibit in exhibits:
-            samples = [number_of[id(sample)] for sample in exhibit.case.samples]
-            runs = unpatched_outputs(chunk, example_of[exhibit.case.example.index], samples)
-            replayed.append(exhibit._replace(runs=runs))
-        if patched := [number for number, exhibit in enumerate(exhibits) if exhibit.cell is not None]:
+        for spot_check in spot_checks:
+            samples = [number_of[id(sample)] for sample in spot_check.case.samples]
+            runs = unpatched_outputs(chunk, example_of[spot_check.case.example.index], samples)
+            replayed.append(spot_check._replace(runs=runs))
+        if patched := [number for number, spot_check in enumerate(spot_checks) if spot_check.cell is not None]:
             assert self.method is not None
-            sample = np.array([number_of[id(exhibits[number].case.samples[0])] for number in patched])
-            cell = np.array([exhibits[number].cell for number in patched])
+            sample = np.array([number_of[id(spot_checks[number].case.samples[0])] for number in patched])
+            cell = np.array([spot_checks[number].cell for number in patched])
             for number, evidence in zip(patched, self.method.replay(chunk, self.metrics, sample, cell), strict=True):
                 replayed[number] = replayed[number]._replace(evidence=evidence)
-        return _testimony(chunk.engine, replayed)
+        return _readings(chunk.engine, replayed)
 
     def check_hooks(self, chunk: Chunk, cells: int) -> None:
         """A user's code can single out any example or token, so a few cells do not speak for the rest."""
-        if not (self.engine.foreign and self.is_needed):
+        if not (self.engine.user_code and self.is_needed):
             return
-        self._check_echo(chunk, min(self.engine.budget.tokens, cells * chunk.tree.nodes.total))
+        self._check_copies(chunk, min(self.engine.budget.tokens, cells * chunk.tree.nodes.total))
         if not self.engine.arithmetic.is_reduced:
             self._check_every_example(chunk)
             return
@@ -119,22 +119,22 @@ class Audit:
         for number in range(len(chunk.cases)):
             samples = range(len(chunk.samples))[chunk.runs.samples_of.span(number)]
             first_draws = {chunk.samples[sample].corruption: sample for sample in reversed(samples)}
-            self.check([Exhibit.of(chunk, number, list(first_draws.values()))])
+            self.check([SpotCheck.of(chunk, number, list(first_draws.values()))])
 
-    def _check_echo(self, chunk: Chunk, tokens: int) -> None:
+    def _check_copies(self, chunk: Chunk, tokens: int) -> None:
         """Fill a pass with unpatched copies of one run, some of which join at each entry. All must agree with it."""
         tree, entries = chunk.tree, chunk.needs.entries
         # A copy is of the first clean run, in a stream from its last token on, so that every token of it is read.
-        own_strands = tree.strands.span(0)
+        own_sequences = tree.sequences.span(0)
         left_out = tree.prompt_length[0] - 1 if self.engine.tier.tokens else 0
-        copies = max(tokens // (tree.nodes.counts[own_strands] - left_out).sum(), len(entries))
+        copies = max(tokens // (tree.nodes.counts[own_sequences] - left_out).sum(), len(entries))
         entry = np.array([*entries, *[entries[0]] * (copies - len(entries))])
-        copy, like = tree.strands.items(np.zeros_like(entry))
+        copy, like = tree.sequences.items(np.zeros_like(entry))
         reads = Ragged(np.full_like(entry, tree.reads.counts[0]))
-        strands = chunk.reruns(like, tree.prompt_length[like] - 1, entry[copy])
-        outputs = chunk.run(strands, reads.starts[copy], lambda work: chunk.order(work, []))
-        found = _Testimony(self.engine, outputs, np.arange(reads.total), [])
-        expected = _Testimony(self.engine, chunk.outputs[tree.reads.span(0)], reads.rank, [])
+        sequences = chunk.reruns(like, tree.prompt_length[like] - 1, entry[copy])
+        outputs = chunk.run(sequences, reads.starts[copy], lambda batch: chunk.order(batch, []))
+        found = _Readings(self.engine, outputs, np.arange(reads.total), [])
+        expected = _Readings(self.engine, chunk.outputs[tree.reads.span(0)], reads.rank, [])
         _, share = _disagreement(found, expected)
         if not share <= _ROUNDING_MARGIN * self.engine.arithmetic.tolerance:
             raise UnfitError("A token's output depends on where in a pass it stands.")
@@ -152,29 +152,29 @@ class Audit:
         )
 
 
-def _merged(exhibits: list[Exhibit]) -> Case:
-    """One example with the samples of all its exhibits, each once."""
-    samples = {id(sample): sample for exhibit in exhibits for sample in exhibit.case.samples}
-    return exhibits[0].case._replace(samples=list(samples.values()))
+def _merged(spot_checks: list[SpotCheck]) -> Case:
+    """One example with the samples of all its spot_checks, each once."""
+    samples = {id(sample): sample for spot_check in spot_checks for sample in spot_check.case.samples}
+    return spot_checks[0].case._replace(samples=list(samples.values()))
 
 
-def _testimony(engine: Engine, exhibits: Sequence[Exhibit]) -> _Testimony:
-    def outputs(exhibit: Exhibit) -> Iterator[Outputs]:
-        yield from exhibit.runs
-        if isinstance(exhibit.evidence, Tensor):
-            yield exhibit.evidence
+def _readings(engine: Engine, spot_checks: Sequence[SpotCheck]) -> _Readings:
+    def outputs(spot_check: SpotCheck) -> Iterator[Outputs]:
+        yield from spot_check.runs
+        if isinstance(spot_check.evidence, Tensor):
+            yield spot_check.evidence
 
-    runs = [(exhibit.case, run) for exhibit in exhibits for run in outputs(exhibit)]
+    runs = [(spot_check.case, run) for spot_check in spot_checks for run in outputs(spot_check)]
     first_read = Ragged(np.array([len(run) for _, run in runs])).starts
     rows: list[Index] = [
         first + finest_reads(case.answers, case.foils, engine.tier.forks)
         for first, (case, _) in zip(first_read, runs, strict=True)
     ]
-    estimates = [exhibit.evidence for exhibit in exhibits if isinstance(exhibit.evidence, Estimates)]
-    return _Testimony(engine, torch.cat([run for _, run in runs]), np.concatenate(rows), estimates)
+    estimates = [spot_check.evidence for spot_check in spot_checks if isinstance(spot_check.evidence, Estimates)]
+    return _Readings(engine, torch.cat([run for _, run in runs]), np.concatenate(rows), estimates)
 
 
-def _disagreement(found: _Testimony, expected: _Testimony) -> tuple[float, float]:
+def _disagreement(found: _Readings, expected: _Readings) -> tuple[float, float]:
     """In logits, and as a share that the arithmetic's tolerance applies to."""
     engine = found.engine
     tiles = evenly(np.arange(len(found.reads)), engine.budget.logits // (4 * engine.sites.vocabulary))

@@ -49,4 +49,4 @@ class Case(NamedTuple):
         """How often its answers and foils part ways before their last token."""
         if max(map(len, self.answers + self.foils)) == 1:
             return 0
-        return len(answer_tree(self.answers, self.foils, Forks.LEAVES).strand_sizes) - 1
+        return len(answer_tree(self.answers, self.foils, Forks.LEAVES).sequence_sizes) - 1

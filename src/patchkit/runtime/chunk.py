@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from patchkit.planning.alignment import Alignment, Source
+from patchkit.planning.alignment import Placement, StoreKey
 from patchkit.planning.answers import Answers, answer_tree
 from patchkit.planning.cells import Cells
 from patchkit.planning.edits import Edit, Kept, Operation, keep, patch_edits
-from patchkit.planning.passes import Pass, Strands
+from patchkit.planning.passes import Batch, Sequences
 from patchkit.planning.ragged import NEVER, Index, Ragged
 from patchkit.planning.tree import TokenTree, grow_tree
 from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.device import take, upload
 from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.forward import Order
+from patchkit.runtime.forward import PassPlan
 from patchkit.runtime.origins import PatchedRuns, align
 from patchkit.runtime.runs import Runs, list_runs
 from patchkit.runtime.store import Store
@@ -47,7 +47,7 @@ class Override(NamedTuple):
     """Embeddings that are not those of the tokens."""
 
     operation: Operation
-    source: Source
+    source: StoreKey
     row: Index  # of each node of the tree, or -1
 
 
@@ -97,7 +97,7 @@ class Chunk:
         return Ragged.flatten([sample.changed for sample in self.samples])
 
     @cached_property
-    def alignment(self) -> Alignment:
+    def placement(self) -> Placement:
         """Of the method's cells, on each sample's base run."""
         assert self.needs.cells is not None
         tree, runs, (changes, position) = self.tree, self.runs, self._changes
@@ -115,13 +115,13 @@ class Chunk:
             shared=np.where(np.arange(len(runs.example)) < len(self.cases), NEVER, runs.shareable),
             changed_nodes=tree.nodes_at(self.corrupted_run[changes.owner], position)[0],
         )
-        last = tree.prompt_length[tree.strands.starts[self.base_run]] - 1
+        last = tree.prompt_length[tree.sequences.starts[self.base_run]] - 1
         return align(
             patched, self.needs.cells, self.engine.tables, last * (skips and self.needs.last_only), skips=skips
         )
 
     @cached_property
-    def _given(self) -> Alignment:
+    def _given(self) -> Placement:
         assert self.engine.given is not None
         runs, every = self.runs, np.arange(len(self.runs.example))
         task_examples = [self.cases[example].example for example in runs.example]
@@ -136,13 +136,13 @@ class Chunk:
         tree = self.tree
         if not (self.engine.tier.tokens and self.needs.cells):
             return keep(tree.slot, np.arange(tree.nodes.total if self.needs.stored else 0))
-        alignment = self.alignment
-        start = alignment.start[alignment.strands.owner]
+        placement = self.placement
+        start = placement.start[placement.sequences.owner]
         earliest = tree.prompt_length - 1  # the audit may start a run there
-        np.minimum.at(earliest, alignment.strand, start)
+        np.minimum.at(earliest, placement.sequence, start)
         nodes = [np.flatnonzero(tree.nodes.rank >= earliest[tree.nodes.owner])]
-        for targets in (supply.targets for supply in alignment.supplies if supply.is_run):
-            nodes.append(targets.partner[targets.rank >= start[targets.of.owner // len(alignment.cells.wheres)]])
+        for targets in (supply.targets for supply in placement.supplies if supply.is_run):
+            nodes.append(targets.partner[targets.rank >= start[targets.of.owner // len(placement.cells.wheres)]])
         return keep(tree.slot, np.concatenate(nodes))
 
     @cached_property
@@ -156,57 +156,57 @@ class Chunk:
                 nodes, row_of_table = self.tree.nodes_at(self.corrupted_run[changes.owner[change]], position[change])
                 row = np.full(len(self.tree.token), -1)
                 row[nodes] = row_of_table
-                overrides.append(Override(operation, source := Source(name, len(table)), row))
+                overrides.append(Override(operation, source := StoreKey(name, len(table)), row))
                 self.store[source, EMBEDDINGS] = table[:, None]
         return overrides
 
-    def order(self, work: Pass, edits: Sequence[Edit]) -> Order:
+    def order(self, batch: Batch, edits: Sequence[Edit]) -> PassPlan:
         """A pass with these edits, after those that every run has."""
-        return Order(work, [*self._corrupting_edits(work), *self._given_edits(work), *edits], self.kept)
+        return PassPlan(batch, [*self._corrupting_edits(batch), *self._given_edits(batch), *edits], self.kept)
 
-    def _corrupting_edits(self, work: Pass) -> Iterator[Edit]:
+    def _corrupting_edits(self, batch: Batch) -> Iterator[Edit]:
         for operation, source, row in self._overrides:
-            tokens = np.flatnonzero(row[work.node] >= 0)
-            yield Edit(EMBEDDINGS, operation, source, tokens, row[work.node[tokens]])
+            tokens = np.flatnonzero(row[batch.node] >= 0)
+            yield Edit(EMBEDDINGS, operation, source, tokens, row[batch.node[tokens]])
 
-    def _given_edits(self, work: Pass) -> Iterator[Edit]:
+    def _given_edits(self, batch: Batch) -> Iterator[Edit]:
         if (given := self.engine.given) is None:
             return
         # What a token brings with it when it joins was stored with these patches made.
         last_entry = np.array([Entry.last_to_compute(tap) for tap in given.taps])[given.tap]
-        strand, member = np.nonzero(work.strands.entry[:, None] <= last_entry)
-        yield from patch_edits(work, self._given, self.kept, strand, work.strands.like[strand], member)
+        sequence, member = np.nonzero(batch.sequences.entry[:, None] <= last_entry)
+        yield from patch_edits(batch, self._given, self.kept, sequence, batch.sequences.like[sequence], member)
 
-    def reruns(self, like: Index, start: Index, entry: Index) -> Strands:
-        """Strands that run those of the tree again, from `start` and `entry` as far as the tier can leave work out."""
+    def reruns(self, like: Index, start: Index, entry: Index) -> Sequences:
+        """Sequences that run those of the tree again, from `start` and `entry` if the tier can leave work out."""
         tier = self.engine.tier
         entry = entry if tier.layers else np.full_like(entry, FROM_EMBEDDINGS)
-        return Strands(like, like, start if tier.tokens else np.zeros_like(start), entry, np.arange(len(like)))
+        return Sequences(like, like, start if tier.tokens else np.zeros_like(start), entry, np.arange(len(like)))
 
-    def run(self, strands: Strands, first_read: Index, order: Callable[[Pass], Order]) -> Outputs:
-        return self.run_passes(self.engine.passes(self.tree, strands), first_read, order)
+    def run(self, sequences: Sequences, first_read: Index, order: Callable[[Batch], PassPlan]) -> Outputs:
+        return self.run_passes(self.engine.passes(self.tree, sequences), first_read, order)
 
-    def run_passes(self, passes: Iterable[Pass], first_read: Index, order: Callable[[Pass], Order]) -> Outputs:
-        """The reads of the strand with number i land from row `first_read[i]` of the outputs on."""
+    def run_passes(self, passes: Iterable[Batch], first_read: Index, order: Callable[[Batch], PassPlan]) -> Outputs:
+        """The reads of the sequence with number i land from row `first_read[i]` of the outputs on."""
         outputs, places = [], []
-        for work in passes:
-            outputs.append(self.engine.run(order(work), self.store))
-            places.append(work.read_places(first_read))
+        for batch in passes:
+            outputs.append(self.engine.run(order(batch), self.store))
+            places.append(batch.read_places(first_read))
         return take(torch.cat([part for part in outputs if part is not None]), np.argsort(np.concatenate(places)))
 
     @cached_property
     def outputs(self) -> Outputs:
         """Of every unpatched run. They run when this is first read."""
         tree, every = self.tree, np.arange(len(self.tree.start))
-        strands = Strands(every, tree.clean, tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
+        sequences = Sequences(every, tree.clean, tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
         # A last token may take what the last MLP gave at a token that is not read.
         is_whole = any(sample.is_displaced or sample.donors for sample in self.samples)
 
-        def order(work: Pass) -> Order:
-            records = self.kept.edits(work, self.needs.stored, Operation.RECORD)
-            return replace(self.order(work, records), keeps_keys=True, needs_every_token=is_whole)
+        def order(batch: Batch) -> PassPlan:
+            records = self.kept.edits(batch, self.needs.stored, Operation.RECORD)
+            return replace(self.order(batch, records), keeps_keys=True, needs_every_token=is_whole)
 
-        return self.run(strands, tree.reads.starts[tree.strands.owner], order)
+        return self.run(sequences, tree.reads.starts[tree.sequences.owner], order)
 
     def outputs_of(self, runs: Index) -> Outputs:
         return take(self.outputs, self.tree.reads.items(runs)[1])

@@ -49,7 +49,7 @@ class _Footprint:
             prompts += [(len(donor.tokens), 0) for donor in sample.donors.values()]
             prompts += [] if sample.tokens is None else [(len(sample.tokens), sample.changed[0])]
         longest = max(prompts)[0]
-        total = len(answers.strand_sizes) * (longest - 1) + len(answers.nodes)
+        total = len(answers.sequence_sizes) * (longest - 1) + len(answers.nodes)
         kept = total - self._first_kept(case) if tier.tokens else total
         size = len(prompts) * kept * (self.tap_bytes + self.pattern_bytes * total)
         size += len(case.samples) * kept * 4 * needs.values_per_token

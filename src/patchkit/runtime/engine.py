@@ -1,4 +1,4 @@
-"""A model, and one tier's way of running strands on it."""
+"""A model, and one tier's way of running sequences on it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,18 +14,18 @@ from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Sites
 from patchkit.planning.cells import Cells
-from patchkit.planning.passes import Pass, Strands, row_passes, stream_passes
+from patchkit.planning.passes import Batch, Sequences, row_passes, stream_passes
 from patchkit.planning.tree import TokenTree
 from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.blame import is_rejection
 from patchkit.runtime.budget import Budget, out_of_memory
-from patchkit.runtime.forward import Forward, Order
+from patchkit.runtime.forward import Forward, PassPlan
 from patchkit.runtime.kernels import Replacements
 from patchkit.runtime.origins import Tables
 from patchkit.runtime.store import Store
 from patchkit.runtime.tiers import BATCHES, PADDED, PLAIN, Tier, UnfitError
 from patchkit.runtime.unembedding import Unembedding, wide
-from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Stage, Tap
+from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, BlockPart, Entry, Tap
 
 Outputs = Float[Tensor, "read feature"]  # what the unembedding is given; or the logits, if the tier reads those
 
@@ -34,7 +34,7 @@ Outputs = Float[Tensor, "read feature"]  # what the unembedding is given; or the
 class Engine:
     model: Model
     sites: Sites
-    foreign: list[str]  # where the model carries code that is not a known library's
+    user_code: list[str]  # where the model carries code that is not a known library's
     arithmetic: Arithmetic
     budget: Budget
     product_kernels: Replacements
@@ -49,7 +49,7 @@ class Engine:
     @property
     def reference(self) -> "Engine":
         """The engine that this one is audited against: whole prompts through the whole model."""
-        tier = PLAIN if self.foreign or self.tier is PADDED or not self.tier.padding else PADDED
+        tier = PLAIN if self.user_code or self.tier is PADDED or not self.tier.padding else PADDED
         return replace(self, tier=tier, fused_kernels={})
 
     @cached_property
@@ -63,7 +63,7 @@ class Engine:
     @property
     def _trims_blocks(self) -> bool:
         """Whether parts of a block may be left out, which needs it to be what it seems."""
-        return self.tier.layers and not self.foreign
+        return self.tier.layers and not self.user_code
 
     @property
     def skips_unchanged(self) -> bool:
@@ -72,7 +72,7 @@ class Engine:
 
     @cached_property
     def unembedding(self) -> Unembedding:
-        return Unembedding(self.model, self.sites, self.arithmetic.in_float32(), bool(self.foreign))
+        return Unembedding(self.model, self.sites, self.arithmetic.in_float32(), bool(self.user_code))
 
     @property
     def unembeds_tokens(self) -> bool:
@@ -102,35 +102,35 @@ class Engine:
         adds_up = self._trims_blocks and self.sites.residual_scale is not None
         adds_up &= not self.is_given(Tap("resid_post", tap.layer))
         if (tap.site == "mlp_out" and not adds_up) or (
-            entry.stage is Stage.ATTENDED and not self.can_skip_attention(tap.layer)
+            entry.stage is BlockPart.ATTENDED and not self.can_skip_attention(tap.layer)
         ):
             entry = Entry(tap.layer)
-        return min(entry, Entry(self.first_lending_layer)).depth
+        return min(entry, Entry(self.first_shared_key_layer)).depth
 
     def is_given(self, tap: Tap) -> bool:
         return self.given is not None and tap in self.given.taps
 
     def can_skip_attention(self, layer: int) -> bool:
-        is_known = layer in self.sites.projection_is_last and layer < self.first_lending_layer
+        is_known = layer in self.sites.projection_is_last and layer < self.first_shared_key_layer
         return self.tier.tokens and self._trims_blocks and is_known
 
     @cached_property
-    def first_lending_layer(self) -> int:
+    def first_shared_key_layer(self) -> int:
         """The first whose keys later layers reuse, as in Gemma 4. It must see every token."""
         blocks = self.sites.blocks
         lends = (any(vars(module).get("store_full_length_kv") for module in block.children()) for block in blocks)
         return next((layer for layer, found in enumerate(lends) if found), len(blocks))
 
-    def passes(self, tree: TokenTree, strands: Strands, *, share: int = 1) -> Iterator[Pass]:
+    def passes(self, tree: TokenTree, sequences: Sequences, *, share: int = 1) -> Iterator[Batch]:
         """Passes that each take up to one `share`-th of the budget."""
         tokens = max(self.budget.tokens // share, 1)
         if self.tier.tokens:
-            return stream_passes(tree, strands, tokens)
+            return stream_passes(tree, sequences, tokens)
         if self.reads_logits:  # at every position, as the model gives them
             tokens = min(tokens, 8 * self.budget.logits // (4 * self.sites.vocabulary))
-        return row_passes(tree, strands, tokens * self.tier.batch, padding=self.tier.padding)
+        return row_passes(tree, sequences, tokens * self.tier.batch, padding=self.tier.padding)
 
-    def run(self, order: Order, store: Store) -> Outputs | None:
+    def run(self, order: PassPlan, store: Store) -> Outputs | None:
         forward = Forward(self.model, self.sites, order, store)
         kernels = {**self.product_kernels, **self.fused_kernels}
         if self.reads_logits and self.arithmetic.is_reduced:

@@ -14,18 +14,18 @@ from patchkit.runtime.method import Evidence, Measurement
 from patchkit.runtime.scoring import Scorer
 
 
-class Exhibit(NamedTuple):
+class SpotCheck(NamedTuple):
     """What the fast engine found for one example, and perhaps for one cell on its one sample."""
 
-    case: Case  # with the samples that the exhibit is about
+    case: Case  # with the samples that the spot_check is about
     runs: list[Outputs]  # the clean one, then the samples' corrupted ones, then their donors'
     cell: int | None = None
     evidence: Evidence = None
 
     @staticmethod
-    def of(chunk: Chunk, example: int, samples: Sequence[int] = ()) -> "Exhibit":
+    def of(chunk: Chunk, example: int, samples: Sequence[int] = ()) -> "SpotCheck":
         case = chunk.cases[example]._replace(samples=[chunk.samples[sample] for sample in samples])
-        return Exhibit(case, unpatched_outputs(chunk, example, samples))
+        return SpotCheck(case, unpatched_outputs(chunk, example, samples))
 
 
 def unpatched_outputs(chunk: Chunk, example: int, samples: Sequence[int]) -> list[Outputs]:
@@ -40,11 +40,11 @@ def longest_run(case: Case, sample: Sample) -> int:
     return case.length - len(case.example.tokens) + max(map(len, prompts))
 
 
-class Exhibits:
+class AuditSample:
     """For each role, such as "an early layer on the longest example", the result that has fitted it best."""
 
     def __init__(self) -> None:
-        self._best: dict[Hashable, tuple[tuple[float, ...], Exhibit]] = {}
+        self._best: dict[Hashable, tuple[tuple[float, ...], SpotCheck]] = {}
 
     def offer(self, scorer: Scorer, axes: Axes, cells: Index, measured: Measurement) -> None:
         chunk = scorer.chunk
@@ -56,18 +56,20 @@ class Exhibits:
             sample, cell = _best_place(merits)
             merit = tuple(float(np.broadcast_to(values, size.shape)[sample, cell]) for values in merits)
             if role not in self._best or merit > self._best[role][0]:
-                exhibit, evidence = (
-                    Exhibit.of(chunk, chunk.clean_run[sample], [sample]),
+                spot_check, evidence = (
+                    SpotCheck.of(chunk, chunk.clean_run[sample], [sample]),
                     measured.evidence(sample, cell),
                 )
-                unpatched = exhibit.runs[int(chunk.base_run[sample] == chunk.corrupted_run[sample])]
+                unpatched = spot_check.runs[int(chunk.base_run[sample] == chunk.corrupted_run[sample])]
                 self._best[role] = (
                     merit,
-                    exhibit._replace(cell=cells[cell], evidence=unpatched if evidence is None else evidence),
+                    spot_check._replace(cell=cells[cell], evidence=unpatched if evidence is None else evidence),
                 )
 
-    def distinct(self) -> list[Exhibit]:
-        distinct = {(id(exhibit.case.samples[0]), exhibit.cell): exhibit for _, exhibit in self._best.values()}
+    def distinct(self) -> list[SpotCheck]:
+        distinct = {
+            (id(spot_check.case.samples[0]), spot_check.cell): spot_check for _, spot_check in self._best.values()
+        }
         return list(distinct.values())
 
 

@@ -17,25 +17,25 @@ from patchkit.models.hooks import first, hooked, shadowed, with_first
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Activation, Sites
-from patchkit.planning.alignment import Source
+from patchkit.planning.alignment import StoreKey
 from patchkit.planning.attention_rows import attention_rows
 from patchkit.planning.edits import Edit, Kept
-from patchkit.planning.passes import Pass
+from patchkit.planning.passes import Batch
 from patchkit.runtime import attention
 from patchkit.runtime.attention import StreamAttention
 from patchkit.runtime.device import Indices
 from patchkit.runtime.store import Editor, Store
 from patchkit.runtime.tiers import UnfitError
-from patchkit.sites import EMBEDDINGS, SITES, Entry, Stage, Tap
+from patchkit.sites import EMBEDDINGS, SITES, BlockPart, Entry, Tap
 
 Stream = Float[Tensor, "row position width"]
 
 
 @dataclass(frozen=True)
-class Order:
+class PassPlan:
     """Everything about a pass that is settled before it runs."""
 
-    work: Pass
+    batch: Batch
     edits: Sequence[Edit]
     kept: Kept  # where the joining tokens' streams are stored
     keeps_keys: bool = False  # the pass is of clean and corrupted runs, whose keys later passes borrow
@@ -55,27 +55,27 @@ def _finish(_: Tensor) -> Tensor:
 class Forward:
     """The shadows and hooks of one pass."""
 
-    def __init__(self, model: Model, sites: Sites, order: Order, stored: Store) -> None:
+    def __init__(self, model: Model, sites: Sites, order: PassPlan, stored: Store) -> None:
         self.model, self.sites, self.order, self.stored = model, sites, order, stored
-        work, tree = order.work, order.work.tree
-        self.work = work
-        self.ids, self.positions = tree.token[work.node], tree.position[work.node]
-        self.stream_rows = order.kept.row[work.node]
+        batch, tree = order.batch, order.batch.tree
+        self.batch = batch
+        self.ids, self.positions = tree.token[batch.node], tree.position[batch.node]
+        self.stream_rows = order.kept.row[batch.node]
         arrays = [
             self.ids,
             self.positions,
             self.stream_rows,
-            work.reads,
+            batch.reads,
             *(array for edit in order.edits for array in edit.arrays),
         ]
-        rows = None if work.attention_row is None else attention_rows(work, computes_lenders=order.keeps_keys)
-        slots = tree.slot[work.node] if order.keeps_keys else None
+        rows = None if batch.attention_row is None else attention_rows(batch, fills_cache=order.keeps_keys)
+        slots = tree.slot[batch.node] if order.keeps_keys else None
         self.indices = Indices(arrays if rows is None else [*arrays, slots, *attention.arrays_of(rows)])
         self.editor = Editor(order.edits, stored, self.indices)
         self.pattern_width = tree.width
-        keys = Source("keys", tree.slot_count)
+        keys = StoreKey("keys", tree.slot_count)
         self.attention = rows and StreamAttention(rows, keys, slots, self.indices, self.editor, self.pattern_width)
-        self.joined = 0 if work.joins else work.tokens.total  # how many tokens are running
+        self.joined = 0 if batch.joins else batch.tokens.total  # how many tokens are running
         self.hooked_in: dict[int, set[Tap]] = {}  # by layer
         self.unreached: set[Tap] = set()
         self.output: Tensor | None = None
@@ -93,7 +93,7 @@ class Forward:
         with shadowed(shadows), ExitStack() as stack, suppress(_Finished):
             self._hook(stack)
             device = input_device(self.model)
-            inputs = {"input_ids": self.indices(self.ids, device).view(self.work.shape)}
+            inputs = {"input_ids": self.indices(self.ids, device).view(self.batch.shape)}
             if self.attention:
                 stack.enter_context(self.attention.installed(self.model))
                 inputs["position_ids"] = self.indices(self.positions, device)[None]
@@ -111,8 +111,8 @@ class Forward:
 
     def _hook(self, stack: ExitStack) -> None:
         """The hooks come after the user's own, as bare hooks would."""
-        entries = (Entry.at(depth) for depth in self.work.joins)
-        after_blocks = {entry.layer for entry in entries if entry.stage is Stage.AFTER}
+        entries = (Entry.at(depth) for depth in self.batch.joins)
+        after_blocks = {entry.layer for entry in entries if entry.stage is BlockPart.AFTER}
         # A projection's own output may be a site's too, and is edited first.
         for tap in sorted(self.editor.at, key=lambda tap: tap.site in SITES):
             place = self.sites.places[Tap("pattern", tap.layer) if tap.site == "scores" else tap]
@@ -127,16 +127,16 @@ class Forward:
             stack.enter_context(hooked(place.module, place.side, _finish))
         for layer in after_blocks:
             stack.enter_context(
-                hooked(self.sites.blocks[layer], "output", partial(self._enter, Entry(layer, Stage.AFTER)))
+                hooked(self.sites.blocks[layer], "output", partial(self._enter, Entry(layer, BlockPart.AFTER)))
             )
 
     def _block(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stream = self._enter(Entry(layer), args[0] if args else kwargs.pop("hidden_states"))
         attending = 0 if layer in self.order.held_layers else self.joined
-        stream = self._join(Entry(layer, Stage.ATTENDED), stream)
+        stream = self._join(Entry(layer, BlockPart.ATTENDED), stream)
         if not self.joined:
             return skipped(self.sites, layer, stream)
-        args, kwargs = self._cut(args[1:], kwargs, self.work.tokens.total, self.joined)
+        args, kwargs = self._cut(args[1:], kwargs, self.batch.tokens.total, self.joined)
         self.unreached |= self.hooked_in.get(layer, set())
         if not self.attention:
             return original(stream, *args, **kwargs)
@@ -168,7 +168,7 @@ class Forward:
 
     def _cut(self, args: Any, kwargs: dict[str, Any], tokens: int, wanted: int) -> tuple[Any, dict[str, Any]]:
         """Arguments for `tokens`, such as rotary angles or a mask, as they would be for the first `wanted`."""
-        rows, width = self.work.shape
+        rows, width = self.batch.shape
 
         def cut(argument: Any, name: str = "") -> Any:
             if type(argument) is tuple:
@@ -191,14 +191,18 @@ class Forward:
         return self._edit(entry.stream, stream) if self.joined and entry.stream in self.editor.at else stream
 
     def _join(self, entry: Entry, stream: Stream) -> Stream:
-        if (tokens := self.work.joins.get(entry.depth)) is None:
+        if (tokens := self.batch.joins.get(entry.depth)) is None:
             return stream
         joining, mlp = self._stored(entry.stream, tokens), Tap("mlp_out", entry.layer)
-        if entry.stage is Stage.AFTER and self.editor.touches(mlp, tokens) and self.sites.residual_scale is not None:
+        if (
+            entry.stage is BlockPart.AFTER
+            and self.editor.touches(mlp, tokens)
+            and self.sites.residual_scale is not None
+        ):
             before = self._stored(mlp, tokens)
             change = self.editor.apply(mlp, before, tokens.start) - before
             joining.add_(change.to(joining.device), alpha=self.sites.residual_scale)
-        joining = joining.view(-1, len(tokens) if self.attention else self.work.shape[1], *stream.shape[2:])
+        joining = joining.view(-1, len(tokens) if self.attention else self.batch.shape[1], *stream.shape[2:])
         is_first, self.joined = not self.joined, tokens.stop
         return joining if is_first else torch.cat([stream.to(joining.device), joining], 1 if self.attention else 0)
 
@@ -234,19 +238,19 @@ class Forward:
 
     def _last_mlp(self, original: Callable[[Tensor], Any], stream: Stream) -> Any:
         """No token sees what another does after the last attention, so only the reads go on."""
-        flat, present = stream.flatten(0, 1), int(np.searchsorted(self.work.reads, self.joined))
+        flat, present = stream.flatten(0, 1), int(np.searchsorted(self.batch.reads, self.joined))
         if present in (0, len(flat)):
             return original(stream)
-        reads = self.indices(self.work.reads, stream.device)[:present]
+        reads = self.indices(self.batch.reads, stream.device)[:present]
         output = original(flat.index_select(0, reads)[None])
         values = first(output).view(present, -1)
         filled = values.new_zeros(len(flat), values.shape[-1]).index_copy_(0, reads, values)
         return with_first(output, filled.unflatten(0, stream.shape[:2]))
 
     def _at_reads(self, values: Float[Tensor, "row position feature"]) -> Float[Tensor, "read feature"]:
-        if values.shape[:2] != self.work.shape:
+        if values.shape[:2] != self.batch.shape:
             raise PatchkitError("The model does not give one set of logits for each token, so it cannot be read.")
-        return values.flatten(0, 1).index_select(0, self.indices(self.work.reads, values.device))
+        return values.flatten(0, 1).index_select(0, self.indices(self.batch.reads, values.device))
 
     def _read(self, _: Any, stream: Stream) -> None:
         self.output = self._at_reads(stream)

@@ -102,7 +102,7 @@ class Corrupter:
             for part in self.corruptions.values()
         )
         for example in self.examples:
-            kind = (example.aligned, example.counterfactual is None, *(example.spans if reads_spans else ()))
+            kind = (example.has_equal_lengths, example.counterfactual is None, *(example.spans if reads_spans else ()))
             kinds.setdefault(kind, []).append(example)
         for example, *others in kinds.values():
             try:
@@ -137,7 +137,7 @@ class Corrupter:
                 f"{example.name} has no counterfactual, which this corruption reads. Add counterfactual= (in a "
                 f"template, a row that differs only in key and answer), {ways_out}"
             )
-        if self.skips_unaligned and not example.aligned:
+        if self.skips_unaligned and not example.has_equal_lengths:
             raise UnalignedError(f"{example.name} is dropped.")
         self.counterfactuals_read += 1
         return example.counterfactual
@@ -150,7 +150,7 @@ class Corrupter:
 
     def _replaced(self, example: Encoded, number: int, label: str) -> Sample:
         tokens = self.counterfactual(example)
-        if example.aligned:
+        if example.has_equal_lengths:
             changed: Sequence[int] = [
                 position for position, token in enumerate(example.tokens) if token != tokens[position]
             ]
@@ -215,7 +215,7 @@ class Corrupter:
         try:
             result: object = self.corruptions[label](prompt, torch.Generator().manual_seed(seed))
         except (RuntimeError, IndexError) as error:
-            if example.aligned or self.counterfactuals_read == read_before:
+            if example.has_equal_lengths or self.counterfactuals_read == read_before:
                 raise
             raise PatchkitError(
                 f"{example.name}: prompt and counterfactual have unequal token counts, on which the corruption {label} "

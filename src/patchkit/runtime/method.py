@@ -10,7 +10,7 @@ from patchkit.metrics import Metric
 from patchkit.planning.ragged import Index
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.scoring import Scorer, Values
+from patchkit.runtime.scoring import MetricValues, Scorer
 
 
 class Estimates(NamedTuple):
@@ -25,7 +25,7 @@ Evidence = Outputs | Estimates | None
 
 
 class Measurement(NamedTuple):
-    values: Values  # [metric, part, sample, cell]
+    values: MetricValues  # [metric, part, sample, cell]
     ran: Bool[np.ndarray, "sample #cell"]
     evidence: Callable[[int, int], Evidence]  # of a sample and a cell, counted as in `values`
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from patchkit import values
 from patchkit.ablations import ResampleAblation
-from patchkit.planning.alignment import Alignment, Positions, Source, Supply, Targets, find_targets
+from patchkit.planning.alignment import Placement, Positions, SourceRows, StoreKey, Targets, find_targets
 from patchkit.planning.cells import Cells
 from patchkit.planning.ragged import Index, Ragged
 from patchkit.planning.tree import TokenTree
@@ -21,7 +21,7 @@ from patchkit.values import Live, UsersTensor
 
 
 class Table(NamedTuple):
-    source: Source
+    source: StoreKey
     # The row for each target, from the runs' examples and the cells' wheres, and each target's run and where.
     rows: Callable[[Sequence[Encoded], Sequence[Where], Index, Index, Targets], Index]
 
@@ -50,7 +50,7 @@ class PatchedRuns:
     changed_nodes: Index | None = None  # those whose input a corruption changed
 
 
-def align(runs: PatchedRuns, cells: Cells, tables: Tables, earliest: Index, *, skips: bool) -> Alignment:
+def align(runs: PatchedRuns, cells: Cells, tables: Tables, earliest: Index, *, skips: bool) -> Placement:
     tree = runs.tree
     own_positions = [
         [
@@ -64,35 +64,35 @@ def align(runs: PatchedRuns, cells: Cells, tables: Tables, earliest: Index, *, s
     numbers = {source: number for number, source in enumerate(sources)}
     by_corruption = np.array([[numbers[source] for source in value.sources] for value in cells.values]).T
     supply = by_corruption[[sample.corruption for sample in runs.samples]]
-    strands = Ragged(tree.strands.counts[runs.run])
-    supplier = _Supplier(runs, cells, strands, own, own_positions)
+    sequences = Ragged(tree.sequences.counts[runs.run])
+    supplier = _Supplier(runs, cells, sequences, own, own_positions)
     supplies = [supplier.supply(origin, supply == number, tables) for origin, number in numbers.items()]
-    return Alignment(cells, strands, tree.strands.items(runs.run)[1], own, supplies, supply, earliest, skips)
+    return Placement(cells, sequences, tree.sequences.items(runs.run)[1], own, supplies, supply, earliest, skips)
 
 
 @dataclass(frozen=True)
 class _Supplier:
     runs: PatchedRuns
     cells: Cells
-    strands: Ragged
+    sequences: Ragged
     own: Targets
     own_positions: Sequence[Positions]
 
-    def supply(self, origin: values.Source, serves: np.ndarray, tables: Tables) -> Supply:
+    def supply(self, origin: values.Source, serves: np.ndarray, tables: Tables) -> SourceRows:
         """`serves` says for which [run, value] it is."""
         own, always = self.own, np.ones(len(self.own.rank), dtype=bool)
         if origin is Live.NOTHING:
-            return Supply(origin, own, None, None, always, always)
+            return SourceRows(origin, own, None, None, always, always)
         if origin is Live.OWN_RUN:
-            return Supply(origin, own, own.partner, None, ~always, ~always)
+            return SourceRows(origin, own, own.partner, None, ~always, ~always)
         if origin is Live.OTHER_RUN or isinstance(origin, ResampleAblation):
             return self._from_run(origin, serves)
         table, (base, where) = tables.by_origin[origin], np.divmod(own.of.owner, len(self.cells.wheres))
         examples = self.runs.task_examples if isinstance(origin, UsersTensor) else self.runs.examples
-        rows = table.rows(examples, self.cells.wheres, self.strands.owner[base], where, own)
-        return Supply(origin, own, rows, table.source, always, always)
+        rows = table.rows(examples, self.cells.wheres, self.sequences.owner[base], where, own)
+        return SourceRows(origin, own, rows, table.source, always, always)
 
-    def _from_run(self, origin: values.Source, serves: np.ndarray) -> Supply:
+    def _from_run(self, origin: values.Source, serves: np.ndarray) -> SourceRows:
         runs, cells, tree = self.runs, self.cells, self.runs.tree
         assert runs.other_run is not None and runs.shared is not None
         is_used = np.zeros((len(cells.values), len(cells.wheres)), dtype=bool)
@@ -117,12 +117,12 @@ class _Supplier:
         )
 
         base = targets.of.owner // len(cells.wheres)
-        run, node = self.strands.owner[base], tree.node(tree.strands.items(runs.run)[1][base], targets.rank)
+        run, node = self.sequences.owner[base], tree.node(tree.sequences.items(runs.run)[1][base], targets.rank)
         alike_until = np.minimum(runs.shared[runs.run], runs.shared[partner_run])[run]
         differs = (targets.rank >= alike_until) | (tree.nodes.rank[targets.partner] != targets.rank)
         is_changed = np.zeros(len(tree.token), dtype=bool)
         is_changed[runs.changed_nodes] = True
-        return Supply(
+        return SourceRows(
             origin,
             targets,
             targets.partner,

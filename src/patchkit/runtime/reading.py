@@ -10,7 +10,7 @@ from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs, run_chunk
 from patchkit.runtime.chunking import chunks
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.exhibits import Exhibit
+from patchkit.runtime.exhibits import SpotCheck
 
 T = TypeVar("T")
 
@@ -45,5 +45,7 @@ def read_chunks(
 def _audit(chunk: Chunk, examples: list[int]) -> None:
     samples = range(len(chunk.samples))
     if examples:
-        exhibits = [Exhibit.of(chunk, example, samples[chunk.runs.samples_of.span(example)]) for example in examples]
-        Audit(chunk.engine).check(exhibits)
+        spot_checks = [
+            SpotCheck.of(chunk, example, samples[chunk.runs.samples_of.span(example)]) for example in examples
+        ]
+        Audit(chunk.engine).check(spot_checks)

@@ -15,7 +15,7 @@ from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import Indices, take, upload
 from patchkit.runtime.engine import Outputs
 
-Sides = Float[Tensor, "run answer_or_foil"]
+AnswerAndFoil = Float[Tensor, "run answer_or_foil"]
 
 
 class Reader:
@@ -91,7 +91,7 @@ class Scores:
         return barred
 
     @cached_property
-    def logprobs(self) -> Sides:
+    def logprobs(self) -> AnswerAndFoil:
         (row, token, is_padding), logprobs = self._steps, self.logits.log_softmax(-1)
         steps = logprobs[row, token]
         if self._barred is not None:
@@ -108,7 +108,7 @@ class Scores:
             sides = self.logprobs
         return sides[:, 0] - sides[:, 1]
 
-    def _by_side(self, options: Float[Tensor, "run option"]) -> Sides:
+    def _by_side(self, options: Float[Tensor, "run option"]) -> AnswerAndFoil:
         side = self._of_runs(self.reader.answers.side, options.device)
         return torch.stack([options.where(side == own, -torch.inf).logsumexp(-1) for own in (ANSWER, FOIL)], dim=1)
 
@@ -189,14 +189,14 @@ class PatchedReadout(RunReadout):
         return (self._scores.logit_diff if name == "logit_diff" else _pick(self._scores.logprobs, name)).clone()
 
 
-class BaseReadout(RunReadout):
+class UnpatchedReadout(RunReadout):
     """Of unpatched runs. Their log-probabilities are known; their logits are too large to keep.
 
     The last row of `logprobs` is of no run, but of the reference that knows nothing. Its logits are flat.
     """
 
     def __init__(
-        self, reader: Reader, logprobs: Sides, example: Index, runs: Index, scale: np.ndarray | None = None
+        self, reader: Reader, logprobs: AnswerAndFoil, example: Index, runs: Index, scale: np.ndarray | None = None
     ) -> None:
         super().__init__(reader, example)
         self._logprobs, self._runs, self._scale = logprobs, runs, scale
@@ -215,6 +215,6 @@ class BaseReadout(RunReadout):
         return value * upload(self._scale, value.device).view(-1, *[1] * (value.ndim - 1))
 
 
-def _pick(logprobs: Sides, name: str) -> Float[Tensor, " run"]:
+def _pick(logprobs: AnswerAndFoil, name: str) -> Float[Tensor, " run"]:
     answer, foil = logprobs.unbind(1)
     return answer - foil if name == "logit_diff" else answer if name == "logprob" else foil

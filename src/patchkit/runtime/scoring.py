@@ -16,15 +16,15 @@ from patchkit.planning.ragged import Index, Ragged
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import download, take
 from patchkit.runtime.engine import Outputs
-from patchkit.runtime.readouts import BaseReadout, PatchedReadout, Reader, RunReadout, Scores, Sides
+from patchkit.runtime.readouts import AnswerAndFoil, PatchedReadout, Reader, RunReadout, Scores, UnpatchedReadout
 
 # A part is the numerator or the denominator, which is 1 for a metric that is no Ratio.
-Values = Float[np.ndarray, "metric part *runs"]
+MetricValues = Float[np.ndarray, "metric part *runs"]
 Parts = list[Tensor]  # of one metric: one, or a Ratio's two
 
 
 @dataclass(frozen=True)
-class Habits:
+class MetricNeeds:
     """What a trial of the metrics showed."""
 
     is_ratio: Bool[np.ndarray, " metric"]
@@ -33,7 +33,7 @@ class Habits:
 
 
 class Scorer:
-    """Scores the runs of one chunk. `habits` is known after the first chunk.
+    """Scores the runs of one chunk. `needs_of_metrics` is known after the first chunk.
 
     As the corrupted run, metrics see flat logits under an ablation and the clean run under no corruption. One of
     `references` takes the place of any of those.
@@ -43,7 +43,7 @@ class Scorer:
         self,
         chunk: Chunk,
         metrics: Mapping[str, Metric],
-        habits: Habits | None = None,
+        needs_of_metrics: MetricNeeds | None = None,
         references: Outputs | None = None,
     ) -> None:
         self.chunk, self.metrics, self.reader = chunk, metrics, Reader(chunk, references)
@@ -56,9 +56,9 @@ class Scorer:
         # Noising asks what a patch takes away. Against a reference run, the metric says what is left.
         self._subtracts = chunk.needs.direction == "noise" and references is None
         self.logprobs, self._correct = self._read_base_runs()
-        self.habits = habits or self._try_metrics()
+        self.needs_of_metrics = needs_of_metrics or self._try_metrics()
 
-    def _read_base_runs(self) -> tuple[Sides, Bool[Tensor, " run"]]:
+    def _read_base_runs(self) -> tuple[AnswerAndFoil, Bool[Tensor, " run"]]:
         logprobs, correct = [], []
         tiles = list(self.reader.tiles(self.reader.run_example, whole_vocabulary=True))
         for runs in tiles:
@@ -70,7 +70,7 @@ class Scorer:
         order = np.argsort(np.concatenate(tiles))
         return torch.cat([take(torch.cat(logprobs), order), chance]), take(torch.cat(correct), order)
 
-    def _try_metrics(self) -> Habits:
+    def _try_metrics(self) -> MetricNeeds:
         """Give one example's two runs each other's roles and three sizes, so that it makes a mixed batch."""
         roles = np.array([[0, 1, 0], [0, 1, 1], [1, 0, 1]]) * self.reference_run[0]  # [row, argument]
         sizes = np.array([1, 0.6, 0.3], dtype=np.float32)
@@ -81,7 +81,7 @@ class Scorer:
             trials = []
             for rows in batches:
                 readouts = [
-                    BaseReadout(self.reader, self.logprobs, 0 * runs, runs, sizes[rows]) for runs in roles[rows].T
+                    UnpatchedReadout(self.reader, self.logprobs, 0 * runs, runs, sizes[rows]) for runs in roles[rows].T
                 ]
                 trials.append(self._call(label, readouts, len(sizes[rows])))
                 read_patched |= readouts[-1].read
@@ -89,35 +89,35 @@ class Scorer:
             is_ratio.append(len(trials[0]) == 2)
             if not is_built_in:
                 _check_elementwise(label, trials)
-        return Habits(np.array(is_ratio), bool(read_patched - {"logit_diff"}), "logits" in read_any)
+        return MetricNeeds(np.array(is_ratio), bool(read_patched - {"logit_diff"}), "logits" in read_any)
 
     @cached_property
-    def _at_base_runs(self) -> Values:
+    def _at_base_runs(self) -> MetricValues:
         """The metrics where the patched run is the clean one, and where it is the corrupted one or else flat."""
         chunk, calls = self.chunk, []
         sample = np.tile(np.arange(len(chunk.samples)), 2)
         flat = np.full_like(chunk.clean_run, len(self.logprobs) - 1)
         run = np.concatenate([chunk.clean_run, flat if chunk.needs.direction is None else self.reference_run])
-        for tile in self.reader.tiles(chunk.clean_run[sample], whole_vocabulary=self.habits.base_logits):
+        for tile in self.reader.tiles(chunk.clean_run[sample], whole_vocabulary=self.needs_of_metrics.base_logits):
             parts = [self.parts(label, sample[tile], self._base(sample[tile], run[tile])) for label in self.metrics]
             calls.append((tile, parts))
         return self._collect(calls, len(sample)).reshape(len(self.metrics), 2, 2, -1)
 
     @property
-    def at_clean(self) -> Values:
+    def at_clean(self) -> MetricValues:
         return self._at_base_runs[:, :, 0]
 
     @property
-    def at_corrupted(self) -> Values:
+    def at_corrupted(self) -> MetricValues:
         return self._at_base_runs[:, :, 1]
 
     @cached_property
-    def unpatched(self) -> Values:
+    def unpatched(self) -> MetricValues:
         """Each sample's values for a cell that changes nothing."""
         values = self.at_corrupted if self.chunk.needs.direction == "denoise" else self.at_clean
         return self._as_effects(values.copy(), np.arange(len(self.chunk.samples)))
 
-    def score(self, samples: Index, outputs: Outputs) -> Values:
+    def score(self, samples: Index, outputs: Outputs) -> MetricValues:
         """Of patched runs, one for each of `samples`."""
         calls = [
             (tile, [self.parts(label, samples[tile], PatchedReadout(scores)) for label in self.metrics])
@@ -129,7 +129,7 @@ class Scorer:
         example = self.chunk.clean_run[samples]
         reads = Ragged(self.chunk.answers.reads[example])
         for tile in self.reader.tiles(
-            example, whole_vocabulary=self.habits.whole_vocabulary or self.habits.base_logits
+            example, whole_vocabulary=self.needs_of_metrics.whole_vocabulary or self.needs_of_metrics.base_logits
         ):
             yield tile, Scores(self.reader, example[tile], take(outputs, reads.items(tile)[1]))
 
@@ -137,8 +137,8 @@ class Scorer:
         base_runs = self.chunk.clean_run[samples], self.reference_run[samples]
         return self._call(label, [*(self._base(samples, runs) for runs in base_runs), patched], len(samples))
 
-    def _base(self, samples: Index, runs: Index) -> BaseReadout:
-        return BaseReadout(self.reader, self.logprobs, self.chunk.clean_run[samples], runs)
+    def _base(self, samples: Index, runs: Index) -> UnpatchedReadout:
+        return UnpatchedReadout(self.reader, self.logprobs, self.chunk.clean_run[samples], runs)
 
     def _call(self, label: str, readouts: Sequence[RunReadout], count: int) -> Parts:
         value = self.metrics[label](*readouts)
@@ -147,7 +147,7 @@ class Scorer:
             parts[0] = -parts[0]
         return parts
 
-    def _collect(self, calls: list[tuple[Index, list[Parts]]], count: int) -> Values:
+    def _collect(self, calls: list[tuple[Index, list[Parts]]], count: int) -> MetricValues:
         values = np.ones((len(self.metrics), 2, count))
         found = [
             ((m, p, tile), part) for tile, call in calls for m, parts in enumerate(call) for p, part in enumerate(parts)
@@ -156,7 +156,7 @@ class Scorer:
             values[place] = part
         return values
 
-    def _as_effects(self, values: Values, samples: Index) -> Values:
+    def _as_effects(self, values: MetricValues, samples: Index) -> MetricValues:
         if self._subtracts:
             values[:, 0] = self.at_clean[:, 0, samples] - values[:, 0]
         return values

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from patchkit.models.sites import Activation
-from patchkit.planning.alignment import Source
+from patchkit.planning.alignment import StoreKey
 from patchkit.planning.edits import Edit, Operation
 from patchkit.runtime.device import Indices
 from patchkit.sites import Tap
@@ -16,10 +16,10 @@ from patchkit.sites import Tap
 SWAPPED_AT_ONCE = 1024  # tokens; an autoencoder's features are many times as wide as an activation
 
 
-class Store(dict[tuple[Source, Hashable], Tensor]):
+class Store(dict[tuple[StoreKey, Hashable], Tensor]):
     """A table of rows for each source and tap."""
 
-    def record(self, source: Source, name: Hashable, rows: Tensor, values: Tensor) -> None:
+    def record(self, source: StoreKey, name: Hashable, rows: Tensor, values: Tensor) -> None:
         if (source, name) not in self:
             self[source, name] = values.new_empty(source.size, *values.shape[1:])
             self[source, name][0] = 0  # for padding to read

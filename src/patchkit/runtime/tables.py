@@ -14,7 +14,7 @@ from torch import Tensor
 from patchkit.errors import PatchkitError
 from patchkit.models.sites import Activation, Place
 from patchkit.naming import describe
-from patchkit.planning.alignment import Source, Targets
+from patchkit.planning.alignment import StoreKey, Targets
 from patchkit.planning.ragged import Index, evenly
 from patchkit.planning.where import Onward, Where
 from patchkit.runtime import positions
@@ -61,7 +61,7 @@ def tensor_table(value: Any, rows: int) -> Table:
     def row_of(examples: Sequence[Encoded], _: Sequence[Where], run: Index, *__: object) -> Index:
         return np.array([example.index for example in examples])[run] * (rows > 1)
 
-    return Table(Source(id(value), rows), row_of)
+    return Table(StoreKey(id(value), rows), row_of)
 
 
 class Sums(NamedTuple):
@@ -163,7 +163,7 @@ class Means:
             rows = np.array([self._first_row.get(own.averaged, 0) for own in wheres])[where]
             return np.where(targets.rank > 0, rows, 0)
 
-        return Table(Source(self.mean, self._first_row[Means]), row_of)
+        return Table(StoreKey(self.mean, self._first_row[Means]), row_of)
 
     def sums(self, engine: Engine, share: Sequence[Encoded]) -> Sums:
         """Over this process's `share` of the reference."""

@@ -8,7 +8,7 @@ from patchkit.planning.answers import Forks
 @dataclass(frozen=True)
 class Tier:
     name: str
-    batch: bool = False  # many strands share a pass
+    batch: bool = False  # many sequences share a pass
     padding: bool = False  # whatever their lengths
     layers: bool = False  # a cell starts at its layer, and does not run if it changes nothing
     tokens: bool = False  # a cell starts at its position, in one stream, on stored keys

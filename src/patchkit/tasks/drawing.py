@@ -23,7 +23,7 @@ def random_task(name: str, n: int, seed: int, propose: Propose, *, only_correct:
             if encoder is None:
                 return example
             found = yield from attempt(example, index, encoder)
-            if isinstance(found, Encoded) and found.aligned and not found.merged and not overlaps(found):
+            if isinstance(found, Encoded) and found.has_equal_lengths and not found.merged and not overlaps(found):
                 return found
         raise PatchkitError(
             f"{name} found no example that this tokenizer can score and align in {_ATTEMPTS} tries. "

@@ -152,13 +152,13 @@ class Encoded:
         return example_name(self.index, self.prompt)
 
     @property
-    def aligned(self) -> bool:
+    def has_equal_lengths(self) -> bool:
         return self.counterfactual is not None and len(self.counterfactual) == len(self.tokens)
 
     @property
     def lines_up(self) -> bool:
         """Whether each position pairs with the same one of the counterfactual."""
-        return self.aligned and not self.shifted
+        return self.has_equal_lengths and not self.shifted
 
     @cached_property
     def counterparts(self) -> Counterparts:
@@ -225,7 +225,7 @@ class Encoded:
         """The positions of `at` that have a partner in the counterfactual, each with it, ascending."""
         ours, surplus = self.positions(at), len(self._other) - len(self.tokens)
         by_number = at == "all" or is_integer(at)
-        if self.lines_up or (self.aligned and by_number and not self.align):
+        if self.lines_up or (self.has_equal_lengths and by_number and not self.align):
             return list(zip(ours, ours, strict=True))
         if at == "last" or (is_integer(at) and at < 0):
             if (there := ours[0] + surplus) < 0 and not self.align:
@@ -252,7 +252,7 @@ class Encoded:
 
     def _holds_every_change(self, span: str) -> bool:
         """Such a span stands at the same positions in both prompts, however the words within it have moved."""
-        return self.aligned and set(self.spans[span]).issuperset(changed_tokens(self.tokens, self._other))
+        return self.has_equal_lengths and set(self.spans[span]).issuperset(changed_tokens(self.tokens, self._other))
 
     @property
     def _other(self) -> Ids:

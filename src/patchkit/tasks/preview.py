@@ -17,7 +17,7 @@ class Preview:
         examples = task.examples
         self.examples = [example.example for example in examples]
         self._sections = {f"Example {e.index}": list(_lines(e)) for e in examples[:shown]}
-        unaligned = sum(not example.aligned for example in examples)
+        unaligned = sum(not example.has_equal_lengths for example in examples)
         self._footer = f"{len(self._sections)} of {len(examples)} examples shown."
         if unaligned:
             self._footer += f" Without a counterfactual of the prompt's token count: {unaligned}."
