@@ -1,10 +1,43 @@
-"""Names for places in a model: where an activation lies, and where a token enters the blocks."""
+"""The kinds of activation that can be patched, and where in a block each lies."""
 
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head", "q", "k", "v", "pattern", "neuron")
-UNIT_AXIS = {**dict.fromkeys(("head", "q", "k", "v", "pattern"), "head"), "neuron": "neuron"}
+
+class BlockPart(IntEnum):
+    """How far into a block a token joins a pass. The further, the less it computes."""
+
+    START = 0  # with its stored input
+    AFTER_ATTENTION = 1  # with its stored input and heads, so that it does not attend
+    END = 2  # with its stored output, to which a patch of the MLP's output is added
+
+
+@dataclass(frozen=True)
+class Site:
+    activations: str  # in titles and methods paragraphs
+    component: str  # what one of them is called in a circuit
+    joins: BlockPart  # the latest part at which a token can join and still be patched here
+    unit: Literal["head", "neuron"] | None = None  # what the site is divided into
+    is_stream: bool = False  # whether it is the residual stream itself, and not what a branch computes
+
+
+SITES = {
+    "resid_pre": Site("block inputs", "block input", BlockPart.START, is_stream=True),
+    "resid_post": Site("block outputs", "block output", BlockPart.END, is_stream=True),
+    "attn_out": Site("attention outputs", "attention output", BlockPart.AFTER_ATTENTION),
+    "mlp_out": Site("MLP outputs", "MLP output", BlockPart.END),
+    "head": Site("head outputs", "attention head", BlockPart.AFTER_ATTENTION, unit="head"),
+    "q": Site("attention queries", "query vector", BlockPart.START, unit="head"),
+    "k": Site("attention keys", "key vector", BlockPart.START, unit="head"),
+    "v": Site("attention values", "value vector", BlockPart.START, unit="head"),
+    "pattern": Site("attention patterns", "attention pattern", BlockPart.START, unit="head"),
+    "neuron": Site("neurons", "neuron", BlockPart.AFTER_ATTENTION, unit="neuron"),
+}
+UNIT_AXIS = {name: site.unit for name, site in SITES.items() if site.unit}
+
+# Paths and edges also edit an MLP's input. Their other taps of their own lie before attention.
+_JOINS = {name: site.joins for name, site in SITES.items()} | {"mlp_in": BlockPart.AFTER_ATTENTION}
 
 
 class Tap(NamedTuple):
@@ -13,59 +46,47 @@ class Tap(NamedTuple):
     site: str
     layer: int
 
+    @property
+    def latest_entry(self) -> "Entry":
+        """The last at which a token can join and still be patched here."""
+        return Entry(self.layer, _JOINS.get(self.site, BlockPart.START))
+
+    @property
+    def last_depth_to_compute(self) -> int:
+        """The last at which a token can join and still compute this activation, rather than bring it along."""
+        if self.site == "resid_pre":
+            return Entry(self.layer).depth - 1
+        is_in_attention = UNIT_AXIS.get(self.site) == "head"
+        return Entry(self.layer, BlockPart.START if is_in_attention else BlockPart.AFTER_ATTENTION).depth
+
 
 EMBEDDINGS = Tap("embeddings", 0)  # the embedding module's output, where corruptions go in
-
-
-class BlockPart(IntEnum):
-    """How far into a block a token joins a pass."""
-
-    BEFORE = 0  # with its stored input
-    ATTENDED = 1  # with its stored input and heads, so that it does not attend
-    AFTER = 2  # with its stored output, to which a patch of the MLP's output is added
+FROM_EMBEDDINGS = -1  # in place of a depth: the token runs through the whole model
 
 
 class Entry(NamedTuple):
     """Where a token joins a pass."""
 
     layer: int
-    stage: BlockPart = BlockPart.BEFORE
-
-    @staticmethod
-    def latest_for(tap: Tap) -> "Entry":
-        """The last entry from which a patch of `tap` can be made."""
-        return Entry(tap.layer, _LATEST_STAGE.get(tap.site, BlockPart.BEFORE))
-
-    @staticmethod
-    def last_to_compute(tap: Tap) -> int:
-        """The last depth at which a token can join and still compute `tap` itself."""
-        if tap.site == "resid_pre":
-            return Entry(tap.layer).depth - 1
-        return Entry(
-            tap.layer, BlockPart.BEFORE if tap.site in UNIT_AXIS and tap.site != "neuron" else BlockPart.ATTENDED
-        ).depth
+    part: BlockPart = BlockPart.START
 
     @staticmethod
     def at(depth: int) -> "Entry":
-        return Entry(depth // len(BlockPart), BlockPart(depth % len(BlockPart)))
+        layer, part = divmod(depth, len(BlockPart))
+        return Entry(layer, BlockPart(part))
 
     @property
     def depth(self) -> int:
         """The entry as one number that grows along the model, which is how arrays hold it."""
-        return len(BlockPart) * self.layer + self.stage
+        return len(BlockPart) * self.layer + self.part
 
     @property
     def stream(self) -> Tap:
-        return Tap("resid_post" if self.stage is BlockPart.AFTER else "resid_pre", self.layer)
+        return Tap("resid_post" if self.part is BlockPart.END else "resid_pre", self.layer)
 
     @property
     def stored(self) -> list[Tap]:
         """What a token brings with it."""
-        return [self.stream, *[Tap("head", self.layer)] * (self.stage is BlockPart.ATTENDED)]
-
-
-_LATEST_STAGE = {
-    **dict.fromkeys(("head", "attn_out", "mlp_in", "neuron"), BlockPart.ATTENDED),
-    **dict.fromkeys(("mlp_out", "resid_post"), BlockPart.AFTER),
-}
-FROM_EMBEDDINGS = -1  # in place of a depth: the token runs through the whole model
+        if self.part is BlockPart.AFTER_ATTENTION:
+            return [self.stream, Tap("head", self.layer)]
+        return [self.stream]

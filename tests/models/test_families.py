@@ -17,7 +17,7 @@ from patchkit.models.families import FAMILIES
 from patchkit.models.inspection import inspect_model
 from patchkit.sites import SITES, UNIT_AXIS, Tap
 
-LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"], "mamba": SITES[3:]}
+LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"], "mamba": list(SITES)[3:]}
 EAGER_ONLY = ("gptj", "gpt_neo", "bloom", "gpt_oss", "gemma2")
 
 

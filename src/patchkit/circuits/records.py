@@ -5,19 +5,8 @@ from typing import TypedDict
 
 from patchkit.circuits.circuit import Circuit, digests
 from patchkit.results.display import listed
+from patchkit.sites import SITES
 from patchkit.tasks.encoding import Encoded
-
-_COMPONENTS = {
-    "resid_pre": "block input",
-    "resid_post": "block output",
-    "attn_out": "attention output",
-    "mlp_out": "MLP output",
-    "head": "attention head",
-    "q": "query vector",
-    "k": "key vector",
-    "v": "value vector",
-    "pattern": "attention pattern",
-}
 
 
 class CircuitRecord(TypedDict):
@@ -41,7 +30,7 @@ def circuit_records(circuits: Mapping[str, Circuit], examples: Sequence[Encoded]
 def size_in_words(circuit: Circuit) -> str:
     """For a paper, such as "26 attention heads at set positions"."""
     count = len(circuit)
-    kinds = [_COMPONENTS.get(site, site) for site in circuit.sites] or ["edge"]
+    kinds = [SITES[site].component for site in circuit.sites] or ["edge"]
     words = f"{count:,} {listed([kind if count == 1 else f'{kind}s' for kind in kinds])}"
     if any(patch.at != "all" for patch in circuit.patches):
         words += " at a set position" if count == 1 else " at set positions"

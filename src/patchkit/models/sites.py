@@ -1,6 +1,7 @@
 """The sites of one model: which exist, and how to read each as [token, unit, feature]."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError, check_choice, is_integer
+from patchkit.models.hooks import hooked
 from patchkit.sites import SITES, Tap
 
 Activation = Float[Tensor, "token unit feature"]
@@ -40,6 +42,16 @@ class Place:
         if self.columns is not None:
             raw = raw.index_select(-1, self.columns)
         return raw.reshape(-1, self.units, self.features)
+
+    def hooked(self, change: Callable[[Activation], Activation]) -> AbstractContextManager[object]:
+        """Pass the activation through `change`, which returns its argument to leave it as it is."""
+
+        def change_raw(raw: Tensor) -> Tensor:
+            activation = self.read(raw)
+            changed = change(activation)
+            return raw if changed is activation else self.write(raw, changed)
+
+        return hooked(self.module, self.side, change_raw)
 
     def write(self, raw: Tensor, activation: Activation) -> Tensor:
         if self.heads_first:

@@ -13,7 +13,7 @@ from patchkit.patchers import Patch, Shape
 from patchkit.planning.axes import Axes, Coords
 from patchkit.planning.ragged import Index, Mask, Ragged
 from patchkit.planning.where import Position, Where
-from patchkit.sites import UNIT_AXIS, Entry, Tap
+from patchkit.sites import UNIT_AXIS, Tap
 from patchkit.values import Component, Condition, Live, PatchValue, Value
 
 WHOLE = -1  # in place of a unit
@@ -69,7 +69,7 @@ class Cells:
         return [self.taps[number] for number in np.unique(self.tap[self.members.items(cells)[1]])]
 
     def axes(self, coords: Coords) -> Axes:
-        depth, first = self.entries(lambda tap: Entry.latest_for(tap).depth), self.members.starts
+        depth, first = self.entries(lambda tap: tap.latest_entry.depth), self.members.starts
         site = np.unique([tap.site for tap in self.taps], return_inverse=True)[1][self.tap[first]]
         return Axes(coords, depth, site, np.lexsort((depth, self.where[first])))
 

@@ -2,25 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+from patchkit import sites
 from patchkit.facts import Label, PatchFacts, Position, SourceFacts
 from patchkit.results import part_words
 from patchkit.results.display import listed
 from patchkit.results.part_words import MOST_NAMED, Info, quantified, quoted
 from patchkit.sites import UNIT_AXIS
 
-SITES = {
-    "resid_pre": "block inputs",
-    "resid_post": "block outputs",
-    "attn_out": "attention outputs",
-    "mlp_out": "MLP outputs",
-    "head": "head outputs",
-    "q": "attention queries",
-    "k": "attention keys",
-    "v": "attention values",
-    "pattern": "attention patterns",
-    "neuron": "neurons",
-    "edge": "edges",
-}
+SITES = {name: site.activations for name, site in sites.SITES.items()} | {"edge": "edges"}
 _OF_UNITS = {"head": "the outputs", "neuron": "the activations"}
 _PARTS = {
     "direction": "the component along one direction of ",

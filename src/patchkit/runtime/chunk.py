@@ -173,7 +173,7 @@ class Chunk:
         if (given := self.engine.given) is None:
             return
         # What a token brings with it when it joins was stored with these patches made.
-        last_entry = np.array([Entry.last_to_compute(tap) for tap in given.taps])[given.tap]
+        last_entry = np.array([tap.last_depth_to_compute for tap in given.taps])[given.tap]
         sequence, member = np.nonzero(batch.sequences.entry[:, None] <= last_entry)
         yield from patch_edits(batch, self._given, self.kept, sequence, batch.sequences.like[sequence], member)
 

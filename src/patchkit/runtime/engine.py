@@ -98,11 +98,11 @@ class Engine:
         """Where a token joins that is first patched at `tap`."""
         if not self.tier.layers or tap == EMBEDDINGS:
             return FROM_EMBEDDINGS
-        entry = Entry.latest_for(tap)
+        entry = tap.latest_entry
         adds_up = self._trims_blocks and self.sites.residual_scale is not None
         adds_up &= not self.is_given(Tap("resid_post", tap.layer))
         if (tap.site == "mlp_out" and not adds_up) or (
-            entry.stage is BlockPart.ATTENDED and not self.can_skip_attention(tap.layer)
+            entry.part is BlockPart.AFTER_ATTENTION and not self.can_skip_attention(tap.layer)
         ):
             entry = Entry(tap.layer)
         return min(entry, Entry(self.first_shared_key_layer)).depth

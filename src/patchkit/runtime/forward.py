@@ -112,28 +112,30 @@ class Forward:
     def _hook(self, stack: ExitStack) -> None:
         """The hooks come after the user's own, as bare hooks would."""
         entries = (Entry.at(depth) for depth in self.batch.joins)
-        after_blocks = {entry.layer for entry in entries if entry.stage is BlockPart.AFTER}
+        after_blocks = {entry.layer for entry in entries if entry.part is BlockPart.END}
         # A projection's own output may be a site's too, and is edited first.
         for tap in sorted(self.editor.at, key=lambda tap: tap.site in SITES):
             place = self.sites.places[Tap("pattern", tap.layer) if tap.site == "scores" else tap]
             if tap.site == "resid_post":
                 after_blocks.add(tap.layer)
             elif place.side != "block" and not (place.side == "pattern" and self.attention):
-                side, edit = ("scores", self._cut_scores) if tap.site == "scores" else (place.side, self._edit)
-                stack.enter_context(hooked(place.module, side, partial(edit, tap)))
+                if tap.site == "scores":
+                    stack.enter_context(hooked(place.module, "scores", partial(self._cut_scores, tap)))
+                else:
+                    stack.enter_context(place.hooked(partial(self._edit, tap)))
                 self.hooked_in.setdefault(-1 if tap == EMBEDDINGS else tap.layer, set()).add(tap)
         if self.order.stop_at is not None:
             place = self.sites.places[self.order.stop_at]
             stack.enter_context(hooked(place.module, place.side, _finish))
         for layer in after_blocks:
             stack.enter_context(
-                hooked(self.sites.blocks[layer], "output", partial(self._enter, Entry(layer, BlockPart.AFTER)))
+                hooked(self.sites.blocks[layer], "output", partial(self._enter, Entry(layer, BlockPart.END)))
             )
 
     def _block(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stream = self._enter(Entry(layer), args[0] if args else kwargs.pop("hidden_states"))
         attending = 0 if layer in self.order.held_layers else self.joined
-        stream = self._join(Entry(layer, BlockPart.ATTENDED), stream)
+        stream = self._join(Entry(layer, BlockPart.AFTER_ATTENTION), stream)
         if not self.joined:
             return skipped(self.sites, layer, stream)
         args, kwargs = self._cut(args[1:], kwargs, self.batch.tokens.total, self.joined)
@@ -188,17 +190,18 @@ class Forward:
 
     def _enter(self, entry: Entry, stream: Stream) -> Stream:
         stream = self._join(entry, stream)
-        return self._edit(entry.stream, stream) if self.joined and entry.stream in self.editor.at else stream
+        if not (self.joined and entry.stream in self.editor.at):
+            return stream
+        place = self.sites.places[entry.stream]
+        activation = place.read(stream)
+        edited = self._edit(entry.stream, activation)
+        return stream if edited is activation else place.write(stream, edited)
 
     def _join(self, entry: Entry, stream: Stream) -> Stream:
         if (tokens := self.batch.joins.get(entry.depth)) is None:
             return stream
         joining, mlp = self._stored(entry.stream, tokens), Tap("mlp_out", entry.layer)
-        if (
-            entry.stage is BlockPart.AFTER
-            and self.editor.touches(mlp, tokens)
-            and self.sites.residual_scale is not None
-        ):
+        if entry.part is BlockPart.END and self.editor.touches(mlp, tokens) and self.sites.residual_scale is not None:
             before = self._stored(mlp, tokens)
             change = self.editor.apply(mlp, before, tokens.start) - before
             joining.add_(change.to(joining.device), alpha=self.sites.residual_scale)
@@ -210,17 +213,14 @@ class Forward:
         table = self.stored[self.order.kept.source, tap]
         return table.index_select(0, self.indices(self.stream_rows, table.device)[tokens.start : tokens.stop])
 
-    def _edit(self, tap: Tap, raw: Tensor) -> Tensor:
+    def _edit(self, tap: Tap, activation: Activation) -> Activation:
         self.unreached.discard(tap)
-        place = self.sites.places[tap]
-        activation = place.read(raw)
-        features = activation.shape[-1]
-        if tap.site == "pattern":  # stored with a column for every position of the chunk
-            activation = nn.functional.pad(activation, (0, self.pattern_width - features))
-        edited = self.editor.apply(tap, activation)
-        if edited is activation:
-            return raw
-        return place.write(raw, edited[..., :features] if tap.site == "pattern" else edited)
+        if tap.site != "pattern":
+            return self.editor.apply(tap, activation)
+        keys = activation.shape[-1]
+        padded = nn.functional.pad(activation, (0, self.pattern_width - keys))  # as patterns are stored
+        edited = self.editor.apply(tap, padded)
+        return activation if edited is padded else edited[..., :keys]
 
     def _cut_scores(self, tap: Tap, scores: Float[Tensor, "row head query key"]) -> Tensor:
         self.unreached.discard(tap)
