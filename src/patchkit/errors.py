@@ -58,3 +58,7 @@ def takes(function: Any, count: int) -> bool:
 def excerpt(text: str, width: int = 70) -> str:
     """Quote text for a message, with the middle of a long one left out."""
     return repr(text if len(text) <= width else f"{text[: width // 2]}…{text[-width // 2 :]}")
+
+
+class UnfitError(Exception):
+    """The tier does not give this model's numbers, so the work is done again on the next one."""

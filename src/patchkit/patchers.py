@@ -7,7 +7,6 @@ from typing import Any
 from patchkit.bases import Basis
 from patchkit.errors import PatchkitError, at_most, check_choice, check_count, is_integer, takes
 from patchkit.models.sites import Sites
-from patchkit.planning.axes import check_labels
 from patchkit.planning.where import Position, Where, slice_name
 from patchkit.sites import SITES, UNIT_AXIS
 from patchkit.values import Component, PatchValue
@@ -265,3 +264,10 @@ def _unit_axis(site: str, layers: list[int], basis: Basis | None, shape: Shape) 
     if len(counts) > 1:
         raise PatchkitError(f"The layers differ in their number of {UNIT_AXIS[site]}s. Choose layers=[...].")
     return {UNIT_AXIS[site]: range(*counts)}
+
+
+def check_labels(dim: str, labels: Sequence[object]) -> None:
+    if not labels or not all(isinstance(label, str | int | float) for label in labels):
+        raise PatchkitError(f"The axis {dim!r} needs a list of at least one number or string, not {labels!r}.")
+    if len(set(labels)) < len(labels):
+        raise PatchkitError(f"The axis {dim!r} repeats a label in {labels}. List each once.")

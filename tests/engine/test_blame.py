@@ -7,7 +7,7 @@ import tiny
 from tiny import EXAMPLES, STR, TASK, gap, sweep
 
 import patchkit as pk
-from patchkit.runtime import attention, forward, store
+from patchkit.runtime import attention, edits, forward
 
 ZERO = pk.ZeroAblation()
 
@@ -27,7 +27,7 @@ def test_an_error_in_a_patchs_function_is_the_users(model, kind):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(forward.Forward, "_stored"), (store.Store, "record"), (attention.StreamAttention, "_layout")]
+    ("owner", "name"), [(forward.Forward, "_stored"), (edits.Store, "record"), (attention.StreamAttention, "_layout")]
 )
 def test_an_error_in_patchkits_own_code_is_not_hidden_by_a_slower_tier(model, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: {}["planted"])

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchkit.planning.answers import ANSWER, ANY_OTHER, FOIL, UNREAD, Answers, Forks, answer_tree, finest_reads
-from patchkit.planning.attention_rows import attention_rows
-from patchkit.planning.passes import Sequences, row_passes, stream_passes
+from patchkit.planning.batches import Sequences, attention_rows, row_passes, stream_passes
 from patchkit.planning.ragged import NEVER, Ragged, evenly, groups, runs_of
 from patchkit.planning.tree import PADDING, grow_tree
 from patchkit.sites import FROM_EMBEDDINGS

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 
 import patchkit as pk
 from patchkit.models.loading import tokenizer_of
-from patchkit.runtime import budget
+from patchkit.runtime import device
 from patchkit.version import __version__
 
 PROJECTIONS = ["q_proj", "v_proj", "o_proj", "down_proj"]
@@ -318,11 +318,11 @@ def test_the_budget_follows_a_containers_limit(tmp_path, monkeypatch, version):
     import psutil
 
     files = tmp_path / "memory.max", tmp_path / "memory.limit_in_bytes"
-    monkeypatch.setattr(budget, "_CONTAINER_LIMITS", files)
+    monkeypatch.setattr(device, "_CONTAINER_LIMITS", files)
     files[version].write_text(f"{psutil.Process().memory_info().rss + 2**28}\n")
-    assert 2**27 < budget._free_on_host() < 2**29
+    assert 2**27 < device._free_on_host() < 2**29
     files[version].write_text("max\n")
-    assert budget._free_on_host() == pytest.approx(psutil.virtual_memory().available, rel=0.2)
+    assert device._free_on_host() == pytest.approx(psutil.virtual_memory().available, rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from shrink import tiny_model
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, gap, sweep
 
 import patchkit as pk
-from patchkit.runtime import budget
+from patchkit.runtime import device
 
 
 def state(model):
@@ -331,6 +331,6 @@ def test_the_budget_follows_a_jobs_limit(tmp_path, monkeypatch, line, version):
     (job := roots[version].parent / "slurm/job").mkdir(parents=True)
     (job / roots[version].name).write_text(f"{psutil.Process().memory_info().rss + 2**28}\n")
     (groups := tmp_path / "cgroup").write_text(f"5:pids:/other\n{line}\n")
-    monkeypatch.setattr(budget, "_CONTAINER_LIMITS", roots)
-    monkeypatch.setattr(budget, "_OWN_GROUPS", groups, raising=False)
-    assert 2**27 < budget._free_on_host() < 2**29
+    monkeypatch.setattr(device, "_CONTAINER_LIMITS", roots)
+    monkeypatch.setattr(device, "_OWN_GROUPS", groups, raising=False)
+    assert 2**27 < device._free_on_host() < 2**29

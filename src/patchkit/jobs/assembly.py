@@ -15,7 +15,7 @@ from patchkit.jobs import recording
 from patchkit.jobs.identity import versions
 from patchkit.jobs.job import Job
 from patchkit.jobs.ledger import BASELINES
-from patchkit.jobs.patch_kinds import PatchKinds
+from patchkit.jobs.recording import PatchKinds
 from patchkit.jobs.selection import Selection
 from patchkit.jobs.stage import Finding
 from patchkit.metrics import traits_info
@@ -25,7 +25,7 @@ from patchkit.planning.where import Where
 from patchkit.results.result import Result
 from patchkit.results.selecting import baseline_means
 from patchkit.results.verification import verified
-from patchkit.runtime import positions
+from patchkit.runtime import cases as positions
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.preview import visible
 from patchkit.values import Live

@@ -19,9 +19,9 @@ from patchkit.metrics import Metric, Ratio
 from patchkit.models.loading import Model
 from patchkit.naming import describe, describe_value
 from patchkit.planning.answers import Forks, answer_tree
-from patchkit.planning.cells import NONE, Cells
 from patchkit.planning.ragged import Index
 from patchkit.planning.where import Onward, Position, Side, Where
+from patchkit.runtime.cells import NONE, Cells
 from patchkit.runtime.engine import Engine
 from patchkit.values import Mean
 from patchkit.version import __version__

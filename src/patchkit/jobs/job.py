@@ -12,22 +12,21 @@ from patchkit.corruptions import SymmetricTokenReplacement
 from patchkit.errors import PatchkitError
 from patchkit.jobs.fit import check_fit, check_tokenizer
 from patchkit.jobs.patch_checks import check_answers_are_reached, check_patches
-from patchkit.jobs.ranks import Ranks, joined
 from patchkit.jobs.request import Request
 from patchkit.jobs.setup import first_engine, tiers_to_try, use_eager_attention
 from patchkit.jobs.studies import MakeStudy, Setting, Study
-from patchkit.jobs.uses import Patching
 from patchkit.jobs.values import Values
 from patchkit.models.borrowing import borrowed
 from patchkit.models.loading import Model, language_model, tokenizer_of
 from patchkit.naming import describe
 from patchkit.patchers import Shape
-from patchkit.planning.cells import Cells, compile_cells
-from patchkit.runtime import positions
+from patchkit.runtime import cases as positions
 from patchkit.runtime.cases import Case, Sample
-from patchkit.runtime.engine import Engine
-from patchkit.runtime.inputs import Corrupter
-from patchkit.runtime.tiers import PADDED, Tier
+from patchkit.runtime.cells import Cells, compile_cells
+from patchkit.runtime.corrupting import Corrupter
+from patchkit.runtime.engine import PADDED, Engine, Tier
+from patchkit.runtime.patching import Patching
+from patchkit.runtime.ranks import Ranks, joined
 from patchkit.runtime.trials import try_basis
 from patchkit.sites import Tap
 from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder

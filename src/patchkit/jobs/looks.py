@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from patchkit.ablations import ZeroAblation
-from patchkit.errors import PatchkitError, check_count
+from patchkit.errors import PatchkitError, UnfitError, check_count
 from patchkit.jobs.job import Job, prepared
 from patchkit.jobs.precision import ALLOWED_ERROR, in_float32
 from patchkit.jobs.request import Request
@@ -20,13 +20,12 @@ from patchkit.patchers import Grid, Patch, Shape, SingleLayer
 from patchkit.planning.ragged import Ids, Ragged
 from patchkit.planning.where import CONTINUATION
 from patchkit.results.predictions import Prediction, Predictions
-from patchkit.runtime import positions
+from patchkit.runtime import cases as positions
 from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import download, take
-from patchkit.runtime.engine import Engine
+from patchkit.runtime.engine import PLAIN, Engine, Tier
 from patchkit.runtime.reading import read_chunks
-from patchkit.runtime.tiers import PLAIN, Tier, UnfitError
 from patchkit.runtime.unembedding import wide
 from patchkit.sites import UNIT_AXIS, Tap
 

@@ -13,10 +13,9 @@ from patchkit.runtime.audit import Audit
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, run_chunk
 from patchkit.runtime.chunking import chunks
-from patchkit.runtime.engine import Engine
+from patchkit.runtime.engine import PLAIN, Engine
 from patchkit.runtime.method import Method
 from patchkit.runtime.scoring import MetricNeeds, MetricValues, Scorer
-from patchkit.runtime.tiers import PLAIN
 
 _LEAST_PIECES = 10  # under a checkpoint, so that a short run loses little too
 _EARLY_SHARE = 1 / 8  # if the first step is less of the work than this, it is audited at once

@@ -10,9 +10,9 @@ from patchkit.jobs.ledger import Decision, Ledger, Piece
 from patchkit.jobs.loop import Loop
 from patchkit.jobs.setup import last_logits, trial_prompts
 from patchkit.planning.ragged import Index
-from patchkit.runtime.budget import out_of_memory
+from patchkit.runtime.audit import longest_run
+from patchkit.runtime.device import out_of_memory
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.exhibits import longest_run
 
 ALLOWED_ERROR = 0.03  # of the peak
 _EXAMPLES = 8

@@ -14,11 +14,11 @@ from patchkit.errors import is_integer
 from patchkit.jobs.identity import Identity
 from patchkit.jobs.job import Job
 from patchkit.jobs.ledger import Decision, Piece
-from patchkit.jobs.uses import PatchedText, Use
 from patchkit.jobs.variables import CODE, Variables
 from patchkit.planning.where import Where
-from patchkit.runtime import positions
+from patchkit.runtime import cases as positions
 from patchkit.runtime.cases import Case
+from patchkit.runtime.patching import PatchedText, Use
 from patchkit.tasks.chat import ChatFrame, chat_frames
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.matching import shared_lead

@@ -14,7 +14,6 @@ from torch import Tensor
 from patchkit.jobs.checkpoint import Checkpoint, Saved
 from patchkit.jobs.ledger import BASELINES, Piece
 from patchkit.jobs.loop import Loop, mean_of_draws
-from patchkit.jobs.ranks import Ranks
 from patchkit.jobs.variables import CODE, users_functions
 from patchkit.models.hooks import hooked
 from patchkit.planning.ragged import Index
@@ -22,6 +21,7 @@ from patchkit.runtime.audit import Audit
 from patchkit.runtime.chunk import run_chunk
 from patchkit.runtime.chunking import chunks
 from patchkit.runtime.device import download
+from patchkit.runtime.ranks import Ranks
 from patchkit.runtime.scoring import Scorer
 
 Progress = Callable[[int], AbstractContextManager[Callable[[int], None]]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from patchkit.errors import PatchkitError
+from patchkit.errors import PatchkitError, UnfitError
 from patchkit.jobs.assembly import Results, assemble, with_verification
 from patchkit.jobs.checkpoint import Checkpoint, checked_folder
 from patchkit.jobs.identity import identify, mismatches
@@ -17,7 +17,6 @@ from patchkit.jobs.stage import Finding, Stage, Start
 from patchkit.jobs.studies import MakeStudy
 from patchkit.results.verification import cells_to_verify
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.tiers import UnfitError
 
 
 def run(request: Request, make_study: MakeStudy) -> Results:

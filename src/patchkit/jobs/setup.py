@@ -22,11 +22,10 @@ from patchkit.planning.ragged import Ids
 from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.attention import takes_any_attention
 from patchkit.runtime.audit import logit_error
-from patchkit.runtime.budget import choose_budget
-from patchkit.runtime.engine import Engine
+from patchkit.runtime.device import choose_budget
+from patchkit.runtime.engine import PLAIN, STREAM, TIERS, Engine, Tier
 from patchkit.runtime.forward import logits_of
 from patchkit.runtime.kernels import fused_kernels, product_kernels
-from patchkit.runtime.tiers import PLAIN, STREAM, TIERS, Tier
 from patchkit.runtime.unembedding import wide
 from patchkit.tasks.encoding import Encoded
 

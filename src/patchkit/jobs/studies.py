@@ -24,8 +24,7 @@ from patchkit.models.sites import Sites
 from patchkit.models.wiring import Wiring, find_wiring, with_mlp_inputs
 from patchkit.naming import describe, describe_value
 from patchkit.patchers import Grid, Patch, Patcher, Shape
-from patchkit.planning.axes import MOST_CELLS, Axes, checked_coords
-from patchkit.planning.cells import Cells, compile_cells
+from patchkit.runtime.cells import MOST_CELLS, Axes, Cells, checked_coords, compile_cells
 from patchkit.runtime.engine import Engine
 from patchkit.tasks.encoding import Encoded
 

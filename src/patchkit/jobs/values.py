@@ -7,10 +7,10 @@ from torch import Tensor
 
 from patchkit.ablations import ResampleAblation
 from patchkit.bases import Basis
-from patchkit.jobs.ranks import Ranks
-from patchkit.jobs.uses import Patching, Use
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.origins import Tables
+from patchkit.runtime.patching import Patching, Use
+from patchkit.runtime.placement import Tables
+from patchkit.runtime.ranks import Ranks
 from patchkit.runtime.tables import Means, tensor_rows, tensor_table
 from patchkit.runtime.trials import try_basis, try_function
 from patchkit.sites import Tap

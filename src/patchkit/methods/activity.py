@@ -9,12 +9,12 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from patchkit.bases import both_coordinates
-from patchkit.planning.edits import Edit, patch_edits
-from patchkit.planning.passes import Batch
+from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Index, Ragged, evenly, groups
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import Indices
-from patchkit.runtime.store import SWAPPED_AT_ONCE, EditPart
+from patchkit.runtime.edits import SWAPPED_AT_ONCE, Edit, EditPart
+from patchkit.runtime.placement import patch_edits
 
 
 def stored_pass(chunk: Chunk, base: Index) -> Batch:

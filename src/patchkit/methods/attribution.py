@@ -17,16 +17,14 @@ from patchkit.methods.activity import BothSides, sides
 from patchkit.methods.gradients import Gradients, Interpolation, Probed
 from patchkit.methods.slopes import EXACT_INSTEAD
 from patchkit.models.sites import Activation
-from patchkit.planning.alignment import StoreKey
-from patchkit.planning.axes import Axes
-from patchkit.planning.cells import NONE, WHOLE, Cells
-from patchkit.planning.edits import Edit, Operation, patch_edits
 from patchkit.planning.ragged import Index, Ragged, groups
 from patchkit.planning.tree import PADDING
+from patchkit.runtime.cells import NONE, WHOLE, Axes, Cells
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import Indices, download
+from patchkit.runtime.edits import SWAPPED_AT_ONCE, Edit, Operation, StoreKey
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.store import SWAPPED_AT_ONCE
+from patchkit.runtime.placement import patch_edits
 from patchkit.runtime.unembedding import wide
 from patchkit.sites import EMBEDDINGS, Tap
 

@@ -14,11 +14,11 @@ from patchkit.methods.exact import Exact, Patched
 from patchkit.methods.rewiring import Rewiring, Routes
 from patchkit.models.wiring import Wiring
 from patchkit.patchers import Patch, Shape
-from patchkit.planning.edits import Edit, Operation
-from patchkit.planning.passes import Batch
+from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import NEVER, Index, groups
 from patchkit.planning.where import Position, Side, Where
 from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.edits import Edit, Operation
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.sites import UNIT_AXIS, Tap
 

@@ -16,17 +16,16 @@ from patchkit.methods.gradients import Gradients, Probed
 from patchkit.models.linear_parts import Norm
 from patchkit.models.sites import Activation
 from patchkit.models.wiring import PROJECTIONS, Wiring
-from patchkit.planning.alignment import StoreKey
-from patchkit.planning.edits import Edit, Operation, cell_edits
-from patchkit.planning.passes import Batch
+from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Index, groups
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import Indices, download, upload
+from patchkit.runtime.edits import Edit, Editor, Operation, StoreKey
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.forward import PassPlan
 from patchkit.runtime.kernels import linear
-from patchkit.runtime.store import Editor
+from patchkit.runtime.placement import cell_edits
 from patchkit.runtime.unembedding import wide
 from patchkit.sites import Tap
 

@@ -11,11 +11,11 @@ from patchkit.ablations import ZeroAblation
 from patchkit.errors import PatchkitError
 from patchkit.models.sites import Activation
 from patchkit.models.wiring import PROJECTIONS
-from patchkit.planning.edits import Edit, Operation
-from patchkit.planning.passes import Batch
+from patchkit.planning.batches import Batch
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import download, upload
+from patchkit.runtime.edits import Edit, Operation
 from patchkit.runtime.unembedding import wide
 from patchkit.sites import Tap
 

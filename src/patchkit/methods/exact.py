@@ -10,14 +10,15 @@ from jaxtyping import Int
 
 from patchkit.methods.activity import active_components
 from patchkit.metrics import Metric
-from patchkit.planning.cells import NONE, Cells
-from patchkit.planning.edits import Edit, cell_edits
-from patchkit.planning.passes import Batch, Sequences
+from patchkit.planning.batches import Batch, Sequences
 from patchkit.planning.ragged import NEVER, Index, Ragged, evenly
+from patchkit.runtime.cells import NONE, Cells
 from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.edits import Edit
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.forward import PassPlan
 from patchkit.runtime.method import Evidence, Measurement
+from patchkit.runtime.placement import cell_edits
 from patchkit.runtime.scoring import Scorer
 
 _PASSES_PER_STEP = 12  # between two waits for the device, and two reports of progress

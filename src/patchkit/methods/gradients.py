@@ -16,16 +16,16 @@ from patchkit.methods.empty_streams import StreamSizes, check_not_from_zeros
 from patchkit.methods.slopes import MetricGradient, backward_checked, check_not_flat, metric_gradients
 from patchkit.metrics import Metric
 from patchkit.models.sites import Activation, Sites
-from patchkit.planning.alignment import StoreKey
-from patchkit.planning.cells import Cells
-from patchkit.planning.edits import Edit, Operation, cell_edits
-from patchkit.planning.passes import Batch
+from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import NEVER, Index, Ragged
+from patchkit.runtime.cells import Cells
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload
+from patchkit.runtime.edits import Edit, Operation, StoreKey
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.forward import PassPlan
 from patchkit.runtime.method import Estimates, Evidence, Measurement
+from patchkit.runtime.placement import cell_edits
 from patchkit.runtime.scoring import Scorer
 from patchkit.sites import EMBEDDINGS, Tap
 

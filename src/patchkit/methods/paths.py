@@ -9,12 +9,11 @@ import numpy as np
 from patchkit.errors import PatchkitError, is_integer
 from patchkit.methods.exact import Exact, Patched
 from patchkit.models.sites import Sites
-from patchkit.planning.alignment import StoreKey
-from patchkit.planning.edits import Edit, Operation
-from patchkit.planning.passes import Batch
+from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Index, Ragged
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.edits import Edit, Operation, StoreKey
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.forward import PassPlan
 from patchkit.sites import Tap

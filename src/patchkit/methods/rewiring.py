@@ -18,7 +18,7 @@ from patchkit.models.sites import Activation
 from patchkit.models.wiring import PROJECTIONS, Wiring
 from patchkit.planning.ragged import Index
 from patchkit.runtime.device import Indices
-from patchkit.runtime.store import Editor
+from patchkit.runtime.edits import Editor
 from patchkit.runtime.unembedding import wide
 from patchkit.sites import Tap
 

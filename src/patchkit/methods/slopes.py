@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from patchkit.errors import PatchkitError
 from patchkit.models.hooks import first, observed
 from patchkit.planning.ragged import Index, Ragged
-from patchkit.runtime.budget import out_of_memory
-from patchkit.runtime.device import download, upload
+from patchkit.runtime.device import download, out_of_memory, upload
 from patchkit.runtime.engine import Engine, Outputs
 from patchkit.runtime.readouts import PatchedReadout, Scores
 from patchkit.runtime.scoring import Scorer

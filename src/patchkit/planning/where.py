@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 
+import numpy as np
+
 from patchkit.ablations import ResampleAblation
 from patchkit.errors import PatchkitError, is_integer
+from patchkit.planning.ragged import Index, Ragged
+from patchkit.planning.tree import TokenTree
 from patchkit.values import Live, Mean, Source
 
 Position = str | int
@@ -116,3 +120,67 @@ def slice_name(stretch: slice) -> str:
 def as_slice(at: Position) -> slice | None:
     found = _SLICE.fullmatch(at) if isinstance(at, str) else None
     return slice(*(int(bound) if bound else None for bound in found.groups())) if found else None
+
+
+PromptPositions = Sequence[Sequence[int]]  # of one prompt: for each "where" of the cells, ascending
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The tokens at which each where writes: those of the prompt, and then any of the continuation."""
+
+    of: Ragged  # of each patched sequence and where
+    rank: Index  # the target's place in that sequence
+    position: Index  # in the prompt. The continuation counts as the last that is patched, or else the last of all.
+    start: Index  # where a run must begin for it, which is no later than its first read
+    partner: Index  # the node of another run that it corresponds to
+
+
+def find_targets(
+    tree: TokenTree,
+    wheres: Sequence[Where],
+    run: Index,
+    positions: Sequence[PromptPositions],
+    partner_run: Index,
+    partners: Sequence[PromptPositions],
+    *,
+    partner_continues: bool = True,
+) -> Targets:
+    """For each of some runs: its positions, and as many in a partner run, which may be the same one.
+
+    The continuation pairs with the partner's own if `partner_continues`, and else with its last paired token.
+    """
+    lists, position = Ragged.flatten([own for of_run in positions for own in of_run])
+    partner = position if partners is positions else Ragged.flatten([own for of_run in partners for own in of_run])[1]
+
+    # From here on, an entry for each sequence and where.
+    which_run, sequence = tree.sequences.items(run)
+    sequence = sequence.repeat(len(wheres))
+    partner_sequence = tree.sequences.items(partner_run)[1].repeat(len(wheres))
+    own_list = (which_run[:, None] * len(wheres) + np.arange(len(wheres))).ravel()
+    in_prompt = lists.counts[own_list]
+    last, partner_last = tree.prompt_length[sequence] - 1, tree.prompt_length[partner_sequence] - 1
+    final = lists.stops[own_list] - 1
+    final_position = np.where(in_prompt > 0, np.append(position, 0)[final], last)
+    final_partner = np.where(in_prompt > 0, np.append(partner, 0)[final], partner_last)
+    covers_last = (in_prompt > 0) & (final_position == last)
+    onward = np.tile([where.onward for where in wheres], len(which_run))
+    goes_onward = (onward == Onward.GOES) | ((onward == Onward.IF_AT_LAST) & covers_last)
+    targets = Ragged(in_prompt + np.where(goes_onward, tree.nodes.counts[sequence] - 1 - last, 0))
+
+    # And now one for each target.
+    entry = targets.owner
+    past_prompt = targets.rank - in_prompt[entry] + 1
+    is_continuation = past_prompt > 0
+    rank = last[entry] + past_prompt
+    partner_rank = partner_last[entry] + past_prompt if partner_continues else final_partner[entry]
+    _, item = lists.items(own_list)
+    rank[~is_continuation] = position[item]
+    partner_rank[~is_continuation] = partner[item]
+    return Targets(
+        of=targets,
+        rank=rank,
+        position=np.where(is_continuation, final_position[entry], rank),
+        start=np.minimum(rank, last[entry]),
+        partner=tree.node(partner_sequence[entry], partner_rank),
+    )

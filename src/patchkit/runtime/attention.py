@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from patchkit.models.hooks import OnPattern, attention_set_to
 from patchkit.models.loading import Model
-from patchkit.planning.alignment import StoreKey
-from patchkit.planning.attention_rows import AttentionRows
+from patchkit.planning.batches import AttentionRows
 from patchkit.runtime.device import Indices
-from patchkit.runtime.store import Editor
+from patchkit.runtime.edits import Editor, StoreKey
 from patchkit.sites import Tap
 
 Heads = Float[Tensor, "1 head token feature"]

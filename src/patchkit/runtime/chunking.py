@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from patchkit.errors import PatchkitError
 from patchkit.planning.answers import answer_tree
-from patchkit.runtime import positions
-from patchkit.runtime.budget import return_freed_pages
+from patchkit.runtime import cases as positions
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Needs
+from patchkit.runtime.device import return_freed_pages
 from patchkit.runtime.engine import Engine
 from patchkit.sites import Tap
 

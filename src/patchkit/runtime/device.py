@@ -1,10 +1,105 @@
-"""Copies between host and device. Each costs an accelerator a call, and one to the host makes it wait."""
+"""The device: how much a batch may hold there, and copies to and from it."""
 
-from collections.abc import Iterable, Sequence
+import ctypes
+import gc
+import platform
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
+
+from patchkit.errors import PatchkitError
+from patchkit.models.loading import Model
+from patchkit.models.sites import Sites
+
+T = TypeVar("T")
+_MIB = 2**20
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+
+
+@dataclass
+class Budget:
+    tokens: int  # in one forward pass
+    store: int  # bytes of keys, values and activations kept for a chunk of examples
+    logits: int  # bytes of logits in one call of a metric
+    free: int  # bytes that nothing can exceed
+
+    def retry(self, work: Callable[[], T]) -> T:
+        """Call `work` until it fits in memory. It must keep what it finishes and skip that next time."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+                if self.tokens == 1:
+                    raise PatchkitError(
+                        "Memory ran out with one prompt at a time. Use shorter prompts, fewer draws or "
+                        'layers, a smaller dtype, or load(name, device_map="auto").'
+                    ) from error
+            self.tokens, self.store, self.logits = max(self.tokens // 2, 1), self.store // 2, self.logits // 2
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def return_freed_pages() -> None:
+    """glibc keeps them, and passes of ever different sizes would leave it gigabytes of holes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    # The allocators of CPUs, Windows, Apple GPUs, cuBLAS and cuDNN raise a bare RuntimeError.
+    phrases = ("can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
+
+
+def choose_budget(model: Model, sites: Sites, max_tokens: int | None) -> Budget:
+    weights = list(model.parameters())
+    stream_bytes = sites.width * model.dtype.itemsize
+    if gpus := {weight.device for weight in weights if weight.is_cuda}:
+        free = min(_free_on(gpu) for gpu in gpus)
+        # An MLP's hidden layer and its temporaries come to a few dozen times the stream.
+        tokens = max(1, min(32_768, free // 4 // (40 * stream_bytes)))
+        return Budget(max_tokens or tokens, free // 3, min(free // 32, 1024 * _MIB), free)
+    # On a CPU, larger batches only leave the cache and fault in new pages.
+    tokens, free = max_tokens or 1024, _free_on_host()
+    asked_for = 4 * (max_tokens or 0) * len(sites.blocks) * stream_bytes  # keys, values and two taps in each layer
+    store = max(128 * _MIB, sum(weight.nbytes for weight in weights) // 5, asked_for)
+    return Budget(tokens, min(store, free // 3), 30 * _MIB, free)
+
+
+def _free_on(gpu: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + cached
+
+
+def _free_on_host() -> int:
+    """The machine's free memory, or what this process's container or job has left if that is less."""
+    free = psutil.virtual_memory().available
+    for name in _limit_files():
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            free = min(free, int(name.read_text()) - psutil.Process().memory_info().rss)
+    return max(free, 64 * _MIB)
+
+
+def _limit_files() -> Iterator[Path]:
+    """A container's limit is at the root. Slurm's is on a control group between that and the process's own."""
+    groups = [Path()]
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):  # version 2 names none
+                own = Path(group.lstrip("/"))
+                groups += [own, *own.parents]
+    return (root.parent / group / root.name for root in _CONTAINER_LIMITS for group in groups)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

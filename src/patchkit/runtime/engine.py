@@ -9,23 +9,47 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from patchkit.errors import UnfitError
 from patchkit.models.hooks import shadowed
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Sites
-from patchkit.planning.cells import Cells
-from patchkit.planning.passes import Batch, Sequences, row_passes, stream_passes
+from patchkit.planning.answers import Forks
+from patchkit.planning.batches import Batch, Sequences, row_passes, stream_passes
 from patchkit.planning.tree import TokenTree
 from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.blame import is_rejection
-from patchkit.runtime.budget import Budget, out_of_memory
+from patchkit.runtime.cells import Cells
+from patchkit.runtime.device import Budget, out_of_memory
+from patchkit.runtime.edits import Store
 from patchkit.runtime.forward import Forward, PassPlan
 from patchkit.runtime.kernels import Replacements
-from patchkit.runtime.origins import Tables
-from patchkit.runtime.store import Store
-from patchkit.runtime.tiers import BATCHES, PADDED, PLAIN, Tier, UnfitError
+from patchkit.runtime.placement import Tables
 from patchkit.runtime.unembedding import Unembedding, wide
 from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, BlockPart, Entry, Tap
+
+
+@dataclass(frozen=True)
+class Tier:
+    name: str
+    batch: bool = False  # many sequences share a pass
+    padding: bool = False  # whatever their lengths
+    layers: bool = False  # a cell starts at its layer, and does not run if it changes nothing
+    tokens: bool = False  # a cell starts at its position, in one stream, on stored keys
+
+    @property
+    def forks(self) -> Forks:
+        return Forks.TREE if self.tokens else Forks.LEAVES if self.padding else Forks.APART
+
+
+STREAM = Tier("stream", batch=True, padding=True, layers=True, tokens=True)
+ROWS = Tier("rows", batch=True, padding=True, layers=True)
+BATCHES = Tier("batches", batch=True)
+PLAIN = Tier("plain")
+TIERS = STREAM, ROWS, BATCHES, PLAIN
+
+PADDED = Tier("padded", batch=True, padding=True)  # the audit's reference, on a model without hooks
+
 
 Outputs = Float[Tensor, "read feature"]  # what the unembedding is given; or the logits, if the tier reads those
 

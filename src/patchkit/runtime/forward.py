@@ -12,20 +12,16 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from patchkit.errors import PatchkitError
+from patchkit.errors import PatchkitError, UnfitError
 from patchkit.models.hooks import first, hooked, shadowed, with_first
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Activation, Sites
-from patchkit.planning.alignment import StoreKey
-from patchkit.planning.attention_rows import attention_rows
-from patchkit.planning.edits import Edit, Kept
-from patchkit.planning.passes import Batch
+from patchkit.planning.batches import Batch, attention_rows
 from patchkit.runtime import attention
 from patchkit.runtime.attention import StreamAttention
 from patchkit.runtime.device import Indices
-from patchkit.runtime.store import Editor, Store
-from patchkit.runtime.tiers import UnfitError
+from patchkit.runtime.edits import Edit, Editor, Kept, Store, StoreKey
 from patchkit.sites import EMBEDDINGS, SITES, BlockPart, Entry, Tap
 
 Stream = Float[Tensor, "row position width"]

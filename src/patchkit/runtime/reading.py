@@ -5,12 +5,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from patchkit.runtime.audit import Audit
+from patchkit.runtime.audit import Audit, SpotCheck
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs, run_chunk
 from patchkit.runtime.chunking import chunks
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.exhibits import SpotCheck
 
 T = TypeVar("T")
 

@@ -14,17 +14,16 @@ from torch import Tensor
 from patchkit.errors import PatchkitError
 from patchkit.models.sites import Activation, Place
 from patchkit.naming import describe
-from patchkit.planning.alignment import StoreKey, Targets
 from patchkit.planning.ragged import Index, evenly
-from patchkit.planning.where import Onward, Where
-from patchkit.runtime import positions
+from patchkit.planning.where import Onward, Targets, Where
+from patchkit.runtime import cases as positions
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload
+from patchkit.runtime.edits import SWAPPED_AT_ONCE, StoreKey
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.origins import Table
+from patchkit.runtime.placement import Table
 from patchkit.runtime.reading import read_chunks
-from patchkit.runtime.store import SWAPPED_AT_ONCE
 from patchkit.runtime.unembedding import wide
 from patchkit.sites import UNIT_AXIS, Tap
 from patchkit.tasks.encoding import Encoded

@@ -11,7 +11,7 @@ from torch import Tensor
 from patchkit.bases import Basis, Rows
 from patchkit.errors import PatchkitError
 from patchkit.naming import describe_value
-from patchkit.runtime.budget import out_of_memory
+from patchkit.runtime.device import out_of_memory
 from patchkit.runtime.engine import Engine
 from patchkit.sites import Tap
 

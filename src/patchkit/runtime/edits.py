@@ -1,17 +1,85 @@
-"""What is kept between passes, and making a pass's edits with it."""
+"""What is kept between passes, and the edits that read and write it during one."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from patchkit.models.sites import Activation
-from patchkit.planning.alignment import StoreKey
-from patchkit.planning.edits import Edit, Operation
+from patchkit.planning.batches import Batch
+from patchkit.planning.ragged import Index
 from patchkit.runtime.device import Indices
 from patchkit.sites import Tap
+
+
+@dataclass(frozen=True)
+class StoreKey:
+    """A table in the store for each tap, with `size` rows of [unit, feature]."""
+
+    name: object
+    size: int
+
+
+class Operation(Enum):
+    REPLACE = auto()  # activation = source
+    ADD = auto()  # activation += source
+    CALL = auto()  # activation = function(activation, source)
+    SWAP = auto()  # the source's component in a basis takes the place of the activation's
+    CUT = auto()  # attention scores become minus infinity
+    MOVE = auto()  # some steps of the way to the source, while gradients pass as if nothing were done
+    RECORD = auto()  # source = activation
+    PROBE = auto()  # the source becomes a zero that is added to the activation, to take a gradient by
+    REWIRE = auto()  # activation = function(activation), for all tokens of the pass at once
+
+
+@dataclass(frozen=True)
+class Edit:
+    """At `tap`, token `tokens[i]` meets row `rows[i]` of the source: whole, or in unit `units[i]` alone.
+
+    The tokens of an earlier sequence come first. Edits of one tap are made in the order of their list.
+    """
+
+    tap: Tap
+    operation: Operation
+    source: StoreKey | None  # None for zeros, or for a function that gets nothing
+    tokens: Index
+    rows: Index | None = None
+    units: Index | None = None
+    function: Any = None  # to CALL or REWIRE with; to SWAP, the basis; to MOVE, the steps in the whole way
+    components: Index | None = None  # which to SWAP, or how many steps to MOVE; None for all
+    columns: Bool[np.ndarray, "token position"] | None = None  # of a pattern; None for all
+    item: Index | None = None  # which of the members given to `patch_edits` each token is for
+
+    @property
+    def arrays(self) -> tuple[np.ndarray | None, ...]:
+        return self.tokens, self.rows, self.units, self.components, self.columns
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Which tokens of the clean and corrupted runs have their activations stored, and in which row."""
+
+    source: StoreKey
+    row: Index  # of each node of the tree; 0, which holds zeros, if it is not kept
+
+    def edits(self, batch: Batch, taps: list[Tap], operation: Operation) -> list[Edit]:
+        """Record the kept tokens of a pass, or hold them at their stored activations."""
+        rows = self.row[batch.node]
+        tokens = np.flatnonzero(rows)
+        rows = rows[tokens]
+        return [Edit(tap, operation, self.source, tokens, rows) for tap in taps]
+
+
+def keep(slot: Index, nodes: Index) -> Kept:
+    wanted = np.zeros(slot.max() + 1, dtype=bool)
+    wanted[slot[nodes]] = True
+    return Kept(StoreKey("runs", int(wanted.sum()) + 1), (np.cumsum(wanted) * wanted)[slot])
+
 
 SWAPPED_AT_ONCE = 1024  # tokens; an autoencoder's features are many times as wide as an activation
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from patchkit.ablations import ResampleAblation
-from patchkit.planning.cells import NONE, WHOLE, Cells
 from patchkit.planning.ragged import groups
 from patchkit.planning.where import Where
-from patchkit.runtime import positions
+from patchkit.runtime import cases as positions
+from patchkit.runtime.cells import NONE, WHOLE, Cells
 from patchkit.sites import Tap
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.task import Task

@@ -10,8 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
-from patchkit.errors import PatchkitError
-from patchkit.runtime.tiers import UnfitError
+from patchkit.errors import PatchkitError, UnfitError
 
 T = TypeVar("T")
 _FAILED = "failed"
