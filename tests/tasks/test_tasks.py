@@ -204,3 +204,23 @@ def test_the_preview_marks_tokens_and_keeps_text_as_text():
     assert re.search(r"answer +\|1\|2", repr(preview))
     assert "&lt;i&gt;" in preview._repr_html_()
     assert "<i>" not in preview._repr_html_()
+
+
+def test_a_task_and_its_parts_know_what_made_them():
+    rows = [{"country": "France", "city": "Paris"}, {"country": "Italy", "city": "Rome"}]
+    own = pk.tasks.ioi(4)[:3]
+    own.name = "names"
+    sums = {"n": 4, "shots": 2, "seed": 0, "largest": 23, "operator": "*"}
+    for task, facts in [
+        (pk.tasks.ioi(4, seed=1), {"built_in": "ioi", "settings": {"n": 4, "seed": 1}}),
+        (pk.tasks.greater_than(4), {"built_in": "greater_than", "settings": {"n": 4, "seed": 0}}),
+        (pk.tasks.arithmetic("x", 4), {"built_in": "arithmetic", "settings": sums}),
+        (pk.tasks.facts(), {"name": "facts(built-in rows, seed=0)"}),
+        (pk.Task([pk.Example("The capital of France is", "Paris")]), {}),
+        (pk.Task.from_pairs(rows, prompt="country", counterfactual=None, answer="city"), {}),
+        (pk.Task.from_template("The capital of {country} is", "{city}", rows, key="country"), {}),
+        (own, {"name": "names"}),
+    ]:
+        whole = {"built_in": None, "name": None, "settings": {}, "is_part": False} | facts
+        assert task[:1].facts == task[[0]][:1].facts == whole | {"is_part": True}
+        assert task.facts == whole

@@ -74,5 +74,4 @@ def arithmetic(
             meta={"operator": sign, "left": pair[0], "right": pair[1], "result": result},
         )
 
-    name = f"arithmetic({sign!r}, n={n}, shots={shots}, seed={seed}, largest={top})"
-    return random_task(name, n, seed, propose, only_correct=only_correct)
+    return random_task("arithmetic", propose, only_correct, sign=sign, n=n, shots=shots, seed=seed, largest=top)

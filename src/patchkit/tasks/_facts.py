@@ -54,8 +54,9 @@ def facts(
     """
     table = records(_built_in_rows() if rows is None else rows)
     filled = convert(table.rows, partial(_fact, is_spaced=table.is_spaced("prompt")), skip=skip_invalid)
-    return DrawnTask(
-        f"facts({'built-in' if rows is None else 'own'} rows, seed={seed})",
+    name = f"facts({'built-in' if rows is None else 'own'} rows, seed={seed})"
+    task = DrawnTask(
+        name,
         len(filled),
         lambda encoder: paired(filled, encoder, seed, _with_subject),
         only_correct=only_correct,
@@ -63,6 +64,8 @@ def facts(
         skip_invalid=skip_invalid,
         align=align,
     )
+    task.facts["name"] = name  # methods paragraphs have no other words for it
+    return task
 
 
 def _built_in_rows() -> list[dict[str, Any]]:

@@ -48,7 +48,7 @@ def greater_than(n: int = 300, seed: int = 0, *, only_correct: OnlyCorrect = Fal
             meta={"event": words["event"], "century": century, "year": int(year)},
         )
 
-    return random_task(f"greater_than(n={n}, seed={seed})", n, seed, propose, only_correct=only_correct)
+    return random_task("greater_than", propose, only_correct, n=n, seed=seed)
 
 
 @lru_cache(maxsize=1)

@@ -47,4 +47,4 @@ def ioi(n: int = 500, seed: int = 0, *, only_correct: OnlyCorrect = False) -> Ta
         meta["S"] = meta.pop("S1")
         return Example(prompt, receiver, counterfactual=counterfactual, foil=giver, spans=spans, meta=meta)
 
-    return random_task(f"ioi(n={n}, seed={seed})", n, seed, propose, only_correct=only_correct)
+    return random_task("ioi", propose, only_correct, n=n, seed=seed)

@@ -14,11 +14,13 @@ _ATTEMPTS = 1000
 Propose = Callable[[Random, int, Encoder | None], Example | None]
 
 
-def random_task(name: str, n: int, seed: int, propose: Propose, *, only_correct: OnlyCorrect) -> Task:
+def random_task(kind: str, propose: Propose, only_correct: OnlyCorrect, *, sign: str = "", **settings: int) -> Task:
     """A task that asks `propose(rng, index, encoder)` again until it returns an example that fits."""
+    arguments = ", ".join(f"{key}={value}" for key, value in settings.items())
+    name = f"{kind}({sign!r}, {arguments})" if sign else f"{kind}({arguments})"
 
     def find(index: int, encoder: Encoder | None) -> Search[Example | Encoded]:
-        rng = Random(f"{seed} {index}")  # one for each example, so that a longer task begins with the shorter one
+        rng = Random(f"{settings['seed']} {index}")  # its own, so that a longer task begins with the shorter one
         for example in filter(None, (propose(rng, index, encoder) for _ in range(_ATTEMPTS))):
             if encoder is None:
                 return example
@@ -31,6 +33,11 @@ def random_task(name: str, n: int, seed: int, propose: Propose, *, only_correct:
         )
 
     def draw(encoder: Encoder | None) -> list[Example | Encoded]:
-        return together((find(index, encoder) for index in range(n)), encoder)
+        return together((find(index, encoder) for index in range(settings["n"])), encoder)
 
-    return DrawnTask(name, n, draw, only_correct=only_correct)
+    task = DrawnTask(name, settings["n"], draw, only_correct=only_correct)
+    task.facts["built_in"] = kind
+    task.facts["settings"] = {key: int(value) for key, value in settings.items() if str(value).isdigit()}
+    if sign:
+        task.facts["settings"]["operator"] = sign
+    return task

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
+from patchkit.facts import TaskFacts
 from patchkit.models.loading import Tokenizer, tokenizer_of
 from patchkit.tasks.columns import Columns
 from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
@@ -68,8 +69,22 @@ class Task:
                     f"Item {index} of the task is {example!r}, not an Example. Write Example(prompt, answer), "
                     "or use Task.from_pairs or Task.from_template for rows of data."
                 )
-        self.name = "Task"
+        self._set_name("Task")
         self._set_rules(only_correct, skip_unaligned, skip_invalid, align)
+
+    @property
+    def name(self) -> str:
+        """What made the task. Set it to a name of your own, which methods paragraphs then quote."""
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._set_name(name)
+        self.facts["name"] = name.partition("[")[0]
+
+    def _set_name(self, name: str) -> None:
+        self._name = name
+        self.facts = TaskFacts(built_in=None, name=None, settings={}, is_part="[" in name)
 
     def _set_rules(self, only_correct: OnlyCorrect, skip_unaligned: bool, skip_invalid: bool, align: bool) -> None:
         check_choice("only_correct", only_correct, (False, True, "over_foil"))
@@ -115,7 +130,7 @@ class Task:
         task = Task(
             examples, only_correct=only_correct, skip_unaligned=skip_unaligned, skip_invalid=skip_invalid, align=align
         )
-        task.name = f"from_pairs({prompt=}, {counterfactual=}, {answer=}, {foil=})"
+        task._set_name(f"from_pairs({prompt=}, {counterfactual=}, {answer=}, {foil=})")
         return task
 
     @staticmethod
@@ -204,7 +219,8 @@ class Task:
         if not is_integer(index := plain(index)):
             rows, label = chosen_rows(index, len(self))
             part = self._part(rows)
-            part.name = f"{self.name}[{label}]"
+            part._name = f"{self.name}[{label}]"
+            part.facts = self.facts | {"is_part": True}
             return part
         row = self._rows()[index]
         if isinstance(row, Invalid):
@@ -238,7 +254,10 @@ class DrawnTask(Task):
         align: bool = False,
     ) -> None:
         check_count("The number of examples", size)
-        self.name, self._size, self._drawer, self._given = name, size, draw, ()
+        self._size = size
+        self._drawer = draw
+        self._given = ()
+        self._set_name(name)
         self._set_rules(only_correct, skip_unaligned, skip_invalid, align)
 
     def _rows(self) -> tuple[Example | Invalid, ...]:
