@@ -3,7 +3,7 @@
 from patchkit import tasks
 from patchkit.ablations import MeanAblation, ResampleAblation, ZeroAblation
 from patchkit.bases import Directions, Features
-from patchkit.circuits.checking import check_circuit
+from patchkit.circuit_check import check_circuit
 from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import GaussianNoise, Prompt, SymmetricTokenReplacement
 from patchkit.errors import PatchkitError

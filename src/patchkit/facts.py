@@ -3,12 +3,12 @@
 import re
 from typing import Literal, NotRequired, TypedDict
 
-Position = str | int
+PositionName = str | int
 Label = str | int | float
-Onward = Literal["always", "never", "if at last"]
+OnwardRule = Literal["always", "never", "if at last"]
 SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor", "nothing", "unknown"]
 CorruptionKind = Literal["token replacement", "noise", "zero", "mean", "resample", "own", "none"]
-Combination = Literal["replace", "function", "direction", "directions", "feature", "features"]
+CombinationKind = Literal["replace", "function", "direction", "directions", "feature", "features"]
 
 _BUILT_IN_TASK = re.compile(r"(ioi|greater_than|arithmetic)\((?:'(.+?)')?([^)]*)\)(\[.*)?")
 
@@ -59,15 +59,15 @@ class MetricFacts(TypedDict):
 class PlaceFacts(TypedDict):
     """Positions that are patched together."""
 
-    positions: list[Position]
-    keys: list[Position]  # those attended to, if only some of a pattern is patched
-    onward: Onward
+    positions: list[PositionName]
+    keys: list[PositionName]  # those attended to, if only some of a pattern is patched
+    onward: OnwardRule
 
 
 class ValueFacts(TypedDict):
     source: SourceFacts
     is_default: bool  # whether the sweep's corruption gave the source
-    combination: Combination
+    combination: CombinationKind
     function: NotRequired[FunctionFacts]
     rank: NotRequired[int]  # of directions that are swapped together
 

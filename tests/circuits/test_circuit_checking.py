@@ -10,11 +10,11 @@ import pytest
 import tiny
 
 import patchkit as pk
-from patchkit.circuits.checking import check_circuit
+from patchkit.circuit_check import check_circuit
 from patchkit.circuits.circuit import Circuit, digests
 from patchkit.circuits.controls import random_edges, random_patches
-from patchkit.circuits.graph import Graph
-from patchkit.circuits.records import circuit_records
+from patchkit.circuits.description import circuit_records
+from patchkit.graph import Graph
 from patchkit.tasks.encoding import Encoder
 
 GRAPH = Graph(6, 6, False, 8)

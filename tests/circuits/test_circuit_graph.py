@@ -10,7 +10,7 @@ import torch
 
 from patchkit import Patch, PatchkitError
 from patchkit.circuits.circuit import Circuit
-from patchkit.circuits.graph import Graph
+from patchkit.graph import Graph
 
 GRAPH = Graph(2, 2, False, 8)
 SCORES = {"a1.h0->logits": 2.0, "input->a0.h1<k>": -0.5, "a0.h1->a1.h0<v>": 0.25}

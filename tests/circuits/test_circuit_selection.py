@@ -12,11 +12,11 @@ import tiny
 from folders import DATA
 
 import patchkit as pk
+from patchkit.circuits.choosing import circuit_of, ladder_of
 from patchkit.circuits.circuit import Circuit
-from patchkit.circuits.graph import Graph, split_edge
 from patchkit.circuits.ladder import area, cmd, cpr, plot_ladder
-from patchkit.circuits.layout import NODE_WIDTH, place
-from patchkit.circuits.selection import circuit_of, ladder_of
+from patchkit.graph import Graph, split_edge
+from patchkit.plotting.graph_layout import NODE_WIDTH, place
 
 GOLDEN = json.loads((DATA / "golden_edges.json").read_text())
 GPT2 = Graph(12, 12, False, 768)

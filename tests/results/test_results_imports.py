@@ -54,7 +54,7 @@ def test_results_reach_nothing_that_runs_a_model():
     ],
 )
 def test_an_import_of_the_engine_would_be_seen(line):
-    assert "patchkit.runtime.engine" in running_code_reached(SOURCES | {"patchkit.results.tables": line})
+    assert "patchkit.runtime.engine" in running_code_reached(SOURCES | {"patchkit.results.dataframes": line})
 
 
 def test_results_have_no_cycle():

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from patchkit.circuits.graph import MOST_LAYERS, Edges, Graph, split_edge
 from patchkit.circuits.provenance import Provenance
+from patchkit.display import DisplayBlock, Displayed, TextTable, listed, number
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
 from patchkit.files import FilePath
+from patchkit.graph import MOST_LAYERS, EdgeNumbers, Graph, split_edge
 from patchkit.patchers import Patch
-from patchkit.results.display import Block, Displayed, Table, listed, number
 from patchkit.sites import SITES
 
-Member = str | Patch
+CircuitMember = str | Patch
 
 _MOST_SHOWN = 10
 
@@ -45,12 +45,12 @@ class Circuit(Displayed):
     chosen_on: frozenset[str]
     provenance: Provenance | None
     # With a graph, edges are kept as numbers: a ladder's millions of names are seldom read.
-    _held: Edges | tuple[Any, ...]
+    _held: EdgeNumbers | tuple[Any, ...]
     _scores: Float[np.ndarray, " member"] | None
 
     def __init__(
         self,
-        members: Iterable[Member] | Mapping[Any, float],
+        members: Iterable[CircuitMember] | Mapping[Any, float],
         *,
         sites: Iterable[str] = (),
         graph: Graph | Mapping[str, Any] | None = None,
@@ -80,7 +80,7 @@ class Circuit(Displayed):
         )
 
     @staticmethod
-    def numbered(graph: Graph, edges: Edges, scores: Float[np.ndarray, " edge"] | None = None) -> "Circuit":
+    def numbered(graph: Graph, edges: EdgeNumbers, scores: Float[np.ndarray, " edge"] | None = None) -> "Circuit":
         """A circuit from distinct edge numbers of a graph."""
         return Circuit([], graph=graph)._with(_held=edges, _scores=scores)
 
@@ -102,7 +102,7 @@ class Circuit(Displayed):
         return tuple(self._held) if self.sites else ()
 
     @property
-    def scores(self) -> Mapping[Member, float] | None:
+    def scores(self) -> Mapping[CircuitMember, float] | None:
         """Each member's effect, if the circuit came with them."""
         return None if self._scores is None else MappingProxyType(dict(zip(self, self._scores.tolist(), strict=True)))
 
@@ -124,7 +124,7 @@ class Circuit(Displayed):
         kept[graph.numbers(self.edges) if self.graph is None else np.asarray(self._held)] = not self.inverted
         return kept
 
-    def without(self, members: Iterable[Member]) -> "Circuit":
+    def without(self, members: Iterable[CircuitMember]) -> "Circuit":
         """The circuit less some of its members. It keeps its sites, and is not pruned."""
         gone = _listed_members(members)
         for member in gone:
@@ -141,13 +141,13 @@ class Circuit(Displayed):
         return self._with(inverted=not self.inverted)
 
     @cached_property
-    def _places(self) -> dict[Member, int]:
+    def _places(self) -> dict[CircuitMember, int]:
         return {member: place for place, member in enumerate(self)}
 
     def __len__(self) -> int:
         return len(self._held)
 
-    def __iter__(self) -> Iterator[Member]:
+    def __iter__(self) -> Iterator[CircuitMember]:
         return iter(self.patches or self.edges)
 
     def __contains__(self, member: object) -> bool:
@@ -164,20 +164,20 @@ class Circuit(Displayed):
 
     def save(self, path: FilePath) -> None:
         """Write JSON, atomically. For edges it is that of EAP-IG and MIB, which need the circuit to have a `graph`."""
-        from patchkit.circuits.exchange import write_circuit
+        from patchkit.circuits.json_files import write_circuit
 
         write_circuit(self, path)
 
     @staticmethod
     def load(path: FilePath) -> "Circuit":
         """Open a file that `save`, EAP-IG or MIB wrote."""
-        from patchkit.circuits.exchange import read_circuit
+        from patchkit.circuits.json_files import read_circuit
 
         return read_circuit(path)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw edges as a layered graph, or patches by layer and position, and return the matplotlib figure."""
-        from patchkit.circuits.drawing import plot_circuit
+        from patchkit.plotting.circuit import plot_circuit
 
         return plot_circuit(self, ax)
 
@@ -186,21 +186,21 @@ class Circuit(Displayed):
         sites = f" of {listed(self.sites)}" if self.sites else ""
         return f"{'all but ' * self.inverted}{len(self):,} {one if len(self) == 1 else many}{sites}"
 
-    def _blocks(self) -> Sequence[Block]:
+    def _blocks(self) -> Sequence[DisplayBlock]:
         model = "" if self.graph is None else f", of {len(self.graph):,} in a model with {self.graph}"
-        blocks: list[Block] = [f"Circuit: {self._size()}{model}"]
+        blocks: list[DisplayBlock] = [f"Circuit: {self._size()}{model}"]
         if self.selection:
             blocks.append(f"{'Left out' if self.inverted else 'Selected'}: {self.selection}.")
         members, kind = tuple(self), "patch" if self.sites else "edge"
         if self._scores is not None and members:
             largest = np.argsort(-np.abs(self._scores), kind="stable")[:_MOST_SHOWN]
-            blocks.append(Table([kind, "score"], [[label(members[i]), number(self._scores[i])] for i in largest]))
+            blocks.append(TextTable([kind, "score"], [[label(members[i]), number(self._scores[i])] for i in largest]))
         elif members:
-            blocks.append(Table([kind], [[label(member)] for member in members[:_MOST_SHOWN]]))
+            blocks.append(TextTable([kind], [[label(member)] for member in members[:_MOST_SHOWN]]))
         return blocks + [f"and {len(self) - _MOST_SHOWN:,} more"] * (len(self) > _MOST_SHOWN)
 
 
-def label(member: Member) -> str:
+def label(member: CircuitMember) -> str:
     """A member's name in a table or a sentence."""
     if isinstance(member, str):
         return member
@@ -217,7 +217,7 @@ def _listed_members(members: Any) -> list[Any]:
         raise PatchkitError(f"The members of a circuit come in a list, such as ['a9.h9->logits'], not as {members!r}.")
     given = [_plain_patch(member) if isinstance(member, Patch) else member for member in members]
     for member in given:
-        if not isinstance(member, Member):
+        if not isinstance(member, CircuitMember):
             raise PatchkitError(
                 f"{member!r} cannot be a member of a circuit. Write an edge, such as 'a9.h9->logits', or a patch, "
                 "such as Patch('head', 9, unit=9, at='all')."

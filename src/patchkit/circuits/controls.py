@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from patchkit.circuits.circuit import Circuit
-from patchkit.circuits.graph import Graph
+from patchkit.graph import Graph
 from patchkit.patchers import Patch
 
 

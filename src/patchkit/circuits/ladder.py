@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Float
 
-from patchkit.circuits.selection import MIB_SHARES, Swept
+from patchkit.circuits.choosing import MIB_SHARES, Swept
+from patchkit.display import number
 from patchkit.errors import PatchkitError
-from patchkit.results import part_words, wording
-from patchkit.results.display import number
 from patchkit.results.effects import Effects
 from patchkit.results.statistics import check_level, ratio_interval
+from patchkit.results.words import parts, titles
 
 
 class Climbed(Swept, Protocol):
@@ -88,7 +88,7 @@ def area(result: Climbed, level: float = 0.95) -> Area:
 
 def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> Any:
     """Draw faithfulness over size with its 95% band, and return the matplotlib figure."""
-    from patchkit.results.figures import make_axes, plain, warn
+    from patchkit.plotting.figures import make_axes, plain, warn
 
     sizes = _per_circuit(result, "sizes")
     order = np.argsort(sizes)
@@ -106,9 +106,9 @@ def plot_ladder(result: Climbed, ax: Any = None, label: str | None = None) -> An
     axes.xaxis.set_major_formatter("{x:,.0f}")
     kind = "edges, before pruning" if result.info.get("graph") else "patches"
     axes.set_xlabel(f"{kind} (of {_ladder(result)['total']:,})")
-    axes.set_ylabel(plain(wording.quantity(result.info), 40))
+    axes.set_ylabel(plain(titles.quantity(result.info), 40))
     ranking = "signed effect" if _ladder(result)["signed"] else "size"
-    title = f"Ranked by {ranking}, under {part_words.corruption(result.info)}"
+    title = f"Ranked by {ranking}, under {parts.corruption(result.info)}"
     axes.set_title(plain(title, 60), fontsize="medium")
     axes.spines[["top", "right"]].set_visible(False)
     if label is not None:

@@ -7,7 +7,7 @@ from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAbl
 from patchkit.corruptions import Corruption, GaussianNoise, SymmetricTokenReplacement
 from patchkit.errors import PatchkitError
 
-Settings = dict[str, str | float | None]  # a corruption's class as "name", and its arguments
+CorruptionSettings = dict[str, str | float | None]  # a corruption's class as "name", and its arguments
 
 METHODS = {
     "exact": "measured by exact patching",
@@ -52,7 +52,7 @@ class Provenance:
     verified: int
     metric: str
     corruption: str
-    corruption_settings: Settings | None
+    corruption_settings: CorruptionSettings | None
     examples: int
     removed: int = 0
 
@@ -71,7 +71,7 @@ class Provenance:
         return f"{words}, and then removed {self.removed:,} more" if self.removed else words
 
 
-def settings_of(corruption: object) -> Settings | None:
+def settings_of(corruption: object) -> CorruptionSettings | None:
     """`None` for a corruption that holds a function or a task, and so cannot be made again from a file."""
     kind = type(corruption)
     if kind not in _BUILT_IN.values():
@@ -82,11 +82,11 @@ def settings_of(corruption: object) -> Settings | None:
     return {"name": kind.__name__, **arguments}
 
 
-def settings_described_by(description: str) -> Settings | None:
+def settings_described_by(description: str) -> CorruptionSettings | None:
     return {"name": _DESCRIBED[description]} if description in _DESCRIBED else None
 
 
-def corruption_from(settings: Settings) -> Corruption | Ablation:
+def corruption_from(settings: CorruptionSettings) -> Corruption | Ablation:
     arguments = dict(settings)
     try:
         corruption: Corruption | Ablation = _BUILT_IN[str(arguments.pop("name"))](**arguments)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from math import isnan, nan
 from typing import TYPE_CHECKING
 
-from patchkit.circuits.circuit import Circuit, Member, label
+from patchkit.circuits.circuit import Circuit, CircuitMember, label
 from patchkit.circuits.controls import likeness
-from patchkit.circuits.records import size_in_words
-from patchkit.results.cautions import seen_examples
-from patchkit.results.display import Block, Displayed, Method, Table, listed
+from patchkit.circuits.description import size_in_words
+from patchkit.display import DisplayBlock, Displayed, MethodLabels, TextTable, listed
 from patchkit.results.result import Result
+from patchkit.results.warning_rules import seen_examples
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -89,10 +89,10 @@ class Removal:
         together: Those of `alone` that can go at once, under every deciding method that has random circuits.
     """
 
-    method: Method | None = None
-    costs: Mapping[Member, float] = field(default_factory=dict)
-    alone: tuple[Member, ...] = ()
-    together: tuple[Member, ...] = ()
+    method: MethodLabels | None = None
+    costs: Mapping[CircuitMember, float] = field(default_factory=dict)
+    alone: tuple[CircuitMember, ...] = ()
+    together: tuple[CircuitMember, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,8 +112,8 @@ class CircuitReport(Displayed):
     """
 
     circuit: Circuit
-    trials: Mapping[Method, Trial]
-    deciding: tuple[Method, ...]
+    trials: Mapping[MethodLabels, Trial]
+    deciding: tuple[MethodLabels, ...]
     corruptions: Mapping[str, str]
     metrics: Mapping[str, str]
     removal: Removal
@@ -148,7 +148,7 @@ class CircuitReport(Displayed):
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the circuit's faithfulness under each corruption, beside that of the random circuits."""
-        from patchkit.circuits.report_plot import plot_trials
+        from patchkit.plotting.faithfulness import plot_trials
 
         rows = [(self._name(method), trial) for method, trial in self.trials.items()]
         return plot_trials(rows, len(self.deciding), self._title(), self._warnings(), ax)
@@ -193,7 +193,7 @@ class CircuitReport(Displayed):
         return f"{tried:,} {kind} in turn"
 
     @property
-    def _others(self) -> list[Method]:
+    def _others(self) -> list[MethodLabels]:
         return [method for method in self.trials if method not in self.deciding]
 
     def _title(self) -> str:
@@ -205,7 +205,7 @@ class CircuitReport(Displayed):
         seen = [self._provenance()] if self.seen else []
         return [*seen, *(note for note in self.notes if note.startswith("Warning"))]
 
-    def _name(self, method: Method) -> str:
+    def _name(self, method: MethodLabels) -> str:
         corruption, metric = method
         words = self.corruptions[corruption]
         return f"{words} by {self.metrics[metric]}" if len(self.metrics) > 1 else words
@@ -261,7 +261,7 @@ class CircuitReport(Displayed):
             return "None of these examples chose the circuit."
         return f"Warning: {seen_examples(self.seen, self.examples)}"
 
-    def _table(self, methods: Iterable[Method]) -> Table:
+    def _table(self, methods: Iterable[MethodLabels]) -> TextTable:
         trials = {method: self.trials[method] for method in methods}
         header = ["", "outcome", "kept", "95% interval", "by example", "best random", "lost without", "empty to whole"]
         rows = [
@@ -277,10 +277,13 @@ class CircuitReport(Displayed):
             ]
             for method, trial in trials.items()
         ]
-        return Table(header, rows)
+        return TextTable(header, rows)
 
-    def _blocks(self) -> Sequence[Block]:
-        sensitivity: list[Block] = ["Sensitivity to the corruption, outside the verdict:", self._table(self._others)]
+    def _blocks(self) -> Sequence[DisplayBlock]:
+        sensitivity: list[DisplayBlock] = [
+            "Sensitivity to the corruption, outside the verdict:",
+            self._table(self._others),
+        ]
         return [
             self._title(),
             self.verdict,

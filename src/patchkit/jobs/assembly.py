@@ -23,7 +23,7 @@ from patchkit.naming import describe
 from patchkit.planning.ragged import Index
 from patchkit.planning.where import Where
 from patchkit.results.result import Result
-from patchkit.results.selecting import baseline_means
+from patchkit.results.subsets import baseline_means
 from patchkit.results.verification import verified
 from patchkit.runtime import cases as positions
 from patchkit.tasks.encoding import Encoded

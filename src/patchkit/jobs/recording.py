@@ -170,7 +170,7 @@ def _users_label(part: object, label: str) -> str | None:
 
 
 _MOST_UNITS = 32  # that are listed
-_ONWARD: dict[Onward, facts.Onward] = {Onward.GOES: "always", Onward.IF_AT_LAST: "if at last"}
+_ONWARD: dict[Onward, facts.OnwardRule] = {Onward.GOES: "always", Onward.IF_AT_LAST: "if at last"}
 
 
 @dataclass(frozen=True)
@@ -290,7 +290,7 @@ def _place(where: Where, keys: Where | None) -> facts.PlaceFacts:
     )
 
 
-def _positions(where: Where) -> list[facts.Position]:
+def _positions(where: Where) -> list[facts.PositionName]:
     return [at if isinstance(at, str) else int(at) for at in where.named]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from patchkit.circuits.circuit import Circuit
-from patchkit.circuits.records import circuit_records
+from patchkit.circuits.description import circuit_records
 from patchkit.errors import PatchkitError
 from patchkit.jobs import recording
 from patchkit.jobs.request import Request, check_part

@@ -13,7 +13,7 @@ from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from patchkit.circuits.graph import Graph
+from patchkit.graph import Graph
 from patchkit.models.sites import Activation
 from patchkit.models.wiring import PROJECTIONS, Wiring
 from patchkit.planning.ragged import Index

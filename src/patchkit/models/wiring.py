@@ -11,8 +11,8 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from patchkit.circuits.graph import Graph
 from patchkit.errors import PatchkitError
+from patchkit.graph import Graph
 from patchkit.models.hooks import first, hooked, observed
 from patchkit.models.inspection import input_device
 from patchkit.models.linear_parts import Norm, affine, is_close

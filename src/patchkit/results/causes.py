@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from patchkit.results.display import number
+from patchkit.display import number
 from patchkit.results.result import Result
-from patchkit.results.wording import is_loss
+from patchkit.results.words.titles import is_loss
 
 
 def tiny_denominators(result: Result) -> Iterator[str]:

@@ -3,29 +3,29 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from patchkit.errors import PatchkitError, check_choice
-from patchkit.files import FilePath, read_file, write_file
-from patchkit.naming import describe
-from patchkit.results.display import (
-    Block,
+from patchkit.display import (
+    DisplayBlock,
     Displayed,
-    Method,
-    Table,
+    MethodLabels,
+    TextTable,
     UnknownKeyError,
     merged_warnings,
     method_name,
     number,
 )
+from patchkit.errors import PatchkitError, check_choice
+from patchkit.files import FilePath, read_file, write_file
+from patchkit.naming import describe
+from patchkit.results.dataframes import meta_columns
 from patchkit.results.record import check_one_grid
 from patchkit.results.report import Summary
 from patchkit.results.result import Result
 from patchkit.results.storage import pack_all, unpack_all
-from patchkit.results.tables import meta_columns
 
 _KINDS = ("corruption", "metric")
 
 
-class Comparison(Displayed, Mapping[Method, Result]):
+class Comparison(Displayed, Mapping[MethodLabels, Result]):
     """A mapping from each (corruption, metric) pair of labels to a `Result`. The parts themselves work as keys too."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Comparison(Displayed, Mapping[Method, Result]):
         Returns:
             The matplotlib figure.
         """
-        from patchkit.results.plots import plot_comparison
+        from patchkit.plotting.panels import plot_comparison
 
         return plot_comparison(self._results, self._warnings(), ax, vmax, top)
 
@@ -164,7 +164,7 @@ class Comparison(Displayed, Mapping[Method, Result]):
         results = unpack_all(Result, header["results"], arrays)
         return Comparison(dict(zip(map(tuple, header["labels"]), results, strict=True)))
 
-    def _blocks(self) -> Sequence[Block]:
+    def _blocks(self) -> Sequence[DisplayBlock]:
         rows = []
         for key, result in self._results.items():
             cell = result._effects.by_size[0]
@@ -173,6 +173,6 @@ class Comparison(Displayed, Mapping[Method, Result]):
         return [
             "Comparison; summary() says where the methods disagree, and why",
             *dict.fromkeys(line for result in self._results.values() for line in result._setting()),
-            Table([*_KINDS, "largest effect", "at"], rows),
+            TextTable([*_KINDS, "largest effect", "at"], rows),
             *self._warnings(),
         ]

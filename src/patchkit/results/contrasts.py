@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from patchkit.errors import PatchkitError
-from patchkit.results import part_words, wording
 from patchkit.results.record import AnyRecord, Record, check_one_grid, described, pairing
+from patchkit.results.words import parts, titles
 
 
 def contrast(a: AnyRecord, b: AnyRecord) -> AnyRecord:
@@ -53,8 +53,8 @@ def _marks(info: dict[str, Any]) -> list[str]:
     return [
         described(info.get("group", {})) or "all examples",
         info["model"],
-        part_words.task(info["task_facts"]) or "our own task",
-        part_words.corruption(info),
-        wording.subject(info),
+        parts.task(info["task_facts"]) or "our own task",
+        parts.corruption(info),
+        titles.subject(info),
         info["method"],
     ]

@@ -6,13 +6,13 @@ from itertools import combinations
 import numpy as np
 from jaxtyping import Bool, Float
 
-from patchkit.results.display import Method
-from patchkit.results.effects import Cells
+from patchkit.display import MethodLabels
+from patchkit.results.effects import CellIndices
 from patchkit.results.findings import Findings, find
 from patchkit.results.record import pairing
 from patchkit.results.result import Result
 
-Mask = Bool[np.ndarray, " cell"]
+CellMask = Bool[np.ndarray, " cell"]
 
 
 class Disagreement:
@@ -25,7 +25,7 @@ class Disagreement:
         opposed: For each disputed cell, whether it helps under one method and harms under another.
     """
 
-    def __init__(self, results: Mapping[Method, Result], sd: float | None, level: float) -> None:
+    def __init__(self, results: Mapping[MethodLabels, Result], sd: float | None, level: float) -> None:
         self._level = level
         self.findings = {method: find(result._effects, sd, level) for method, result in results.items()}
         self.pairings = {(a, b): pairing(results[a], results[b]) for a, b in combinations(results, 2)}
@@ -35,11 +35,11 @@ class Disagreement:
         found = strongest_first[np.any(signs[:, strongest_first], axis=0)]
         agreed = (signs[:, found] == signs[0, found]).all(0)
         self.common, self.disputed = found[agreed], found[~agreed]
-        self.beyond_noise: Mask = np.zeros(len(self.disputed), dtype=bool)
+        self.beyond_noise: CellMask = np.zeros(len(self.disputed), dtype=bool)
         for a, b in self.pairings:
             self.beyond_noise |= self._differ(a, b)
         directions = np.array([self._directions(findings) for findings in self.findings.values()])
-        self.opposed: Mask = (directions.max(0) > 0) & (directions.min(0) < 0)
+        self.opposed: CellMask = (directions.max(0) > 0) & (directions.min(0) < 0)
 
     def _directions(self, findings: Findings) -> Float[np.ndarray, " cell"]:
         """The sign of each disputed cell that is found, or too small for that but clearly not zero."""
@@ -47,14 +47,14 @@ class Disagreement:
         known = (findings.signs[self.disputed] != 0) | effects.in_chunks(findings.clearly_not_zero, self.disputed)
         return known * np.sign(effects.values[self.disputed])
 
-    def _differ(self, a: Method, b: Method) -> Mask:
+    def _differ(self, a: MethodLabels, b: MethodLabels) -> CellMask:
         """Test two methods' scores, allowing for every cell and pair that could have been disputed."""
         first, second = self.findings[a], self.findings[b]
         if not (self._has_scale(first) and self._has_scale(second)):
             return np.zeros(len(self.disputed), dtype=bool)
         tests = len(first.scores) * len(self.pairings)
 
-        def test(cells: Cells) -> Mask:
+        def test(cells: CellIndices) -> CellMask:
             ours, theirs = self.pairings[a, b].join(first.estimate(cells), second.estimate(cells))
             difference = ours - theirs
             # A method that misses a cell although it scores it higher is only the noisier of the two.

@@ -9,10 +9,10 @@ from jaxtyping import Bool, Float, Int
 
 from patchkit.results.sampling import Sampling
 from patchkit.results.scales import Scale
-from patchkit.results.statistics import Estimate, Pairing, PerCell, bounded_interval, ratio_interval
+from patchkit.results.statistics import CellValues, Estimate, Pairing, bounded_interval, ratio_interval
 
-Cells = Int[np.ndarray, " cell"]  # indices into the flattened grid
-PerExample = Float[np.ndarray, "example cell"]
+CellIndices = Int[np.ndarray, " cell"]  # indices into the flattened grid
+ExampleValues = Float[np.ndarray, "example cell"]
 
 _VALUES_AT_ONCE = 2**18
 _ROUNDING = 1e-4  # of the peak
@@ -47,25 +47,25 @@ class Effects:
             self._below = np.broadcast_to(below.reshape(-1, 1), (self.rows, 1)).astype(float)
         else:
             self._below = np.broadcast_to(below, numerator.shape).reshape(self._above.shape)
-        self.cells: Cells = np.arange(self._above.shape[1])
+        self.cells: CellIndices = np.arange(self._above.shape[1])
         self.has_one_denominator = bool((self._below.min(1) == self._below.max(1)).all())
 
-    def numerators(self, cells: Cells) -> PerExample:
+    def numerators(self, cells: CellIndices) -> ExampleValues:
         return self._above.take(cells, axis=1).astype(float, copy=False)
 
-    def denominators(self, cells: Cells) -> PerExample:
+    def denominators(self, cells: CellIndices) -> ExampleValues:
         """One column, if all cells share it."""
         return self._below[:, :1] if self.has_one_denominator else self._below.take(cells, axis=1)
 
-    def per_example(self, cells: Cells) -> PerExample:
+    def per_example(self, cells: CellIndices) -> ExampleValues:
         return self.numerators(cells) / self._mean_denominators[cells]
 
     @cached_property
-    def _mean_denominators(self) -> PerCell:
+    def _mean_denominators(self) -> CellValues:
         return np.broadcast_to(self._below.mean(0), self.cells.shape)
 
     @property
-    def distinct_denominators(self) -> Cells:
+    def distinct_denominators(self) -> CellIndices:
         """Enough cells to see every denominator."""
         return self.cells[:1] if self.has_one_denominator else self.cells
 
@@ -75,40 +75,40 @@ class Effects:
         chunks = map(self.denominators, self.chunks(self.distinct_denominators))
         return any((np.abs(below.mean(0)) <= 1e-6 * np.abs(below).mean(0)).any() for below in chunks)
 
-    def chunks(self, cells: Cells | None = None) -> list[Cells]:
+    def chunks(self, cells: CellIndices | None = None) -> list[CellIndices]:
         cells = self.cells if cells is None else cells
         return np.array_split(cells, 1 + min(len(cells), len(cells) * self.rows // _VALUES_AT_ONCE))
 
-    def in_chunks(self, function: Callable[[Cells], np.ndarray], cells: Cells | None = None) -> np.ndarray:
+    def in_chunks(self, function: Callable[[CellIndices], np.ndarray], cells: CellIndices | None = None) -> np.ndarray:
         """Apply a function whose output has cells along its last axis."""
         return np.concatenate([function(chunk) for chunk in self.chunks(cells)], axis=-1)
 
     @cached_property
-    def values(self) -> PerCell:
+    def values(self) -> CellValues:
         return self.in_chunks(lambda cells: self.per_example(cells).mean(0))
 
     @cached_property
-    def by_size(self) -> Cells:
+    def by_size(self) -> CellIndices:
         return np.argsort(-np.abs(self.values), kind="stable")
 
     @property
-    def peak(self) -> Cells:
+    def peak(self) -> CellIndices:
         """The one cell with the largest effect, positive or negative."""
         return self.by_size[:1]
 
-    def parts(self, cells: Cells) -> tuple[Estimate, Estimate]:
+    def parts(self, cells: CellIndices) -> tuple[Estimate, Estimate]:
         return self.sampling.mean(self.numerators(cells)), self.mean_denominator(cells)
 
-    def mean_denominator(self, cells: Cells) -> Estimate:
+    def mean_denominator(self, cells: CellIndices) -> Estimate:
         if not self._is_ratio:
             return Estimate(np.ones(1), np.zeros((len(self.sampling.first_rows), 1)), self.count)
         return self.sampling.mean(self.denominators(cells))
 
-    def estimate(self, cells: Cells) -> Estimate:
+    def estimate(self, cells: CellIndices) -> Estimate:
         above, below = self.parts(cells)
         return above / below
 
-    def jackknifed(self, cells: Cells) -> Estimate:
+    def jackknifed(self, cells: CellIndices) -> Estimate:
         """The estimate, with the error that leaving out one example at a time gives.
 
         An example with a large denominator draws the ratio towards itself, and so hides its own deviation.
@@ -118,7 +118,7 @@ class Effects:
         share_of_others = np.maximum(1 - below / below.sum(0), 1 / self.count)
         return replace(estimate, deviations=estimate.deviations * (1 - 1 / self.count) / share_of_others)
 
-    def clearly_not_zero(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
+    def clearly_not_zero(self, cells: CellIndices, level: float) -> Bool[np.ndarray, " cell"]:
         """A test that allows for the number of cells in the grid, and for rounding."""
         # A ratio is zero exactly where its numerator is.
         numerator, _ = self.parts(cells)
@@ -130,11 +130,11 @@ class Effects:
         return np.abs(numerator.value) > np.maximum(margin(level, tests), self.scale.rounding)
 
     @cached_property
-    def rounding(self) -> PerCell:
+    def rounding(self) -> CellValues:
         """How large an effect rounding alone can make."""
         return self.scale.rounding / np.abs(self._mean_denominators)
 
-    def interval(self, level: float, cells: Cells | None = None) -> Float[np.ndarray, "2 cell"]:
+    def interval(self, level: float, cells: CellIndices | None = None) -> Float[np.ndarray, "2 cell"]:
         if bounds := self.scale.bounds:
             return self.in_chunks(lambda chunk: bounded_interval(self.estimate(chunk), bounds, level), cells)
         return self.in_chunks(lambda chunk: ratio_interval(*self.parts(chunk), level), cells)
@@ -150,7 +150,7 @@ class Difference(Effects):
         self._sides, self._pairing = (first, second), pairing
         self.count, self.examples = min(first.count, second.count), min(first.examples, second.examples)
 
-    def chunks(self, cells: Cells | None = None) -> list[Cells]:
+    def chunks(self, cells: CellIndices | None = None) -> list[CellIndices]:
         return max(self._sides, key=lambda side: side.rows).chunks(cells)
 
     @cached_property
@@ -160,7 +160,7 @@ class Difference(Effects):
         fewest = min(round(own.sum() ** 2 / np.square(own).sum()) for own in weights)
         return min(self.count, max(fewest, 2))
 
-    def estimate(self, cells: Cells) -> Estimate:
+    def estimate(self, cells: CellIndices) -> Estimate:
         first, second = (side.jackknifed(cells) for side in self._sides)
         ours, theirs = self._pairing.join(first, second)
         difference = replace(ours - theirs, count=self._effective_count)
@@ -175,19 +175,19 @@ class Difference(Effects):
         widening = np.maximum(pooled / np.where(welch > 0, welch, 1), 1)
         return replace(difference, deviations=difference.deviations * widening)
 
-    def parts(self, cells: Cells) -> tuple[Estimate, Estimate]:
+    def parts(self, cells: CellIndices) -> tuple[Estimate, Estimate]:
         return self.estimate(cells), Estimate(np.ones(1), np.zeros((1, 1)), self.count)
 
-    def _is_bounded(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
+    def _is_bounded(self, cells: CellIndices, level: float) -> Bool[np.ndarray, " cell"]:
         """Whether neither side's denominator may be zero."""
         first, second = (side.mean_denominator(cells) for side in self._sides)
         bounded = (np.abs(first.value) > first.margin(level)) & (np.abs(second.value) > second.margin(level))
         return np.broadcast_to(bounded, cells.shape)
 
-    def clearly_not_zero(self, cells: Cells, level: float) -> Bool[np.ndarray, " cell"]:
+    def clearly_not_zero(self, cells: CellIndices, level: float) -> Bool[np.ndarray, " cell"]:
         return super().clearly_not_zero(cells, level) & self._is_bounded(cells, level)
 
-    def interval(self, level: float, cells: Cells | None = None) -> Float[np.ndarray, "2 cell"]:
+    def interval(self, level: float, cells: CellIndices | None = None) -> Float[np.ndarray, "2 cell"]:
         bounded = self.in_chunks(lambda chunk: self._is_bounded(chunk, level), cells)
         return np.where(bounded, super().interval(level, cells), [[-np.inf], [np.inf]])
 

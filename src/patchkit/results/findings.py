@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from patchkit.errors import PatchkitError
-from patchkit.results.effects import Cells, Effects
-from patchkit.results.statistics import Estimate, PerCell
+from patchkit.results.effects import CellIndices, Effects
+from patchkit.results.statistics import CellValues, Estimate
 
 _FEWEST_TO_TEST = 20
 LEAST_SHARE_OF_PEAK = 0.1
@@ -27,8 +27,8 @@ class Findings(ABC):
         caveats: What a reader must know of how the cells were found.
     """
 
-    scores: PerCell
-    signs: PerCell
+    scores: CellValues
+    signs: CellValues
     least_harm: float
     criterion: str
     caveats: tuple[str, ...] = ()
@@ -37,10 +37,10 @@ class Findings(ABC):
         self.effects, self._level = effects, level
 
     @abstractmethod
-    def estimate(self, cells: Cells) -> Estimate:
+    def estimate(self, cells: CellIndices) -> Estimate:
         """The scores of these cells, with their sampling error."""
 
-    def clearly_not_zero(self, cells: Cells) -> Bool[np.ndarray, " cell"]:
+    def clearly_not_zero(self, cells: CellIndices) -> Bool[np.ndarray, " cell"]:
         return self.effects.clearly_not_zero(cells, self._level)
 
 
@@ -70,12 +70,12 @@ class ClearAndLarge(Findings):
         self.signs = np.zeros_like(self.scores)
         self.signs[large] = np.where(found, np.sign(self.scores[large]), 0)
 
-    def _has_one_sign(self, cells: Cells) -> Bool[np.ndarray, " cell"]:
+    def _has_one_sign(self, cells: CellIndices) -> Bool[np.ndarray, " cell"]:
         """Among the examples that the patch moves at all."""
         along_the_mean = self.effects.sampling.totals(self.effects.per_example(cells)) * np.sign(self.scores[cells])
         return (along_the_mean > 0).sum(0) / (along_the_mean != 0).sum(0) >= _LEAST_SHARE_WITH_ONE_SIGN
 
-    def estimate(self, cells: Cells) -> Estimate:
+    def estimate(self, cells: CellIndices) -> Estimate:
         return self.effects.estimate(cells) / abs(self.effects.estimate(self.effects.peak))
 
 
@@ -91,7 +91,7 @@ class FarFromTheMean(Findings):
         self.least_harm = sd * self._spread - self._mean
         self.criterion = f"lies {sd} standard deviations from the mean"
 
-    def estimate(self, cells: Cells) -> Estimate:
+    def estimate(self, cells: CellIndices) -> Estimate:
         mean, spread = self._moments
         return (self.effects.estimate(cells) - mean) / spread
 
@@ -100,7 +100,7 @@ class FarFromTheMean(Findings):
         """The mean and the standard deviation of all cells, which have sampling errors of their own."""
         effects = self.effects
 
-        def moved_by(slopes: PerCell) -> Float[np.ndarray, "example 1"]:
+        def moved_by(slopes: CellValues) -> Float[np.ndarray, "example 1"]:
             parts = [effects.estimate(cells).deviations @ slopes[cells] for cells in effects.chunks()]
             return np.sum(parts, axis=0)[:, None] / len(slopes)
 

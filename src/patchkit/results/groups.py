@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from patchkit.results.display import Block, Displayed, Table, UnknownKeyError, merged_warnings, number
+from patchkit.display import DisplayBlock, Displayed, TextTable, UnknownKeyError, merged_warnings, number
 from patchkit.results.record import AnyRecord
-from patchkit.results.wording import counted
+from patchkit.results.words.titles import counted
 
 
 class Groups(Displayed, Mapping[Any, AnyRecord]):
@@ -27,17 +27,17 @@ class Groups(Displayed, Mapping[Any, AnyRecord]):
 
     def plot(self, ax: Any = None, *, vmax: float | None = None, top: int = 20) -> Any:
         """Draw a line for each group, or a heat map for each on one scale. The arguments are those of `Result.plot`."""
-        from patchkit.results.plots import plot_groups
+        from patchkit.plotting.panels import plot_groups
 
         return plot_groups(self._column, self._results, self._warnings(), ax, vmax, top)
 
     def _warnings(self) -> list[str]:
         return merged_warnings({f"{self._column} = {value}": result.warnings for value, result in self.items()})
 
-    def _blocks(self) -> Sequence[Block]:
+    def _blocks(self) -> Sequence[DisplayBlock]:
         rows = []
         for value, result in self.items():
             (cell,) = result._effects.peak
             mark = "" if result.exact.flat[cell] else " (estimate)"
             rows.append([str(value), counted(result), number(result.effect.flat[cell]) + mark, result._name(cell)])
-        return [Table([self._column, "of", "largest effect", "at"], rows), *self._warnings()]
+        return [TextTable([self._column, "of", "largest effect", "at"], rows), *self._warnings()]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from patchkit.results.display import Block, Displayed, Table, number
+from patchkit.display import DisplayBlock, Displayed, TextTable, number
 
 _MOST_SHOWN = 10
 
@@ -52,8 +52,8 @@ class Predictions(Displayed):
         ]
         return pandas.DataFrame(rows, columns=["example", "prompt", "run", "rank", "token", "probability", "text"])
 
-    def _blocks(self) -> Sequence[Block]:
-        blocks: list[Block] = []
+    def _blocks(self) -> Sequence[DisplayBlock]:
+        blocks: list[DisplayBlock] = []
         for row, index in enumerate(self.examples[:_MOST_SHOWN]):
             blocks.append(f"Example {index}: {self.prompts[row]!r}, with the answer {self.answers[row]!r}")
             blocks.append(_table({run: predictions[row] for run, predictions in self.runs.items()}))
@@ -62,9 +62,9 @@ class Predictions(Displayed):
         return blocks
 
 
-def _table(runs: dict[str, Prediction]) -> Table:
+def _table(runs: dict[str, Prediction]) -> TextTable:
     """Texts are long, so each gets a line. Tokens stand side by side."""
     if any(own.text is not None for own in runs.values()):
-        return Table(["run", "continuation"], [[run, repr(own.text)] for run, own in runs.items()])
+        return TextTable(["run", "continuation"], [[run, repr(own.text)] for run, own in runs.items()])
     columns = [[f"{token!r} {number(share)}" for token, share in own.top] for own in runs.values()]
-    return Table(list(runs), list(zip(*columns, strict=True)))
+    return TextTable(list(runs), list(zip(*columns, strict=True)))

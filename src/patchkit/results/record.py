@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from jaxtyping import Bool, Float
 
+from patchkit.display import Displayed
 from patchkit.errors import PatchkitError, excerpt
-from patchkit.results import cautions
-from patchkit.results.display import Displayed
+from patchkit.results import warning_rules
 from patchkit.results.effects import Difference, Effects
 from patchkit.results.sampling import Pooled, Sampling, WithCopies
 from patchkit.results.scales import scale_of
@@ -34,7 +34,7 @@ class Record(Displayed):
     def __post_init__(self) -> None:
         if self._effects.divides_by_zero:
             group = described(self.info.get("group", {}))
-            raise PatchkitError(cautions.zero_denominator(self.info, group))
+            raise PatchkitError(warning_rules.zero_denominator(self.info, group))
 
     @cached_property
     def _effects(self) -> Effects:
@@ -73,21 +73,21 @@ class Record(Displayed):
         if self.sides:
             named = dict(zip(self.info["contrast"]["names"], self.sides, strict=True))
             return [
-                *cautions.of_either_side({name: side.warnings for name, side in named.items()}),
-                *cautions.other_scales([side.info for side in self.sides]),
+                *warning_rules.of_either_side({name: side.warnings for name, side in named.items()}),
+                *warning_rules.other_scales([side.info for side in self.sides]),
             ]
         return [
-            *cautions.unclear_denominator(self._effects, self.info),
-            *cautions.many_copies(self._effects, len(self.prompts)),
-            *cautions.chose_the_circuit(self.info),
-            *cautions.unlikely_answers(self.baselines),
-            *cautions.weak_corruption(self.baselines, self.info),
-            *cautions.merged_alternatives(self.info),
-            *cautions.lookalikes(self.info),
-            *cautions.dropped_tiers(self.info),
-            *cautions.coarse_rounding(self.info),
-            *cautions.shifted_words(self.info, len(self.prompts)),
-            *cautions.estimated_cells(self.exact, self.info),
+            *warning_rules.unclear_denominator(self._effects, self.info),
+            *warning_rules.many_copies(self._effects, len(self.prompts)),
+            *warning_rules.chose_the_circuit(self.info),
+            *warning_rules.unlikely_answers(self.baselines),
+            *warning_rules.weak_corruption(self.baselines, self.info),
+            *warning_rules.merged_alternatives(self.info),
+            *warning_rules.lookalikes(self.info),
+            *warning_rules.dropped_tiers(self.info),
+            *warning_rules.coarse_rounding(self.info),
+            *warning_rules.shifted_words(self.info, len(self.prompts)),
+            *warning_rules.estimated_cells(self.exact, self.info),
         ]
 
     @property

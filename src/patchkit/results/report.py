@@ -5,13 +5,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from patchkit.display import (
+    DisplayBlock,
+    Displayed,
+    MethodLabels,
+    TextTable,
+    listed,
+    merged_warnings,
+    method_name,
+    number,
+)
 from patchkit.results.causes import tiny_denominators, unseen_harm
-from patchkit.results.cautions import on_other_scales, weak_corruption
 from patchkit.results.disagreement import Disagreement
-from patchkit.results.display import Block, Displayed, Method, Table, listed, merged_warnings, method_name, number
-from patchkit.results.effects import Cells
+from patchkit.results.effects import CellIndices
 from patchkit.results.result import Result
 from patchkit.results.statistics import check_level, cosine, ratio_interval
+from patchkit.results.warning_rules import on_other_scales, weak_corruption
 
 _MOST_LISTED = 12
 _MOST_ROWS = 30
@@ -42,7 +51,7 @@ class Summary(Displayed):
         causes: Sentences on what the data shows to be behind a disagreement.
     """
 
-    def __init__(self, results: Mapping[Method, Result], sd: float | None, level: float) -> None:
+    def __init__(self, results: Mapping[MethodLabels, Result], sd: float | None, level: float) -> None:
         check_level(level)
         self._results, self._level = results, level
         self._first = next(iter(results.values()))
@@ -67,7 +76,7 @@ class Summary(Displayed):
         }
         self.causes = list(dict.fromkeys(self._causes()))
 
-    def _finders(self, cell: int) -> list[Method]:
+    def _finders(self, cell: int) -> list[MethodLabels]:
         return [method for method, signs in self._signs.items() if signs[cell]]
 
     def _peak(self, result: Result) -> Peak:
@@ -76,7 +85,7 @@ class Summary(Displayed):
         interval = tuple(effects.interval(self._level, effects.peak).ravel().tolist()) if effects.count > 1 else None
         return Peak(float(effects.values[cell]), interval, result._key(cell))
 
-    def _ratio(self, earlier: Method, later: Method) -> Peak:
+    def _ratio(self, earlier: MethodLabels, later: MethodLabels) -> Peak:
         """The size of the later method's peak over that of the earlier one."""
         sides = self._results[earlier]._effects, self._results[later]._effects
         in_logits = (earlier, later) in self._on_other_scales
@@ -103,11 +112,11 @@ class Summary(Displayed):
             if len(hidden):
                 yield from unseen_harm(result, self._names(hidden), self._cells.findings[method].least_harm)
 
-    def _names(self, cells: Cells) -> str:
+    def _names(self, cells: CellIndices) -> str:
         more = f" and {len(cells) - _MOST_LISTED:,} more" if len(cells) > _MOST_LISTED else ""
         return ", ".join(map(self._first._name, cells[:_MOST_LISTED])) + more
 
-    def _who(self, methods: Sequence[Method]) -> str:
+    def _who(self, methods: Sequence[MethodLabels]) -> str:
         """Name some methods by what they share, where that is all of a corruption or of a metric."""
         if len(methods) == len(self._results):
             return "by every method, but on opposite sides of the mean"
@@ -128,7 +137,7 @@ class Summary(Displayed):
             yield f"Every method finds {self._names(cells.common)}."
         else:
             yield f"No component {next(iter(cells.findings.values())).criterion} under every method."
-        by_finders: dict[tuple[Method, ...], list[int]] = {}
+        by_finders: dict[tuple[MethodLabels, ...], list[int]] = {}
         for cell in cells.disputed[real & ~opposed]:
             by_finders.setdefault(tuple(self._finders(cell)), []).append(cell)
         for finders, theirs in by_finders.items():
@@ -154,7 +163,7 @@ class Summary(Displayed):
                 "are on different scales. Findings are compared as shares of each peak, and any ratio is in logits."
             )
 
-    def _blocks(self) -> Sequence[Block]:
+    def _blocks(self) -> Sequence[DisplayBlock]:
         keys = {method: chr(ord("A") + index) for index, method in enumerate(self._results)}
         interval = f"{self._level * 100:g}% interval"
         peaks = []
@@ -163,25 +172,25 @@ class Summary(Displayed):
             shown = _with_interval(self.peaks[method], result.exact.flat[cell])
             peaks.append([keys[method], *method, *shown, result._name(cell)])
         warnings = {method_name(method): result.warnings for method, result in self._results.items()}
-        blocks: list[Block] = [
+        blocks: list[DisplayBlock] = [
             *self._sentences(),
             *self._similarity(keys),
             *(cause for cause in self.causes if not any(cause in own for own in warnings.values())),
             *merged_warnings(warnings),
-            Table(["", "corruption", "metric", "peak", interval, "at"], peaks),
+            TextTable(["", "corruption", "metric", "peak", interval, "at"], peaks),
         ]
         if self.ratios:
             rows = [[metric, f"{a} / {b}", *_with_interval(p)] for (metric, a, b), p in self.ratios.items()]
-            blocks.append(Table(["metric", "peaks", "ratio", interval], rows))
+            blocks.append(TextTable(["metric", "peaks", "ratio", interval], rows))
         if self.common or self.disputed:
-            blocks.append(Table(["found", *keys.values(), "disagreement"], self._found_rows()))
+            blocks.append(TextTable(["found", *keys.values(), "disagreement"], self._found_rows()))
         if self.agreement:
             both = {**self.agreement, **{(b, a): value for (a, b), value in self.agreement.items()}}
             rows = [[keys[a], *(f"{both[a, b]:.2f}" if a != b else "" for b in keys)] for a in keys]
-            blocks.append(Table(["cosine similarity", *keys.values()], rows))
+            blocks.append(TextTable(["cosine similarity", *keys.values()], rows))
         return blocks
 
-    def _similarity(self, keys: Mapping[Method, str]) -> Iterator[str]:
+    def _similarity(self, keys: Mapping[MethodLabels, str]) -> Iterator[str]:
         known = {pair: value for pair, value in self.agreement.items() if not np.isnan(value)}
         if known:
             a, b = min(known, key=known.__getitem__)

@@ -8,23 +8,23 @@ import numpy as np
 from jaxtyping import Float
 
 from patchkit.circuits import ladder
+from patchkit.circuits.choosing import Ladder, circuit_of, ladder_of
 from patchkit.circuits.circuit import Circuit
-from patchkit.circuits.selection import Ladder, circuit_of, ladder_of
+from patchkit.display import DisplayBlock
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.files import FilePath, read_file, write_file
 from patchkit.patchers import window
-from patchkit.results import overview
 from patchkit.results.contrasts import contrast
-from patchkit.results.display import Block
+from patchkit.results.dataframes import as_array, as_frame
 from patchkit.results.findings import find
 from patchkit.results.groups import Groups
-from patchkit.results.paragraph import methods_paragraph
 from patchkit.results.ranking import Ranking
 from patchkit.results.record import Record
-from patchkit.results.selecting import select, split
 from patchkit.results.statistics import check_level
 from patchkit.results.storage import pack, unpack
-from patchkit.results.tables import as_array, as_frame
+from patchkit.results.subsets import select, split
+from patchkit.results.words import overview
+from patchkit.results.words.paragraph import methods_paragraph
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -161,7 +161,7 @@ class Result(Record):
         Returns:
             The matplotlib figure. Its `savefig` keeps text as text in PDF and SVG.
         """
-        from patchkit.results.plots import plot_result
+        from patchkit.plotting.panels import plot_result
 
         if "ladder" in self.info and not self.sides:
             return ladder.plot_ladder(self, ax, label)
@@ -191,5 +191,5 @@ class Result(Record):
         """What was patched, in which model and on how many examples."""
         return overview.setting(self)
 
-    def _blocks(self) -> Sequence[Block]:
+    def _blocks(self) -> Sequence[DisplayBlock]:
         return overview.of_contrast(self, len(self.detected())) if self.sides else overview.of_sweep(self)

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from patchkit.errors import PatchkitError
 
-PerCell = Float[np.ndarray, " cell"]
+CellValues = Float[np.ndarray, " cell"]
 Bounds = tuple[float, float]
 
 # A few examples often carry an effect, and a small sample that missed them looks both weak and steady.
@@ -26,7 +26,7 @@ class Estimate:
         count: The number of examples that the error is judged from.
     """
 
-    value: PerCell
+    value: CellValues
     deviations: Float[np.ndarray, "example cell"]
     count: int
 
@@ -44,17 +44,17 @@ class Estimate:
         return Estimate(mean, (values - mean) * scale[:, None], len(values))
 
     @property
-    def error(self) -> PerCell:
+    def error(self) -> CellValues:
         """The standard error."""
         return np.linalg.norm(self.deviations, axis=0)
 
-    def margin(self, level: float, tests: int = 1) -> PerCell:
+    def margin(self, level: float, tests: int = 1) -> CellValues:
         """How far chance moves the value, in any one of `tests` tests (Student's t, Bonferroni's correction)."""
         if self.count < 2:
             return np.full_like(self.value, np.inf)
         return _critical_t(level, self.count, tests) * self.error
 
-    def margin_despite_skew(self, level: float, tests: int) -> PerCell:
+    def margin_despite_skew(self, level: float, tests: int) -> CellValues:
         """The margin towards zero, if a long tail on that side is more skewed than the sample shows."""
         if self.count < 2:
             return self.margin(level)
@@ -127,7 +127,7 @@ def _room_for_skew(estimate: Estimate, t: float) -> Float[np.ndarray, "2 cell"]:
     return sides * estimate.error * _cornish_fisher(np.maximum(sides * _skewness(estimate), likely), t)
 
 
-def _skewness(estimate: Estimate) -> PerCell:
+def _skewness(estimate: Estimate) -> CellValues:
     """Of the estimate, which is less skewed than its examples."""
     error = estimate.error
     scaled = estimate.deviations / np.where(error > 0, error, 1)
@@ -150,13 +150,13 @@ def check_level(level: float) -> None:
         raise PatchkitError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
 
 
-def cosine(first: PerCell, second: PerCell) -> float:
+def cosine(first: CellValues, second: CellValues) -> float:
     """Cosine similarity; NaN if either side is zero."""
     lengths = np.linalg.norm(first) * np.linalg.norm(second)
     return float(first @ second / lengths) if lengths else np.nan
 
 
-def rank_correlation(first: PerCell, second: PerCell) -> float:
+def rank_correlation(first: CellValues, second: CellValues) -> float:
     """Spearman's coefficient; NaN if either side is constant."""
     from scipy.stats import spearmanr
 

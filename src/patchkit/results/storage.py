@@ -11,13 +11,13 @@ from patchkit.results.effects import compact
 from patchkit.results.migration import migrated
 from patchkit.results.record import AnyRecord, Record
 
-Header = dict[str, Any]
+FileHeader = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
 _ARRAYS = ("numerator", "denominator", "exact", "estimate")
 
 
-def pack(result: Record, prefix: str = "") -> tuple[Header, Arrays]:
+def pack(result: Record, prefix: str = "") -> tuple[FileHeader, Arrays]:
     if result.sides:
         headers, arrays = pack_all(result.sides, prefix)
         return {"sides": headers, "info": result.info}, arrays
@@ -29,12 +29,12 @@ def pack(result: Record, prefix: str = "") -> tuple[Header, Arrays]:
     return {**header, "baselines": list(result.baselines)}, {prefix + name: array for name, array in arrays.items()}
 
 
-def pack_all(results: Iterable[Record], prefix: str = "") -> tuple[list[Header], Arrays]:
+def pack_all(results: Iterable[Record], prefix: str = "") -> tuple[list[FileHeader], Arrays]:
     packed = [pack(result, f"{prefix}{index}/") for index, result in enumerate(results)]
     return [header for header, _ in packed], {name: array for _, arrays in packed for name, array in arrays.items()}
 
 
-def unpack(kind: type[AnyRecord], header: Header, arrays: Arrays, prefix: str = "") -> AnyRecord:
+def unpack(kind: type[AnyRecord], header: FileHeader, arrays: Arrays, prefix: str = "") -> AnyRecord:
     try:
         return _unpack(kind, header, arrays, prefix)
     except PatchkitError:
@@ -45,7 +45,7 @@ def unpack(kind: type[AnyRecord], header: Header, arrays: Arrays, prefix: str = 
         ) from error
 
 
-def _unpack(kind: type[AnyRecord], header: Header, arrays: Arrays, prefix: str) -> AnyRecord:
+def _unpack(kind: type[AnyRecord], header: FileHeader, arrays: Arrays, prefix: str) -> AnyRecord:
     if "sides" in header:
         difference = contrast(*unpack_all(kind, header["sides"], arrays, prefix))
         difference.info = header["info"]
@@ -58,5 +58,5 @@ def _unpack(kind: type[AnyRecord], header: Header, arrays: Arrays, prefix: str) 
     return kind(**fields)
 
 
-def unpack_all(kind: type[AnyRecord], headers: list[Header], arrays: Arrays, prefix: str = "") -> list[AnyRecord]:
+def unpack_all(kind: type[AnyRecord], headers: list[FileHeader], arrays: Arrays, prefix: str = "") -> list[AnyRecord]:
     return [unpack(kind, header, arrays, f"{prefix}{index}/") for index, header in enumerate(headers)]

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from patchkit.results.display import number
-from patchkit.results.effects import Cells
+from patchkit.display import number
+from patchkit.results.effects import CellIndices
 from patchkit.results.result import Result
 from patchkit.results.statistics import rank_correlation
 
 
-def cells_to_verify(estimates: Result, k: int, seed: int) -> tuple[Cells, Cells]:
+def cells_to_verify(estimates: Result, k: int, seed: int) -> tuple[CellIndices, CellIndices]:
     """The `k` largest estimates, and a sample of as many of the rest."""
     # One order for all results of a comparison, so that their samples mostly coincide.
     shuffled = np.random.default_rng(seed).permutation(estimates.effect.size)
@@ -20,7 +20,11 @@ def cells_to_verify(estimates: Result, k: int, seed: int) -> tuple[Cells, Cells]
 
 
 def verified(
-    estimates: Result, exact: Float[np.ndarray, "part example cell"], cells: Cells, top: Cells, sample: Cells
+    estimates: Result,
+    exact: Float[np.ndarray, "part example cell"],
+    cells: CellIndices,
+    top: CellIndices,
+    sample: CellIndices,
 ) -> Result:
     """The result with the exact values of `cells` written in, and an account of the estimates' errors."""
 

@@ -1,9 +1,9 @@
 """A result's `info` in words, for displays, figures and the methods paragraph."""
 
-from patchkit.results import part_words, patch_words
-from patchkit.results.display import listed
-from patchkit.results.part_words import MOST_NAMED, Info, quantified
+from patchkit.display import listed
 from patchkit.results.record import Record, described
+from patchkit.results.words import parts, patches
+from patchkit.results.words.parts import MOST_NAMED, Info, quantified
 
 HEAD_INPUTS = {"q": "the query of head", "k": "the key of head", "v": "the value of head"}
 _MOST_KINDS = 2  # that a title spells out
@@ -27,7 +27,7 @@ def quantity(info: Info) -> str:
     name = traits.get("quantity")
     is_share = traits["divides_by"] in ("mean gap", "gap")
     if name is None:
-        return f"{part_words.metric(info)} lost" if is_loss(info) else part_words.metric(info)
+        return f"{parts.metric(info)} lost" if is_loss(info) else parts.metric(info)
     if is_share and info.get("verb") == "faithfulness":
         words = "faithfulness"
     elif info["direction"] is None:
@@ -62,11 +62,11 @@ def subject(info: Info) -> str:
 
 
 def _patches(info: Info) -> str:
-    kinds = patch_words.shown_kinds(info)
-    names = list(dict.fromkeys(patch_words.in_brief(kind, info) for kind in kinds))
+    kinds = patches.shown_kinds(info)
+    names = list(dict.fromkeys(patches.in_brief(kind, info) for kind in kinds))
     if len(names) <= _MOST_KINDS:
         return ", and ".join(names)
-    sites = dict.fromkeys(patch_words.SITES.get(kind["site"], kind["site"]) for kind in kinds)
+    sites = dict.fromkeys(patches.SITES.get(kind["site"], kind["site"]) for kind in kinds)
     return f"{len(names)} kinds of patch of {listed(list(sites))}"
 
 
@@ -77,7 +77,7 @@ def receivers(info: Info, most: int = 64) -> str:
         f"MLP {layer}" if head is None else f"{HEAD_INPUTS[site]} {layer}.{head}"
         for site, layer, head in info["receivers"]
     ]
-    return part_words.some(names, most)
+    return parts.some(names, most)
 
 
 def integration(info: Info) -> str:

@@ -6,13 +6,14 @@ from numbers import Real
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+from patchkit.display import MethodLabels, listed
 from patchkit.errors import PatchkitError, check_count
-from patchkit.results import heat_maps, part_words, series, wording
-from patchkit.results.display import Method, listed
-from patchkit.results.figures import make_axes, plain, warn
+from patchkit.plotting import heat_maps, series
+from patchkit.plotting.figures import make_axes, plain, warn
+from patchkit.plotting.series import Series
 from patchkit.results.record import Record, described
-from patchkit.results.selecting import select
-from patchkit.results.series import Series
+from patchkit.results.subsets import select
+from patchkit.results.words import parts, titles
 
 # What each of a user's axes shows so far, so that a title is true of every line in it.
 _SHOWN: WeakKeyDictionary[Any, list[Record]] = WeakKeyDictionary()
@@ -27,7 +28,7 @@ def plot_result(result: Record, ax: Any, label: str | None, vmax: float | None, 
 def plot_groups(
     name: str, groups: Mapping[Any, Record], warnings: Sequence[str], ax: Any, vmax: float | None, top: int
 ) -> Any:
-    column: Series = {f"{value} ({wording.counted(result)})": _squeezed(result) for value, result in groups.items()}
+    column: Series = {f"{value} ({titles.counted(result)})": _squeezed(result) for value, result in groups.items()}
     return _plot_column(column, name, warnings, ax, vmax, top)
 
 
@@ -63,7 +64,7 @@ def _plot_column(
 
 
 def plot_comparison(
-    results: Mapping[Method, Record], warnings: Sequence[str], ax: Any, vmax: float | None, top: int
+    results: Mapping[MethodLabels, Record], warnings: Sequence[str], ax: Any, vmax: float | None, top: int
 ) -> Any:
     """A column per metric. Corruptions share a line plot, or a colour scale."""
     _check(vmax, top)
@@ -89,21 +90,21 @@ def plot_comparison(
             heat_maps.draw_heat_maps(grid[index :: len(columns)], stack, _quantity([*column.values()]), "bottom", vmax)
         heat_maps.draw_legend(grid, shown)
     if ax is None:
-        title = listed(_distinct(map(wording.subject, _infos(shown))))
+        title = listed(_distinct(map(titles.subject, _infos(shown))))
         figure.suptitle(_heading(title, [_examples(shown), *_key(shown, top)], figure.get_figwidth()), size="medium")
     warn(figure, grid[0], ax is None, warnings)
     return figure
 
 
-def _in_words(results: Mapping[Method, Record], part: Literal["corruption", "metric"]) -> dict[str, str]:
+def _in_words(results: Mapping[MethodLabels, Record], part: Literal["corruption", "metric"]) -> dict[str, str]:
     """For each label of a comparison."""
-    words = part_words.corruption if part == "corruption" else part_words.metric
+    words = parts.corruption if part == "corruption" else parts.metric
     found = {}
     for (corruption, metric), result in results.items():
         label = corruption if part == "corruption" else metric
         info = result._sweeps[0].info
         found[label] = words(info) if label == info["labels"][part] else label
-    return part_words.told_apart(found)
+    return parts.told_apart(found)
 
 
 def _check(vmax: object, top: int) -> None:
@@ -137,12 +138,12 @@ def _key(shown: Sequence[Record], top: int) -> list[str]:
     return series.key(shown, top) if len(shown[0].dims) == 1 else []
 
 
-def _infos(shown: Sequence[Record]) -> list[part_words.Info]:
+def _infos(shown: Sequence[Record]) -> list[parts.Info]:
     return [side.info for result in shown for side in result._sweeps]
 
 
 def _quantity(shown: Sequence[Record]) -> str:
-    names = _distinct(map(wording.quantity, _infos(shown)))
+    names = _distinct(map(titles.quantity, _infos(shown)))
     shortest = min(names, key=len)
     if set(names) == {shortest, f"clean {shortest}"}:
         names = [f"{shortest} (for an ablation, of the clean value)"]
@@ -151,10 +152,10 @@ def _quantity(shown: Sequence[Record]) -> str:
 
 def _title(shown: Sequence[Record]) -> str:
     infos = _infos(shown)
-    what = listed(_distinct(map(wording.subject, infos)))
-    how = _distinct(map(part_words.corruption, infos))
+    what = listed(_distinct(map(titles.subject, infos)))
+    how = _distinct(map(parts.corruption, infos))
     is_named_by_contrast = len(how) > 1 and all(result.sides for result in shown)
-    if is_named_by_contrast or not any(map(part_words.has_corruption, infos)):
+    if is_named_by_contrast or not any(map(parts.has_corruption, infos)):
         return what
     return f"{what}{',' if ',' in what else ''} under {listed(how)}"
 
@@ -165,11 +166,11 @@ def _examples(shown: Sequence[Record], grouped_by: str | None = None) -> str:
     def own(result: Record) -> str:
         sides = " minus ".join(result.info["contrast"]["names"]) if result.sides else ""
         group = described({name: value for name, value in result.info.get("group", {}).items() if name != grouped_by})
-        return "; ".join(filter(None, [sides, group, "" if grouped_by else wording.counted(result)]))
+        return "; ".join(filter(None, [sides, group, "" if grouped_by else titles.counted(result)]))
 
     return " or ".join(_distinct(map(own, shown)))
 
 
 def _heading(title: str, notes: Sequence[str], inches: float) -> str:
-    lines = [part_words.capitalized(title), "; ".join(filter(None, notes))]
+    lines = [parts.capitalized(title), "; ".join(filter(None, notes))]
     return "\n".join(plain(line, max(int(inches * 12), 30)) for line in lines if line)

@@ -10,13 +10,13 @@ from patchkit.tasks.preview import visible
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
 
-Block = str | Table
-Method = tuple[str, str]  # the labels of a corruption and a metric
+DisplayBlock = str | TextTable
+MethodLabels = tuple[str, str]  # the labels of a corruption and a metric
 
 
 class UnknownKeyError(PatchkitError, KeyError):
@@ -28,7 +28,7 @@ class UnknownKeyError(PatchkitError, KeyError):
 class Displayed:
     """Gives a class both reprs from its `_blocks`."""
 
-    def _blocks(self) -> Sequence[Block]:
+    def _blocks(self) -> Sequence[DisplayBlock]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -59,11 +59,11 @@ def merged_warnings(warnings: Mapping[str, Sequence[str]]) -> list[str]:
     ]
 
 
-def method_name(method: Method) -> str:
+def method_name(method: MethodLabels) -> str:
     return f"{method[1]} under {method[0]}"
 
 
-def _as_text(block: Block) -> str:
+def _as_text(block: DisplayBlock) -> str:
     if isinstance(block, str):
         return textwrap.fill(
             visible(block), 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
@@ -75,7 +75,7 @@ def _as_text(block: Block) -> str:
     return "\n" + "\n".join(lines) + "\n"
 
 
-def _as_html(block: Block) -> str:
+def _as_html(block: DisplayBlock) -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(visible(c))}</{tag}>' for c in cells) + "</tr>"
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from patchkit import facts
+from patchkit.display import listed, number
 from patchkit.planning.where import as_slice
-from patchkit.results.display import listed, number
 from patchkit.tasks.preview import visible
 
 Info = Mapping[str, Any]
@@ -25,7 +25,7 @@ _TASK_SETTINGS = {
     "largest": "numbers up to {}",
     "seed": "seed {}",
 }
-_POSITIONS: dict[facts.Position, str] = {
+_POSITIONS: dict[facts.PositionName, str] = {
     "last": "the last token",
     -1: "the last token",
     "all": "all tokens",
@@ -143,13 +143,13 @@ def told_apart(words: Mapping[str, str]) -> dict[str, str]:
     return {label: own if alike[own] == 1 else label for label, own in words.items()}
 
 
-def positions(together: Sequence[facts.Position]) -> str:
+def positions(together: Sequence[facts.PositionName]) -> str:
     if len(together) > MOST_NAMED and all(isinstance(at, int) and at >= 0 for at in together):
         return f"tokens {numbers(sorted(map(int, together)))}"
     return listed([position(at) for at in together])
 
 
-def position(at: facts.Position) -> str:
+def position(at: facts.PositionName) -> str:
     if at in _POSITIONS:
         return _POSITIONS[at]
     if isinstance(at, int):

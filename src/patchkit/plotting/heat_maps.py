@@ -9,7 +9,7 @@ from matplotlib.colors import Normalize
 from matplotlib.lines import Line2D
 
 from patchkit.errors import PatchkitError
-from patchkit.results.figures import MOST_TICKS, is_numeric, label_axis, plain, ticks
+from patchkit.plotting.figures import MOST_TICKS, is_numeric, label_axis, plain, ticks
 from patchkit.results.findings import LEAST_SHARE_OF_PEAK
 from patchkit.results.record import Record
 

@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from patchkit.errors import PatchkitError, check_count, excerpt
 
-Edges = Int[np.ndarray, " edge"]  # edge numbers
+EdgeNumbers = Int[np.ndarray, " edge"]  # edge numbers
 
 # Beyond any model. A file may claim more, and every layer and head would get a name and a place in a figure.
 MOST_LAYERS = 1000
@@ -109,19 +109,19 @@ class Graph:
     def _sender_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.senders)}
 
-    def ends(self, edges: Edges) -> tuple[Int[np.ndarray, " edge"], Int[np.ndarray, " edge"]]:
+    def ends(self, edges: EdgeNumbers) -> tuple[Int[np.ndarray, " edge"], Int[np.ndarray, " edge"]]:
         """The sender and the receiver of some edges, without a table of all edges."""
         receivers = self.first_edge.searchsorted(edges, side="right") - 1
         return edges - self.first_edge[receivers], receivers
 
-    def names(self, edges: Edges | None = None) -> list[str]:
+    def names(self, edges: EdgeNumbers | None = None) -> list[str]:
         """The names of some edges, or of all."""
         senders, receivers = self.ends(np.arange(len(self)) if edges is None else np.asarray(edges, dtype=int))
         starts = np.array([f"{sender}->" for sender in self.senders], dtype=object)
         ends = np.array(self.receivers, dtype=object)
         return list(starts[senders] + ends[receivers])
 
-    def numbers(self, names: Iterable[str]) -> Edges:
+    def numbers(self, names: Iterable[str]) -> EdgeNumbers:
         """The numbers of named edges, in the order given."""
         senders, firsts = self._sender_numbers, self.first_edge.tolist()
         receivers = dict(zip(self.receivers, zip(firsts, self.reach.tolist(), strict=True), strict=True))
@@ -143,7 +143,7 @@ class Graph:
             "or use the model that it was meant for."
         )
 
-    def select(self, senders: Iterable[str] | None = None, receivers: Iterable[str] | None = None) -> Edges:
+    def select(self, senders: Iterable[str] | None = None, receivers: Iterable[str] | None = None) -> EdgeNumbers:
         """The edges from some senders to some receivers, ascending. A head as a receiver means its q, k and v."""
         inputs: dict[str, list[int]] = {}
         for number, name in enumerate(self.receivers):
@@ -166,7 +166,7 @@ class Graph:
                 raise PatchkitError(f"A model with {self} has no {role} {name!r}. Names look like {forms}.")
         return np.hstack([np.array(known[str(name)]) for name in listed])
 
-    def connected(self, edges: Edges) -> Edges:
+    def connected(self, edges: EdgeNumbers) -> EdgeNumbers:
         """Those of `edges` that lie on a path of them from the input to the logits, in the order given."""
         start, receivers = self.ends(edges)
         end = self.receiver_node[receivers]

@@ -13,7 +13,7 @@ _SWEEPS = 40
 
 
 @dataclass(frozen=True)
-class Placement:
+class NodePlaces:
     """Rows count from the input upwards.
 
     Attributes:
@@ -32,7 +32,7 @@ def depth(node: str) -> tuple[float, int]:
     return int(node[1:].partition(".")[0]), node[0] == "m"
 
 
-def place(edges: Sequence[tuple[str, str]]) -> Placement:
+def place(edges: Sequence[tuple[str, str]]) -> NodePlaces:
     """Sugiyama's method: an edge has a lane in each row that it passes, so that it runs behind no node."""
     names = sorted({"input", "logits", *(node for edge in edges for node in edge)})
     depths = sorted(set(map(depth, names)))
@@ -47,7 +47,7 @@ def place(edges: Sequence[tuple[str, str]]) -> Placement:
     lane = min(_LANE, _ALL_LANES / np.bincount(row).max())
     links = np.array([link for chain in chains for link in pairwise(chain)], dtype=int).reshape(-1, 2)
     x = _untangled(row, np.where(is_node, NODE_WIDTH + _NODE_GAP, lane), links)
-    return Placement({name: (x[i], rows[i]) for i, name in enumerate(names)}, [x[chain] for chain in chains])
+    return NodePlaces({name: (x[i], rows[i]) for i, name in enumerate(names)}, [x[chain] for chain in chains])
 
 
 def _untangled(

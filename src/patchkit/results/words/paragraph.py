@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from patchkit.display import listed, number
 from patchkit.facts import AdapterFacts, ModelFacts, SampleFacts
-from patchkit.results import part_words, procedure, wording
-from patchkit.results.display import listed, number
-from patchkit.results.part_words import Info, quantified, quoted
 from patchkit.results.record import Record, described
+from patchkit.results.words import parts, procedure, titles
+from patchkit.results.words.parts import Info, quantified, quoted
 
 _FILTERS = {
     True: "the model's greedy continuation was the answer",
@@ -79,10 +79,10 @@ def _adapter(adapter: AdapterFacts) -> str:
 
 def _data(result: Record) -> Iterator[str]:
     info = result.info
-    task = part_words.task(info["task_facts"])
+    task = parts.task(info["task_facts"])
     source = f" of {task}" if task else ""
     group = f", those with {described(info['group'])}" if info.get("group") else ""
-    yield f"We used {wording.counted(result)}{source}{group}."
+    yield f"We used {titles.counted(result)}{source}{group}."
     if rule := _FILTERS.get(info.get("only_correct", False)):
         yield f"We kept an example only if {rule}."
     if info["dropped"]:
@@ -105,14 +105,14 @@ def _sample(result: Record) -> str:
     sample: SampleFacts | None = info.get("sample")
     if sample is None or sample["index"] != info["kept"][0]:
         return f"{opening}."
-    parts = [f"the answer {quoted(sample['answer'].strip())}"]
+    phrases = [f"the answer {quoted(sample['answer'].strip())}"]
     if sample["foil"]:
-        parts.append(f"the foil {quoted(sample['foil'].strip())}")
+        phrases.append(f"the foil {quoted(sample['foil'].strip())}")
     if sample["counterfactual"] and info["corruption_facts"]["kind"] == "token replacement":
-        parts.append(f"the counterfactual {quoted(sample['counterfactual'])}")
+        phrases.append(f"the counterfactual {quoted(sample['counterfactual'])}")
     used = _spans_used(info)
     spans = [f'the "{name}" span was {quoted(text)}' for name, text in sample["spans"].items() if name in used]
-    return f"{opening}, with {listed(parts)}; {listed(spans)}." if spans else f"{opening}, with {listed(parts)}."
+    return f"{opening}, with {listed(phrases)}; {listed(spans)}." if spans else f"{opening}, with {listed(phrases)}."
 
 
 def _spans_used(info: Info) -> set[str]:
@@ -123,7 +123,7 @@ def _spans_used(info: Info) -> set[str]:
 
 
 def _answers(info: Info) -> Iterator[str]:
-    examples = part_words.notable_examples(info)
+    examples = parts.notable_examples(info)
     most = {
         "answers": max((example["answers"] for example in examples), default=1),
         "foils": max((example["foils"] for example in examples), default=1),
@@ -131,7 +131,7 @@ def _answers(info: Info) -> Iterator[str]:
     sets = [f"up to {count:,} {noun}" for noun, count in most.items() if count > 1]
     if sets:
         yield f"An example had {listed(sets)}, and we added the probabilities within a set."
-    if merged := part_words.merged_alternatives(info):
+    if merged := parts.merged_alternatives(info):
         yield f"We left out {merged}, which the tokenizer would merge with the prompt's last token."
 
 
@@ -140,19 +140,19 @@ def _metric(result: Record) -> str:
     traits = info["metric_traits"]
     own = info["metric_facts"]["function"]
     if traits.get("quantity") is None:
-        what = part_words.own("metric", own, info["metric_facts"]["label"])
-        if not wording.is_loss(info):
+        what = parts.own("metric", own, info["metric_facts"]["label"])
+        if not titles.is_loss(info):
             return f"An effect is the value of {what}, {_averaging(result)}."
     elif own is None:
         what = _MEANINGS[traits["quantity"]]
     else:
-        what = f"{traits['quantity']}, as measured by {part_words.own('metric', own)}"
+        what = f"{traits['quantity']}, as measured by {parts.own('metric', own)}"
     is_in_clean_run = info["direction"] != "denoise" and info.get("verb") != "faithfulness"
     if own is None and traits["is_divergence"] and is_in_clean_run:
         return f"An effect is {_CLEAN_TO_PATCHED}, {_averaging(result)}."
     if is_in_clean_run:
         runs = "from the clean run to the patched run"
-        is_fall = wording.is_loss(info) and not traits["is_divergence"]
+        is_fall = titles.is_loss(info) and not traits["is_divergence"]
     else:
         is_circuit = info.get("verb") == "faithfulness"
         runs = "from the empty circuit to the circuit" if is_circuit else "from the corrupted run to the patched run"
@@ -179,7 +179,7 @@ def _estimates(info: Info) -> Iterator[str]:
         yield "Effects were estimated from gradients (attribution patching)."
     elif info["method"] == "integrated":
         steps = f" in {quantified(info['steps'], 'step')}" if info.get("steps") else ""
-        yield f"Effects were estimated by integrated gradients{wording.integration(info)}{steps}."
+        yield f"Effects were estimated by integrated gradients{titles.integration(info)}{steps}."
     if checked := info.get("verification"):
         agreement = checked["rank_correlation"]
         yield (

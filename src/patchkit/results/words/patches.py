@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from patchkit import sites
-from patchkit.facts import Label, PatchFacts, Position, SourceFacts
-from patchkit.results import part_words
-from patchkit.results.display import listed
-from patchkit.results.part_words import MOST_NAMED, Info, quantified, quoted
+from patchkit.display import listed
+from patchkit.facts import Label, PatchFacts, PositionName, SourceFacts
+from patchkit.results.words import parts
+from patchkit.results.words.parts import MOST_NAMED, Info, quantified, quoted
 from patchkit.sites import UNIT_AXIS
 
 SITES = {name: site.activations for name, site in sites.SITES.items()} | {"edge": "edges"}
@@ -77,13 +77,13 @@ def clause(kind: PatchFacts, info: Info) -> str:
     source = value["source"]
     if value["combination"] == "function":
         other = "" if source["kind"] == "nothing" else f", which could also read the {source['kind']} run's"
-        return f"changed {what} with {part_words.own('function', value['function'])}{other}"
+        return f"changed {what} with {parts.own('function', value['function'])}{other}"
     if _is_knockout(kind):
         return f"blocked {what} before the softmax, so that the remaining attention was renormalized"
     if source["kind"] == "zero":
         return f"set {what} to zero"
     if source["kind"] == "unknown":
-        return f"patched {what} under {part_words.corruption(info)}" if value["is_default"] else f"patched {what}"
+        return f"patched {what} under {parts.corruption(info)}" if value["is_default"] else f"patched {what}"
     if source["kind"] == patched_run(info):
         return f"held {what} fixed, as in the {source['kind']} run without patches"
     return f"replaced {what} with {written(source)}"
@@ -110,20 +110,20 @@ def _reference(source: SourceFacts) -> str:
     words = quantified(over["count"], "reference prompt")
     if over["sample"]:
         words += f" (such as {quoted(over['sample'])})"
-    task = part_words.task(over["task"])
+    task = parts.task(over["task"])
     return f"{words} of {task}" if task else words
 
 
 def condition(kind: PatchFacts) -> str:
     """Which cells have the patch, or nothing if all do."""
-    parts = [f"{quoted(dim)} was {_any_of(labels)}" for dim, labels in kind.get("only", {}).items()]
-    return f"where {listed(parts)}, " if parts else ""
+    phrases = [f"{quoted(dim)} was {_any_of(labels)}" for dim, labels in kind.get("only", {}).items()]
+    return f"where {listed(phrases)}, " if phrases else ""
 
 
 def _any_of(labels: Sequence[Label]) -> str:
     if len(labels) <= MOST_NAMED:
         return " or ".join(quoted(label) if isinstance(label, str) else str(label) for label in labels)
-    return f"one of {part_words.labels(labels)}"
+    return f"one of {parts.labels(labels)}"
 
 
 def _is_knockout(kind: PatchFacts) -> bool:
@@ -139,11 +139,11 @@ def _activations(kind: PatchFacts, layers: str, most: int = _MOST_PLACES) -> str
     return f"{site}{layers} at {at}" if at else f"{site}{layers}"
 
 
-def _one_of(choices: Sequence[Sequence[Position]], most: int) -> str:
+def _one_of(choices: Sequence[Sequence[PositionName]], most: int) -> str:
     indices = {at for at, *others in choices if not others and isinstance(at, int) and at >= 0}
     if len(indices) == len(choices) > MOST_NAMED:
-        return f"one of tokens {part_words.numbers(sorted(indices))}"
-    names = list(dict.fromkeys(map(part_words.positions, choices)))
+        return f"one of tokens {parts.numbers(sorted(indices))}"
+    names = list(dict.fromkeys(map(parts.positions, choices)))
     return " or ".join(names) if len(names) <= most else f"one of {len(names)} positions"
 
 
@@ -151,7 +151,7 @@ def _layers(kind: PatchFacts) -> str:
     if "layers" not in kind:
         return ""
     layers = kind["layers"]
-    words = f"{'layers' if len(layers) > 1 else 'layer'} {part_words.numbers(layers)}"
+    words = f"{'layers' if len(layers) > 1 else 'layer'} {parts.numbers(layers)}"
     if "unit_count" not in kind:
         return f" in {words}{_at_a_time(kind.get('layers_together'), len(layers))}"
     unit = UNIT_AXIS[kind["site"]]
@@ -182,4 +182,4 @@ def in_continuation(kinds: Sequence[PatchFacts], name: str) -> str:
                 by_rule.setdefault(rule, []).append(_activations({**kind, "places": places}, _layers(kind)))
     if len(by_rule) == 1:
         return f"The {name} {verbs[next(iter(by_rule))]}."
-    return " ".join(f"The {name} of {part_words.some(own, MOST_NAMED)} {verbs[rule]}." for rule, own in by_rule.items())
+    return " ".join(f"The {name} of {parts.some(own, MOST_NAMED)} {verbs[rule]}." for rule, own in by_rule.items())

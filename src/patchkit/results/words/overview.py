@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from patchkit.results import part_words, patch_words, wording
-from patchkit.results.display import Block, number
+from patchkit.display import DisplayBlock, number
 from patchkit.results.ranking import Ranking
 from patchkit.results.record import Record, described
+from patchkit.results.words import parts, patches, titles
 
 _PLACES = {"layer", "position", "head", "neuron", "direction", "feature", "edge"}
 _MOST_IN_ORDER = 50
@@ -22,14 +22,14 @@ def setting(result: Record) -> list[str]:
 def _setting(result: Record) -> Iterator[str]:
     info = result.info
     grid = " × ".join(f"{dim} ({len(labels):,})" for dim, labels in result.coords.items())
-    what = part_words.capitalized(wording.subject(info))
-    yield f"{what}, in the {patch_words.patched_run(info)} run, over {grid}"
+    what = parts.capitalized(titles.subject(info))
+    yield f"{what}, in the {patches.patched_run(info)} run, over {grid}"
     if "example_facts" not in info:  # an older file tells these as code alone
         yield from (f"{name.capitalize()}: {'; '.join(info[name])}" for name in ("values", "given") if info.get(name))
     elif info["given_patches"]:
-        yield f"Given: {'; '.join(patch_words.clause(kind, info) for kind in info['given_patches'])}"
+        yield f"Given: {'; '.join(patches.clause(kind, info) for kind in info['given_patches'])}"
     if info["method"] == "integrated":
-        yield f"Integrated gradients{wording.integration(info)}"
+        yield f"Integrated gradients{titles.integration(info)}"
     used = info.get("precision", info["dtype"])
     arithmetic = "" if used == info["dtype"] else f", computed in {used}"
     yield f"{info['model']} in {info['dtype']}{arithmetic}; {_examples(result)}"
@@ -49,37 +49,37 @@ def _examples(result: Record) -> str:
     return "; ".join([words, *dropped])
 
 
-def of_contrast(result: Record, detected: int) -> list[Block]:
+def of_contrast(result: Record, detected: int) -> list[DisplayBlock]:
     contrast = result.info["contrast"]
     names = " minus ".join(contrast["names"])
     how = "paired" if contrast["paired"] else "treated as independent"
     return [
-        f"Contrast in {wording.quantity(result.sides[0].info)}: {names}; examples are {how}",
+        f"Contrast in {titles.quantity(result.sides[0].info)}: {names}; examples are {how}",
         *setting(result),
         f"detected() finds {detected:,} of {result.effect.size:,} cells.",
         *_cells(result),
     ]
 
 
-def of_sweep(result: Record) -> list[Block]:
+def of_sweep(result: Record) -> list[DisplayBlock]:
     info = result.info
-    under = f" under {part_words.corruption(info)}" if part_words.has_corruption(info) else ""
+    under = f" under {parts.corruption(info)}" if parts.has_corruption(info) else ""
     if info["direction"] is None:
         under = ", with no corruption"
     baselines = f"P(answer) is {number(info['clean_probability'])} clean"
-    if wording.has_corrupted_run(info):
+    if titles.has_corrupted_run(info):
         other = "with the empty circuit" if info.get("verb") == "faithfulness" else "corrupted"
         baselines += f" and {number(info['corrupted_probability'])} {other}"
     if info["noise_std"]:
         baselines += f"; noise std {number(info['noise_std'])}"
-    blocks: list[Block] = [f"Result: {wording.quantity(info)}{under}", *setting(result), baselines]
+    blocks: list[DisplayBlock] = [f"Result: {titles.quantity(info)}{under}", *setting(result), baselines]
     if "verification" in info:
         whole = "In the whole sweep: " if "group" in info or "selected" in info else ""
         blocks.append(whole + info["verification"]["verdict"])
     return [*blocks, *_cells(result)]
 
 
-def _cells(result: Record) -> list[Block]:
+def _cells(result: Record) -> list[DisplayBlock]:
     """A curve, such as a ladder or a range of doses, is read along its axis. Places are read by their effect."""
     size = result.effect.size
     if len(result.dims) == 1 and result.dims[0] not in _PLACES and size <= _MOST_IN_ORDER:

@@ -11,22 +11,22 @@ from jaxtyping import Float
 
 from patchkit import verbs
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
-from patchkit.circuits.circuit import Circuit, Member
+from patchkit.circuits.circuit import Circuit, CircuitMember
 from patchkit.circuits.controls import random_edges, random_patches
-from patchkit.circuits.graph import Graph
+from patchkit.circuits.description import seen_by
 from patchkit.circuits.provenance import corruption_from
-from patchkit.circuits.records import seen_by
 from patchkit.circuits.report import NO_COST, CircuitReport, Removal, Trial, is_faithful
 from patchkit.corruptions import Corruption, SymmetricTokenReplacement
+from patchkit.display import MethodLabels, merged_warnings, method_name
 from patchkit.errors import PatchkitError, check_count
+from patchkit.graph import Graph
 from patchkit.jobs import recording
 from patchkit.jobs.request import check_options, labelled
 from patchkit.metrics import KLDivergence, LogitDifference, Metric
 from patchkit.models.loading import Model, tokenizer_of
-from patchkit.results import part_words
-from patchkit.results.display import Method, merged_warnings, method_name
 from patchkit.results.result import Result
 from patchkit.results.statistics import bounded_interval, ratio_interval
+from patchkit.results.words import parts
 from patchkit.tasks.encoding import Encoded, Encoder
 from patchkit.tasks.task import Task
 
@@ -84,7 +84,7 @@ class _Runs:
         )
 
 
-_Measure = Callable[[str, Sequence[Method], Mapping[str, Circuit]], dict[Method, _Runs]]
+_Measure = Callable[[str, Sequence[MethodLabels], Mapping[str, Circuit]], dict[MethodLabels, _Runs]]
 
 
 def check_circuit(
@@ -131,7 +131,9 @@ def check_circuit(
     empty = Circuit([], sites=circuit.sites)
     references = {"circuit": circuit, "empty": empty, "whole": empty.complement()}
 
-    def measure(stage: str, methods: Sequence[Method], circuits: Mapping[str, Circuit]) -> dict[Method, _Runs]:
+    def measure(
+        stage: str, methods: Sequence[MethodLabels], circuits: Mapping[str, Circuit]
+    ) -> dict[MethodLabels, _Runs]:
         folder: dict[str, Any] = {"checkpoint": Path(options["checkpoint"], stage)} if options.get("checkpoint") else {}
         # The references are run each time, since other corruptions may keep other examples.
         comparison = verbs.compare_circuits(
@@ -144,12 +146,12 @@ def check_circuit(
         )
         return {method: _Runs(comparison[method]) for method in methods}
 
-    def measure_circuit(stage: str, labels: Iterable[str]) -> dict[Method, _Runs]:
+    def measure_circuit(stage: str, labels: Iterable[str]) -> dict[MethodLabels, _Runs]:
         return measure(stage, list(product(labels, metrics_by_label)), {"complement": circuit.complement()})
 
-    corruption_words = part_words.told_apart(
+    corruption_words = parts.told_apart(
         {
-            label: part_words.corruption_name(recording.of_corruption(corruption, label, {}))
+            label: parts.corruption_name(recording.of_corruption(corruption, label, {}))
             for label, corruption in corruptions_by_label.items()
         }
     )
@@ -170,8 +172,8 @@ def check_circuit(
         judges = [own for method, own in later.items() if method in (*deciding, removal.method)]
         harmless = (gone for name, gone in groups.items() if all(own.costs_nothing(name) for own in judges))
         removal = replace(removal, together=next(harmless, ()))
-    metric_words = part_words.told_apart(
-        {label: part_words.metric(runs[decisive[0], label].result.info) for label in metrics_by_label}
+    metric_words = parts.told_apart(
+        {label: parts.metric(runs[decisive[0], label].result.info) for label in metrics_by_label}
     )
     warnings = merged_warnings(
         {method_name((corruption_words[c], metric_words[m])): own.result.warnings for (c, m), own in runs.items()}
@@ -190,8 +192,10 @@ def check_circuit(
 
 
 def _under_each(
-    measure: Callable[[str, Iterable[str]], dict[Method, _Runs]], names: Mapping[str, str], decisive: Sequence[str]
-) -> tuple[dict[Method, _Runs], list[str]]:
+    measure: Callable[[str, Iterable[str]], dict[MethodLabels, _Runs]],
+    names: Mapping[str, str],
+    decisive: Sequence[str],
+) -> tuple[dict[MethodLabels, _Runs], list[str]]:
     """The runs, and a note for each corruption that was refused but has no say in the verdict."""
     labels = list(names)
     try:
@@ -209,7 +213,7 @@ def _under_each(
     return runs, refusals
 
 
-def _worth_controls(trials: Mapping[Method, Trial], deciding: Sequence[Method]) -> list[Method]:
+def _worth_controls(trials: Mapping[MethodLabels, Trial], deciding: Sequence[MethodLabels]) -> list[MethodLabels]:
     """Where the circuit is faithful, and at least one method that decides."""
     faithful = [method for method, trial in trials.items() if is_faithful(trial.faithfulness)]
     if any(method in deciding for method in faithful):
@@ -264,14 +268,16 @@ def _random(circuit: Circuit, info: Mapping[str, Any], rng: np.random.Generator)
     return random_edges(circuit, Graph(**info["graph"]), rng)
 
 
-def _weakest(circuit: Circuit, most: int, rng: np.random.Generator) -> list[Member]:
+def _weakest(circuit: Circuit, most: int, rng: np.random.Generator) -> list[CircuitMember]:
     members, scores = list(circuit), circuit.scores
     if scores is None:
         return [members[index] for index in np.sort(rng.permutation(len(members))[:most])]
     return sorted(members, key=lambda member: abs(scores[member]))[:most]
 
 
-def _leave_each_out(measure: _Measure, method: Method, circuit: Circuit, members: Sequence[Member]) -> Removal:
+def _leave_each_out(
+    measure: _Measure, method: MethodLabels, circuit: Circuit, members: Sequence[CircuitMember]
+) -> Removal:
     if not members:
         return Removal()
     names = {member: f"without member {index}" for index, member in enumerate(members)}
@@ -281,7 +287,7 @@ def _leave_each_out(measure: _Measure, method: Method, circuit: Circuit, members
     return Removal(method, costs, tuple(member for member in cheapest_first if runs.costs_nothing(names[member])))
 
 
-def _ever_fewer(members: tuple[Member, ...]) -> dict[str, tuple[Member, ...]]:
+def _ever_fewer(members: tuple[CircuitMember, ...]) -> dict[str, tuple[CircuitMember, ...]]:
     """All members, the first half, the first quarter and so on: two that back each other up cannot both go."""
     counts = [len(members) // 2**halvings for halvings in range(len(members).bit_length())]
     return {f"without {count}": members[:count] for count in counts}

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from patchkit.display import UnknownKeyError
 from patchkit.errors import PatchkitError, check_choice, excerpt
 from patchkit.results.contrasts import contrast
-from patchkit.results.display import UnknownKeyError
 from patchkit.results.effects import compact
 from patchkit.results.record import AnyRecord, Record
 

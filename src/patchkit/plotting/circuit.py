@@ -14,12 +14,12 @@ from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
 
 from patchkit.circuits.circuit import Circuit
-from patchkit.circuits.graph import split_edge
-from patchkit.circuits.layout import NODE_HEIGHT, NODE_WIDTH, Placement, depth, place
+from patchkit.display import number
 from patchkit.errors import PatchkitError
+from patchkit.graph import split_edge
 from patchkit.patchers import Patch
-from patchkit.results.display import number
-from patchkit.results.figures import make_axes, plain
+from patchkit.plotting.figures import make_axes, plain
+from patchkit.plotting.graph_layout import NODE_HEIGHT, NODE_WIDTH, NodePlaces, depth, place
 
 _MOST_EDGES = 2000
 _MOST_STACKED = 12
@@ -90,7 +90,7 @@ def _thickness(strength: float) -> float:
     return 0.15 + 3.4 * strength
 
 
-def _row_heights(placement: Placement, senders: Sequence[str]) -> Float[np.ndarray, " row"]:
+def _row_heights(placement: NodePlaces, senders: Sequence[str]) -> Float[np.ndarray, " row"]:
     """Rows lie further apart where edges travel far sideways, which would otherwise graze the nodes."""
     sideways = np.zeros(placement.nodes["logits"][1])
     for sender, route in zip(senders, placement.routes, strict=True):

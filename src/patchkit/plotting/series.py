@@ -8,8 +8,8 @@ from jaxtyping import Float
 from matplotlib.ticker import MaxNLocator
 
 from patchkit.errors import PatchkitError, is_integer
-from patchkit.results.effects import Cells
-from patchkit.results.figures import MOST_TICKS, is_numeric, label_axis, plain, ticks
+from patchkit.plotting.figures import MOST_TICKS, is_numeric, label_axis, plain, ticks
+from patchkit.results.effects import CellIndices
 from patchkit.results.record import Record, check_one_grid
 
 Series = Mapping[str | None, Record]  # by legend entry
@@ -62,7 +62,7 @@ def _entry(label: str | None) -> str | None:
     return None if label is None else " " * label.startswith("_") + plain(label, 32)
 
 
-def _interval(result: Record, cells: Cells) -> Float[np.ndarray, "2 cell"]:
+def _interval(result: Record, cells: CellIndices) -> Float[np.ndarray, "2 cell"]:
     """NaN, which is not drawn, where there is no finite one."""
     effects = result._effects
     bounds = effects.interval(0.95, cells) if effects.count > 1 else np.full((2, len(cells)), np.nan)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from patchkit.circuits.circuit import Circuit
-from patchkit.circuits.graph import Graph, split_edge
 from patchkit.circuits.provenance import METHODS, Provenance
 from patchkit.errors import PatchkitError, check_choice, excerpt
 from patchkit.files import FilePath, write_atomically
+from patchkit.graph import Graph, split_edge
 from patchkit.patchers import Patch
 
 _VERSION = 1

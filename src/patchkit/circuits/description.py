@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from patchkit.circuits.circuit import Circuit, digests
-from patchkit.results.display import listed
+from patchkit.display import listed
 from patchkit.sites import SITES
 from patchkit.tasks.encoding import Encoded
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from patchkit.circuits.report import FAITHFUL, Trial
-from patchkit.results.figures import make_axes, plain, warn
+from patchkit.plotting.figures import make_axes, plain, warn
 
 
 def plot_trials(

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool, Float
 
-from patchkit.results import part_words
-from patchkit.results.display import listed, number
-from patchkit.results.effects import Cells, Effects
-from patchkit.results.part_words import Info
+from patchkit.display import listed, number
+from patchkit.results.effects import CellIndices, Effects
+from patchkit.results.words import parts
+from patchkit.results.words.parts import Info
 
 Baselines = Mapping[str, Float[np.ndarray, " example"]]
 
@@ -43,7 +43,7 @@ def zero_denominator(info: Info, group: str) -> str:
 
 
 def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
-    def lower_bounds(cells: Cells) -> Float[np.ndarray, " cell"]:
+    def lower_bounds(cells: CellIndices) -> Float[np.ndarray, " cell"]:
         below = effects.mean_denominator(cells)
         return below.value - (below.margin(0.95) if effects.count > 1 else 0)
 
@@ -112,7 +112,7 @@ def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
     unharmed_on_average = corrupted.mean() > _KEPT_PROBABILITY * clean.mean() and gap.mean() < _SMALL_GAP
     if unharmed.mean() > 0.5 or (unharmed_on_average and unharmed.any()):
         raised = _KEPT_PROBABILITY * corrupted[unharmed].mean() > clean[unharmed].mean()
-        name = info["corruption_facts"]["label"] or part_words.capitalized(part_words.corruption(info))
+        name = info["corruption_facts"]["label"] or parts.capitalized(parts.corruption(info))
         yield (
             f"{name} {'does not lower' if raised else 'hardly moves'} the answer: in "
             f"{_counted(unharmed)}, P(answer) averages {number(clean[unharmed].mean())} clean and "
@@ -145,7 +145,7 @@ def shifted_words(info: Info, count: int) -> Iterator[str]:
 
 
 def lookalikes(info: Info) -> Iterator[str]:
-    affected = [example["lookalikes"] for example in part_words.notable_examples(info) if example["lookalikes"]]
+    affected = [example["lookalikes"] for example in parts.notable_examples(info) if example["lookalikes"]]
     if affected:
         kinds = listed(sorted({kind for own in affected for kind in own}))
         yield (
@@ -155,7 +155,7 @@ def lookalikes(info: Info) -> Iterator[str]:
 
 
 def merged_alternatives(info: Info) -> Iterator[str]:
-    if merged := part_words.merged_alternatives(info):
+    if merged := parts.merged_alternatives(info):
         yield (
             f"The scores leave out {merged}, which the tokenizer would merge with the prompt's last token. To score "
             "them all, give them as token ids: token_ids=True in from_pairs, or Tokens(ids)."

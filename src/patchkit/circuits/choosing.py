@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from patchkit.circuits.circuit import Circuit, digests
-from patchkit.circuits.graph import Graph
 from patchkit.circuits.provenance import Provenance, settings_described_by
+from patchkit.display import DisplayBlock, Displayed, TextTable, listed
 from patchkit.errors import PatchkitError, check_count, is_integer
+from patchkit.graph import Graph
 from patchkit.patchers import Patch
-from patchkit.results import part_words
-from patchkit.results.display import Block, Displayed, Table, listed
+from patchkit.results.words import parts
 from patchkit.sites import UNIT_AXIS
 
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
@@ -45,13 +45,13 @@ class Ladder(Displayed, dict[str, Circuit]):
         super().__init__(circuits)
         self.info = info
 
-    def _blocks(self) -> Sequence[Block]:
+    def _blocks(self) -> Sequence[DisplayBlock]:
         info = self.info
         sizes = dict(zip(info["labels"], (f"{size:,}" for size in info["sizes"]), strict=True))
         rows = [[str(label), sizes.get(label, ""), f"{len(circuit):,}"] for label, circuit in self.items()]
         return [
             f"Circuits of the {'most positive' if info['signed'] else 'largest'} of {info['total']:,} effects",
-            Table(["circuit", "chosen", "after pruning"], rows),
+            TextTable(["circuit", "chosen", "after pruning"], rows),
         ]
 
 
@@ -68,13 +68,13 @@ def ladder_of(result: Swept, sizes: Iterable[float] | None = None, signed: bool 
     given = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
     if not given:
         raise PatchkitError(f"sizes must list counts or shares, such as [100, 300] or [0.01, 0.1], not {sizes!r}.")
-    shares, counts, labels = zip(*sorted({_rung(size, total) for size in given}), strict=True)
+    shares, counts, labels = zip(*sorted({_share_count_and_label(size, total) for size in given}), strict=True)
     circuits = {label: choose(count) for label, count in zip(labels, counts, strict=True)}
     info = {"labels": list(labels), "sizes": list(counts), "shares": list(shares), "total": total}
     return Ladder(circuits, {**info, "members": list(map(len, circuits.values())), "signed": bool(signed)})
 
 
-def _rung(size: Any, total: int) -> tuple[float, int, str]:
+def _share_count_and_label(size: Any, total: int) -> tuple[float, int, str]:
     """A size as a share, a count and a label."""
     if is_integer(size):
         return int(size) / total, _checked_size(size, total), str(size)
@@ -108,8 +108,8 @@ def _provenance(result: Swept, size: int, signed: bool) -> Provenance:
         signed=signed,
         method=info["method"],
         verified=0 if info["method"] == "exact" else int(result.exact.sum()),
-        metric=info["metric_traits"].get("quantity") or part_words.metric(info),
-        corruption=part_words.corruption(info),
+        metric=info["metric_traits"].get("quantity") or parts.metric(info),
+        corruption=parts.corruption(info),
         corruption_settings=info.get("corruption_settings", settings_described_by(info["corruption"])),
         examples=len(result.prompts),
     )

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from patchkit.display import listed, number
 from patchkit.facts import CorruptionFacts, Label, PatchFacts
-from patchkit.results import part_words, patch_words, wording
-from patchkit.results.display import listed, number
-from patchkit.results.part_words import MOST_NAMED, Info, capitalized, quantified, quoted
 from patchkit.results.record import Record
+from patchkit.results.words import parts, patches, titles
+from patchkit.results.words.parts import MOST_NAMED, Info, capitalized, quantified, quoted
 
 _COUNTED_AXES = ("position", "head", "neuron", "direction", "feature")
 _MOST_KINDS = 12
@@ -16,10 +16,10 @@ _MOST_ENDS = 12
 
 def sentences(result: Record) -> Iterator[str]:
     info = result.info
-    kinds = patch_words.shown_kinds(info, result.coords)
+    kinds = patches.shown_kinds(info, result.coords)
     yield from _corruption(info)
     if info["given_patches"]:
-        clauses = [patch_words.clause(kind, info) for kind in info["given_patches"]]
+        clauses = [patches.clause(kind, info) for kind in info["given_patches"]]
         yield f"As fixed patches in every run, baselines included, we {'; we '.join(clauses)}."
     if info.get("verb") == "faithfulness":
         yield from _circuits(result)
@@ -43,10 +43,10 @@ def _corruption(info: Info) -> Iterator[str]:
         scale = f" ({found['scale']:g} × that of the prompts' embeddings)" if "scale" in found else ""
         yield (
             f"We corrupted each prompt by adding Gaussian noise to the embeddings of "
-            f"{part_words.position(found['span'])}, with a standard deviation of {number(info['noise_std'])}{scale}."
+            f"{parts.position(found['span'])}, with a standard deviation of {number(info['noise_std'])}{scale}."
         )
     elif found["kind"] == "own":
-        yield f"We corrupted each prompt with {part_words.own('function', found['function'], found['label'])}."
+        yield f"We corrupted each prompt with {parts.own('function', found['function'], found['label'])}."
     if info.get("align") and found["kind"] in ("token replacement", "own"):
         yield (
             "Where a prompt and its counterfactual differed in length or words had moved, unchanged words were paired "
@@ -63,17 +63,17 @@ def _patches(result: Record, kinds: list[PatchFacts]) -> Iterator[str]:
     info = result.info
     name = f" ({quoted(info['grid']['name'])})" if info["grid"]["name"] else ""
     yield f"We measured {quantified(result.effect.size, 'intervention')}{name}{_axes(result)}."
-    clauses = [f"{patch_words.condition(kind)}we {patch_words.clause(kind, info)}" for kind in kinds[:_MOST_KINDS]]
+    clauses = [f"{patches.condition(kind)}we {patches.clause(kind, info)}" for kind in kinds[:_MOST_KINDS]]
     if len(kinds) > _MOST_KINDS:
         clauses.append(f"we made {len(kinds) - _MOST_KINDS:,} more kinds of patch")
-    yield f"In the {patch_words.patched_run(info)} run{_direction(info, kinds)}, {'; '.join(clauses)}."
+    yield f"In the {patches.patched_run(info)} run{_direction(info, kinds)}, {'; '.join(clauses)}."
     if (width := info["grid"]["width"] or 1) > 1:
         yield f"A layer stands for {_window(width)}, which were patched together."
     if width := info.get("summed"):
         yield f"We patched one layer at a time, and report for each layer the sum of the effects in {_window(width)}."
     if info.get("receivers"):
         yield (
-            f"The change reached only {wording.receivers(info)}, while other heads were held fixed and MLPs "
+            f"The change reached only {titles.receivers(info)}, while other heads were held fixed and MLPs "
             "recomputed (path patching)."
         )
 
@@ -93,7 +93,7 @@ def _direction(info: Info, kinds: list[PatchFacts]) -> str:
 def _axes(result: Record) -> str:
     fixed = {dim: labels[0] for dim, labels in result.coords.items() if len(labels) == 1}
     fixed |= result.info.get("selected", {})
-    words = f" at {listed([f'{dim} {part_words.labels([label])}' for dim, label in fixed.items()])}" if fixed else ""
+    words = f" at {listed([f'{dim} {parts.labels([label])}' for dim, label in fixed.items()])}" if fixed else ""
     swept = [_axis(dim, labels) for dim, labels in result.coords.items() if dim not in fixed]
     return f"{words}, one for each {listed(swept)}" if swept else words
 
@@ -102,19 +102,19 @@ def _axis(dim: str, labels: list[Label]) -> str:
     if dim in _COUNTED_AXES:
         return f"{dim} ({len(labels):,} in all)"
     name = dim if dim == "layer" else f"value of {quoted(dim)}"
-    return f"{name} ({part_words.labels(labels)})"
+    return f"{name} ({parts.labels(labels)})"
 
 
 def _written(info: Info) -> str:
     source = info["patches"][0]["value"]["source"]
-    return "the corrupted run's activations" if source["kind"] == "corrupted" else patch_words.written(source)
+    return "the corrupted run's activations" if source["kind"] == "corrupted" else patches.written(source)
 
 
 def _edges(result: Record) -> str:
     chosen = ""
     for word, end in ("from", "senders"), ("to", "receivers"):
         if names := result.info.get("edge_ends", {}).get(end):
-            chosen += f" {word} {part_words.some([*map(_node, names)], _MOST_ENDS)}"
+            chosen += f" {word} {parts.some([*map(_node, names)], _MOST_ENDS)}"
     return (
         f"We measured {quantified(result.effect.size, 'edge')}{chosen}; an edge leads from the input, a head or an MLP "
         "to a later head's query, key or value, an MLP or the logits. In the clean run, we replaced what that edge "
@@ -125,13 +125,13 @@ def _edges(result: Record) -> str:
 def _node(name: str) -> str:
     """Such as "head 5.5" for "a5.h5"."""
     if head := re.fullmatch(r"a(\d+)\.h(\d+)(?:<([qkv])>)?", name):
-        return f"{wording.HEAD_INPUTS.get(head[3], 'head')} {head[1]}.{head[2]}"
+        return f"{titles.HEAD_INPUTS.get(head[3], 'head')} {head[1]}.{head[2]}"
     return f"MLP {name[1:]}" if name.startswith("m") else f"the {name}"
 
 
 def _circuits(result: Record) -> Iterator[str]:
     info = result.info
-    sites = listed([patch_words.SITES.get(site, site) for site in info["sites"]])
+    sites = listed([patches.SITES.get(site, site) for site in info["sites"]])
     yield f"We ran each clean prompt with all {sites} outside the circuit replaced with {_written(info)}."
     records = info.get("circuits", {})
     if "ladder" in info and len(records) > 1 and records.keys() == set(info["ladder"]["labels"]):
@@ -153,14 +153,14 @@ def _continuation(info: Info, kinds: list[PatchFacts]) -> Iterator[str]:
     if "example_facts" not in info:  # an older file, which does not say whether there was one
         yield "A patch of the prompt's last token also covered any tokens of the answer that the model read after it."
         return
-    if not (count := sum(example["continues"] for example in part_words.notable_examples(info))):
+    if not (count := sum(example["continues"] for example in parts.notable_examples(info))):
         return
     yield (
         f"In {quantified(count, 'example')} an answer or foil had several tokens, which the model read after the "
         "prompt to score it whole."
     )
     if info.get("verb") != "faithfulness" or info["sites"] == ["edge"]:
-        yield patch_words.in_continuation(kinds, "patches")
+        yield patches.in_continuation(kinds, "patches")
     elif kinds[0]["places"][0]["onward"] == "never":
         yield "Nothing was replaced at those tokens."
     else:
@@ -169,4 +169,4 @@ def _continuation(info: Info, kinds: list[PatchFacts]) -> Iterator[str]:
             "the prompt's last token."
         )
     if info["given_patches"]:
-        yield patch_words.in_continuation(info["given_patches"], "fixed patches")
+        yield patches.in_continuation(info["given_patches"], "fixed patches")

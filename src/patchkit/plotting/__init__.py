@@ -1,0 +1,1 @@
+"""All that draws. It is handed numbers and words, and knows nothing of results or circuits."""

@@ -1,0 +1,1 @@
+"""What ran, in words: for titles, displays and the methods paragraph. All is written from `info`."""
