@@ -14,9 +14,8 @@ from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAbl
 from patchkit.circuits.circuit import Circuit, CircuitMember
 from patchkit.circuits.controls import random_edges, random_patches
 from patchkit.circuits.description import seen_by
-from patchkit.circuits.provenance import corruption_from
 from patchkit.circuits.report import NO_COST, CircuitReport, Removal, Trial, is_faithful
-from patchkit.corruptions import Corruption, SymmetricTokenReplacement
+from patchkit.corruptions import Corruption, SymmetricTokenReplacement, corruption_from
 from patchkit.display import MethodLabels, merged_warnings, method_name
 from patchkit.errors import PatchkitError, check_count
 from patchkit.graph import Graph

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Protocol
 
@@ -10,7 +10,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
 from patchkit.errors import PatchkitError
+from patchkit.facts import CorruptionSettings
 
 
 class Prompt(Protocol):
@@ -86,3 +88,31 @@ class GaussianNoise:
 def standard_noise(shape: tuple[int, ...], rng: torch.Generator) -> Float[Tensor, "position width"]:
     """Drawn on the host and for the whole prompt, so that no device or span changes a draw."""
     return torch.randn(shape, generator=rng, dtype=torch.float32, device="cpu")
+
+
+_BUILT_IN: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (SymmetricTokenReplacement, GaussianNoise, MeanAblation, ResampleAblation, ZeroAblation)
+}
+
+
+def settings_of(corruption: object) -> CorruptionSettings | None:
+    """`None` for a corruption that holds a function or a task, and so cannot be made again from a file."""
+    kind = type(corruption)
+    if kind not in _BUILT_IN.values():
+        return None
+    arguments = {field.name: getattr(corruption, field.name) for field in fields(_BUILT_IN[kind.__name__])}
+    if not all(isinstance(value, str | Real | None) for value in arguments.values()):
+        return None
+    return {"name": kind.__name__, **arguments}
+
+
+def corruption_from(settings: CorruptionSettings) -> Corruption | Ablation:
+    arguments = dict(settings)
+    try:
+        corruption: Corruption | Ablation = _BUILT_IN[str(arguments.pop("name"))](**arguments)
+    except (KeyError, TypeError) as error:
+        raise PatchkitError(
+            f"The circuit was chosen under {settings}, which this patchkit does not know. Pass corruptions=."
+        ) from error
+    return corruption

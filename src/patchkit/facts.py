@@ -4,7 +4,9 @@ import re
 from typing import Literal, NotRequired, TypedDict
 
 PositionName = str | int
-Label = str | int | float
+Label = str | int | float  # along an axis
+MetaValue = str | int | float | bool | None
+CorruptionSettings = dict[str, str | float | None]  # a corruption's class as "name", and its arguments
 OnwardRule = Literal["always", "never", "if at last"]
 SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor", "nothing", "unknown"]
 CorruptionKind = Literal["token replacement", "noise", "zero", "mean", "resample", "own", "none"]
@@ -123,6 +125,157 @@ class ExampleFacts(TypedDict):
     continues: bool  # whether an answer or foil has several tokens
     merged: int  # alternatives that were left out
     lookalikes: list[str]
+
+
+class TraitFacts(TypedDict):
+    """The fields of `metrics.Traits`."""
+
+    is_probability: bool
+    divides_by: str
+    quantity: str | None
+    is_divergence: bool
+
+
+class GraphFacts(TypedDict):
+    """The fields of `graph.Graph`."""
+
+    layers: int
+    heads: int
+    parallel: bool
+    width: int
+
+
+class CircuitFacts(TypedDict):
+    members: int
+    size: str  # such as "212 edges"
+    selection: str | None  # as `Circuit.selection`
+    seen: list[int]  # the examples that chose it
+
+
+class LadderFacts(TypedDict):
+    """Ever larger circuits from one ranking. Each list has an entry for each circuit."""
+
+    labels: list[str]
+    sizes: list[int]  # before pruning
+    shares: list[float]  # of the total
+    total: int  # the cells that were ranked
+    members: list[int]  # after pruning
+    signed: bool  # whether the most positive effects came first, and not the largest by size
+
+
+class VerificationFacts(TypedDict):
+    """How the estimates fared against exact patching."""
+
+    top: int  # how many of the largest were patched
+    sampled: int  # and how many of the rest
+    rank_correlation: float | None
+    largest_error: float
+    largest_sampled: float
+    missed: list[list[Label]]  # the sampled cells that proved large
+    verdict: str
+    precision: NotRequired[str]  # of the exact patching
+
+
+class ContrastFacts(TypedDict):
+    names: list[str]  # of the two sides
+    paired: bool
+
+
+class Info(TypedDict, total=False):
+    """A result's `info`. An example is given by its index in the task.
+
+    A field is absent if it belongs to another verb, if an old file did not record it, or if the sides of a contrast
+    differ in it.
+    """
+
+    # The model.
+    model: str
+    model_facts: ModelFacts
+    dtype: str  # of its weights
+    device: str
+    layers: int  # how many it has
+
+    # The examples.
+    task: str
+    task_facts: TaskFacts
+    only_correct: bool | str
+    align: bool
+    examples_drawn: int  # kept or dropped
+    examples_kept: int
+    kept: list[int]
+    dropped: dict[str, list[int]]  # by the reason
+    dropped_meta: dict[str, list[MetaValue]]  # by column, in the order of the dropped examples' indices
+    copies: list[list[int]]  # each example that repeats an earlier one, with that one
+    shifted: list[int]  # those in which a patched token holds another word in the counterfactual
+    unequal_pairs: int  # how many have a counterfactual of another token count
+    merged_alternatives: int | None  # answers and foils that were left out; none in a group
+    sample: SampleFacts
+    example_facts: list[ExampleFacts]
+
+    # The corruption and the metric. The plain names are descriptions for people, and the facts are for code.
+    corruption: str
+    corruption_facts: CorruptionFacts
+    corruption_settings: CorruptionSettings | None  # what makes it again, unless it holds a function or a task
+    ablation: bool  # whether one stands in the corruption's place
+    noise_std: float | None
+    draws: int  # for each example
+    seed: int
+    direction: str | None  # "denoise" or "noise"; none without a corruption
+    metric: str
+    metric_facts: MetricFacts
+    metric_traits: TraitFacts
+    labels: dict[str, str]  # of the "corruption" and the "metric", in a comparison
+
+    # The patches.
+    verb: str  # "patch_sweep", "path_sweep", "edge_sweep" or "faithfulness"
+    patcher: str
+    grid: GridFacts
+    patches: list[PatchFacts]
+    sites: list[str]  # or just "edge"
+    at: list[PositionName | list[PositionName]]  # an inner list was patched together
+    window: int  # the most layers that a cell spans
+    values: list[str]  # descriptions of what patches write in place of the corruption's
+    given: list[str]  # descriptions of the patches that held in every run
+    given_patches: list[PatchFacts]
+    receivers: str | list[list[str | int | None]]  # of paths: "logits", or each one's input, layer and head
+    graph: GraphFacts  # for edges, and circuits of them
+    edge_ends: dict[str, list[str] | None]  # the "senders" and "receivers" that were asked for
+    circuits: dict[str, CircuitFacts]  # by label
+    units: dict[str, dict[str, int]]  # for circuits of patches, how many there are by site and layer
+    ladder: LadderFacts
+
+    # The computation.
+    method: str  # "exact", "attribution" or "integrated"
+    steps: int | None  # of integrated gradients
+    path: str | None  # what they interpolate: "embeddings" or "outputs"
+    verification: VerificationFacts
+    pooled: int | None  # into how many rows the examples' values were pooled, if they were too many to keep
+    engine: str  # as it was asked for
+    tier: str  # that ran: "stream", "rows", "batches" or "plain"
+    audits_failed: dict[str, str]  # the faster tiers that did not fit, each with its reason
+    rounding_error: float  # the largest that the audit saw, in logits
+    precision: str  # that the effects were computed in
+    model_precision: str  # that the model computes in by itself
+    precision_error: float | None  # how far that may move an effect, as a share of the peak
+    processes: int
+    versions: dict[str, str]  # by package
+
+    # The kept examples' mean baselines. Those of a run that was not made, or without a foil, are unknown.
+    clean_probability: float
+    clean_logprob: float | None
+    clean_logit_diff: float | None
+    corrupted_probability: float | None
+    corrupted_logprob: float | None
+    corrupted_logit_diff: float | None
+    accuracy: float | None  # the share with the answer as greedy continuation; a filter's is of all that it saw
+    accuracy_over_foil: float | None
+
+    # What was done to the result afterwards.
+    selected: dict[str, Label]  # the label that `sel` took from each axis that it dropped
+    group: dict[str, object]  # the examples that `sel` or `groupby` took: a value or a list for each column
+    dropped_from_whole: dict[str, int]  # by the reason, where it is unknown whether they were of this group
+    summed: int  # the width given to `summed`
+    contrast: ContrastFacts
 
 
 def task_facts(name: str) -> TaskFacts:

@@ -106,6 +106,23 @@ class Graph:
         return np.array([self._sender_numbers.get(_node(name), len(self.senders)) for name in self.receivers])
 
     @cached_property
+    def receiver_kind(self) -> Int[np.ndarray, " receiver"]:
+        """From 0 to 4: a head's q, k or v, an MLP, or the logits."""
+        in_layer = np.arange(3 * self.heads + 1) // self.heads
+        return np.append(np.tile(in_layer, self.layers), 4)
+
+    @cached_property
+    def sender_module(self) -> Int[np.ndarray, " sender"]:
+        """The modules count up from the input, through each layer's attention and then its MLP."""
+        sizes = [1, *[self.heads, 1] * self.layers]
+        return np.arange(len(sizes)).repeat(sizes)
+
+    @cached_property
+    def receiver_module(self) -> Int[np.ndarray, " receiver"]:
+        """Numbered as in `sender_module`, with the logits last."""
+        return np.append(self.sender_module, 2 * self.layers + 1)[self.receiver_node]
+
+    @cached_property
     def _sender_numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.senders)}
 

@@ -181,3 +181,10 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     with pytest.raises(PatchkitError, match="Could not write"), tiny.full_disk(100):
         Circuit(SCORES, graph=GRAPH).save(tmp_path / "c.json")
     assert Circuit.load(tmp_path / "c.json") == Circuit(HEADS)
+
+
+def test_a_graph_knows_the_kind_and_module_of_each_end():
+    graph = Graph(2, 2, False, 8)
+    assert graph.receiver_kind.tolist() == [0, 0, 1, 1, 2, 2, 3] * 2 + [4]
+    assert graph.sender_module.tolist() == [0, 1, 1, 2, 3, 3, 4]
+    assert graph.receiver_module.tolist() == [1] * 6 + [2] + [3] * 6 + [4, 5]

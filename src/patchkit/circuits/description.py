@@ -1,26 +1,19 @@
 """What a result of `faithfulness` keeps of its circuits."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
 
 from patchkit.circuits.circuit import Circuit, digests
 from patchkit.display import listed
+from patchkit.facts import CircuitFacts
 from patchkit.sites import SITES
 from patchkit.tasks.encoding import Encoded
 
 
-class CircuitRecord(TypedDict):
-    members: int
-    size: str  # such as "212 edges"
-    selection: str | None  # as `Circuit.selection`
-    seen: list[int]  # the examples that chose it, by their index in the task
-
-
-def circuit_records(circuits: Mapping[str, Circuit], examples: Sequence[Encoded]) -> dict[str, CircuitRecord]:
+def circuit_records(circuits: Mapping[str, Circuit], examples: Sequence[Encoded]) -> dict[str, CircuitFacts]:
     """The entry `info["circuits"]`."""
     seen = {chosen_on: seen_by(chosen_on, examples) for chosen_on in {own.chosen_on for own in circuits.values()}}
     return {
-        str(label): CircuitRecord(
+        str(label): CircuitFacts(
             members=len(circuit), size=size_in_words(circuit), selection=circuit.selection, seen=seen[circuit.chosen_on]
         )
         for label, circuit in circuits.items()

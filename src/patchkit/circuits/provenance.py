@@ -1,22 +1,13 @@
 """How a circuit was chosen, in a form that a file can hold."""
 
-from dataclasses import dataclass, fields
-from numbers import Real
+from dataclasses import dataclass
 
-from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
-from patchkit.corruptions import Corruption, GaussianNoise, SymmetricTokenReplacement
-from patchkit.errors import PatchkitError
-
-CorruptionSettings = dict[str, str | float | None]  # a corruption's class as "name", and its arguments
+from patchkit.facts import CorruptionSettings
 
 METHODS = {
     "exact": "measured by exact patching",
     "attribution": "estimated by attribution patching",
     "integrated": "estimated by integrated gradients",
-}
-_BUILT_IN: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (SymmetricTokenReplacement, GaussianNoise, MeanAblation, ResampleAblation, ZeroAblation)
 }
 # Older results have only a description. These are those of the defaults.
 _DESCRIBED = {
@@ -71,27 +62,5 @@ class Provenance:
         return f"{words}, and then removed {self.removed:,} more" if self.removed else words
 
 
-def settings_of(corruption: object) -> CorruptionSettings | None:
-    """`None` for a corruption that holds a function or a task, and so cannot be made again from a file."""
-    kind = type(corruption)
-    if kind not in _BUILT_IN.values():
-        return None
-    arguments = {field.name: getattr(corruption, field.name) for field in fields(_BUILT_IN[kind.__name__])}
-    if not all(isinstance(value, str | Real | None) for value in arguments.values()):
-        return None
-    return {"name": kind.__name__, **arguments}
-
-
 def settings_described_by(description: str) -> CorruptionSettings | None:
     return {"name": _DESCRIBED[description]} if description in _DESCRIBED else None
-
-
-def corruption_from(settings: CorruptionSettings) -> Corruption | Ablation:
-    arguments = dict(settings)
-    try:
-        corruption: Corruption | Ablation = _BUILT_IN[str(arguments.pop("name"))](**arguments)
-    except (KeyError, TypeError) as error:
-        raise PatchkitError(
-            f"The circuit was chosen under {settings}, which this patchkit does not know. Pass corruptions=."
-        ) from error
-    return corruption

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from patchkit.circuits.provenance import settings_of
-from patchkit.corruptions import GaussianNoise
+from patchkit.corruptions import GaussianNoise, settings_of
 from patchkit.errors import is_integer
 from patchkit.facts import GridFacts, task_facts
 from patchkit.jobs import recording
