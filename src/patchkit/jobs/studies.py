@@ -20,8 +20,8 @@ from patchkit.methods.edges import EstimatedEdges, ExactEdges
 from patchkit.methods.exact import Exact
 from patchkit.methods.gradients import Gradients, Interpolation
 from patchkit.methods.paths import Paths, find_receivers, senders_stop
+from patchkit.methods.wiring import Wiring, find_wiring, with_mlp_inputs
 from patchkit.models.sites import Sites
-from patchkit.models.wiring import Wiring, find_wiring, with_mlp_inputs
 from patchkit.naming import describe, describe_value
 from patchkit.patchers import Grid, Patch, Patcher, Shape
 from patchkit.runtime.cells import MOST_CELLS, Axes, Cells, checked_coords, compile_cells

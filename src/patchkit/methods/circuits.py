@@ -12,7 +12,7 @@ from patchkit.circuits.circuit import Circuit
 from patchkit.methods.edges import replacer
 from patchkit.methods.exact import Exact, Patched
 from patchkit.methods.rewiring import Rewiring, Routes
-from patchkit.models.wiring import Wiring
+from patchkit.methods.wiring import Wiring
 from patchkit.patchers import Patch, Shape
 from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import NEVER, Index, groups

@@ -13,9 +13,9 @@ from torch import Tensor
 from patchkit.methods.activity import stored_pass
 from patchkit.methods.exact import Exact, Patched
 from patchkit.methods.gradients import Gradients, Probed
-from patchkit.models.linear_parts import Norm
+from patchkit.methods.linear_parts import Norm
+from patchkit.methods.wiring import PROJECTIONS, Wiring
 from patchkit.models.sites import Activation
-from patchkit.models.wiring import PROJECTIONS, Wiring
 from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Index, groups
 from patchkit.planning.tree import PADDING

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from patchkit.ablations import ZeroAblation
 from patchkit.errors import PatchkitError
+from patchkit.methods.wiring import PROJECTIONS
 from patchkit.models.sites import Activation
-from patchkit.models.wiring import PROJECTIONS
 from patchkit.planning.batches import Batch
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk

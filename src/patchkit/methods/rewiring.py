@@ -14,8 +14,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from patchkit.graph import Graph
+from patchkit.methods.wiring import PROJECTIONS, Wiring
 from patchkit.models.sites import Activation
-from patchkit.models.wiring import PROJECTIONS, Wiring
 from patchkit.planning.ragged import Index
 from patchkit.runtime.device import Indices
 from patchkit.runtime.edits import Editor

@@ -8,7 +8,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError
-from patchkit.models.families import Layout, Path
+from patchkit.models.families import Layout, ModuleName
 from patchkit.models.sites import Place
 from patchkit.models.tracing import Trace
 from patchkit.sites import Tap
@@ -43,7 +43,7 @@ def check_described(layout: Layout, places: dict[Tap, Place], *, adds_up: bool) 
         )
 
 
-def _module(block: nn.Module, path: Path) -> nn.Module | None:
+def _module(block: nn.Module, path: ModuleName) -> nn.Module | None:
     for name in [path] if isinstance(path, str) else path:
         module: Any = block
         for step in name.split("."):

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from patchkit.models.flow import Heads, Value
+from patchkit.models.flow import AttentionInput, TracedTensor
 from patchkit.models.sites import Place
 from patchkit.models.tracing import Trace
 
@@ -20,19 +20,19 @@ _MIXING_ARGUMENTS = {"cache", "cache_params", "past_key_values", "layer_past", "
 class _Branch:
     """What leaves the residual stream through a projection, and is added to it again."""
 
-    end: Value
-    attentions: list[Value]
+    end: TracedTensor
+    attentions: list[TracedTensor]
     mixes_tokens: bool
 
     @staticmethod
-    def ending_at(end: Value) -> "_Branch":
+    def ending_at(end: TracedTensor) -> "_Branch":
         values = [value for value in end.ancestors(lambda value: value.is_stream) if not value.is_stream]
         attentions = [value for value in values if value.attended]
         kinds = {type(module) for value in values for module in value.within}
         return _Branch(end, attentions, bool(attentions) or any(map(_takes_past, kinds)))
 
     @property
-    def last_projection(self) -> Value | None:
+    def last_projection(self) -> TracedTensor | None:
         found = self.end.nearest(lambda value: value.is_projected)
         return found[0] if len(found) == 1 else None
 
@@ -53,10 +53,10 @@ def discover(trace: Trace, layer: int) -> dict[str, Place]:
         return {}
     widths = {run.width, run.shape[-1], trace.embedding_width}  # they differ where a model has several streams
 
-    def is_end(value: Value) -> bool:
+    def is_end(value: TracedTensor) -> bool:
         return value.is_projected or (not value.is_stream and trace.once(value.module) is not None)
 
-    def is_gate(value: Value) -> bool:
+    def is_gate(value: TracedTensor) -> bool:
         return (call := trace.once(value.module)) is not None and call.output.shape[-1] not in widths
 
     branches = [_Branch.ending_at(end) for end in run.output.nearest(is_end) if not is_gate(end)]
@@ -115,16 +115,16 @@ def _attention_places(trace: Trace, branch: _Branch) -> dict[str, Place | None]:
     return places
 
 
-def _sources(trace: Trace, given: Heads) -> list[Value]:
+def _sources(trace: Trace, given: AttentionInput) -> list[TracedTensor]:
     """The last outputs of modules, before rotation, from which attention's input is made."""
 
-    def is_source(value: Value) -> bool:
+    def is_source(value: TracedTensor) -> bool:
         return value.is_projected or (not value.is_rotated and trace.once(value.module) is not None)
 
     return given.value.nearest(is_source) if given.value else []
 
 
-def _whole(trace: Trace, module: nn.Module, given: Heads) -> Place | None:
+def _whole(trace: Trace, module: nn.Module, given: AttentionInput) -> Place | None:
     """For a module whose output holds these heads and nothing else."""
     shape = call.shapes["output"] if (call := trace.once(module)) else ()
     length, features = trace.length, given.first_token.shape[-1]
@@ -134,7 +134,7 @@ def _whole(trace: Trace, module: nn.Module, given: Heads) -> Place | None:
     return Place(module, "output", units, features, heads_first=True) if shape == (1, units, length, features) else None
 
 
-def _matched(trace: Trace, module: nn.Module, given: Heads) -> Place | None:
+def _matched(trace: Trace, module: nn.Module, given: AttentionInput) -> Place | None:
     """For a module whose output may hold more, such as a fused projection."""
     call, size = trace.once(module), _features(trace, module, "output")
     if call is None or size is None or (columns := _columns_of(given.first_token, call.output[0])) is None:

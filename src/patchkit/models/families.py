@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Path = str | tuple[str, ...]
+ModuleName = str | tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,20 +30,20 @@ class Layout:
     """
 
     blocks: str | None = None
-    attn_out: Path = ()
-    mlp_out: Path = ()
-    head: Path = ()
-    neuron: Path = ()
-    pattern: Path = ()
-    q: Path = ()
-    k: Path = ()
-    v: Path = ()
+    attn_out: ModuleName = ()
+    mlp_out: ModuleName = ()
+    head: ModuleName = ()
+    neuron: ModuleName = ()
+    pattern: ModuleName = ()
+    q: ModuleName = ()
+    k: ModuleName = ()
+    v: ModuleName = ()
     fused: Literal["stacked", "grouped"] | None = None
     additive: bool = True
 
 
 def _layout(attention: str, head: str, neuron: str, *, mlp: str = "mlp") -> Layout:
-    def normed(letter: str) -> Path:
+    def normed(letter: str) -> ModuleName:
         return tuple(f"{attention}.{letter}_{kind}" for kind in ("norm", "layernorm", "proj"))
 
     return Layout(

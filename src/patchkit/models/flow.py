@@ -19,29 +19,29 @@ _READS_FIRST_ALONE = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _LOOKUPS = {"embedding", "embedding_bag", "__getitem__", "index_select", "gather", "take", "one_hot"}
 
 
-class Heads(NamedTuple):
+class AttentionInput(NamedTuple):
     """The queries, keys or values that attention was given."""
 
-    value: "Value | None"  # None if they come from another block
+    value: "TracedTensor | None"  # None if they come from another block
     first_token: Float[Tensor, "head feature"]
     has_head_axis: bool  # some old models fold the heads into the batch
 
 
 @dataclass(eq=False)
-class Value:
+class TracedTensor:
     """A tensor that is computed from the input of the running block."""
 
-    parents: list["Value"]
+    parents: list["TracedTensor"]
     within: tuple[nn.Module, ...] = ()  # the modules that were running, from the block's child inwards
     module: nn.Module | None = None  # whose output it is
     is_projected: bool = False  # it is the product of its parent with weights
     is_stream: bool = False  # the block's input reaches it by a way that has no projection
     is_rotated: bool = False  # since the last projection
-    scored: tuple[Heads, ...] = ()  # the queries and keys, if it holds attention's scores or weights
+    scored: tuple[AttentionInput, ...] = ()  # the queries and keys, if it holds attention's scores or weights
     is_pattern: bool = False
-    attended: tuple[Heads, ...] = ()  # the queries, keys and values, if it is attention's result
+    attended: tuple[AttentionInput, ...] = ()  # the queries, keys and values, if it is attention's result
 
-    def ancestors(self, stop: Callable[["Value"], bool]) -> list["Value"]:
+    def ancestors(self, stop: Callable[["TracedTensor"], bool]) -> list["TracedTensor"]:
         """Itself and what it is computed from, back to the values at which to `stop`."""
         found, pending = {self: None}, [self]
         while pending:
@@ -50,7 +50,7 @@ class Value:
                 found |= dict.fromkeys(value.parents)
         return list(found)
 
-    def nearest(self, wanted: Callable[["Value"], bool]) -> list["Value"]:
+    def nearest(self, wanted: Callable[["TracedTensor"], bool]) -> list["TracedTensor"]:
         return list(filter(wanted, self.ancestors(wanted)))
 
 
@@ -66,10 +66,12 @@ class Flow(TorchFunctionMode):
         self.reads_token_ids = False
 
     def begin(self, stream: Tensor) -> None:
-        self.values = WeakIdKeyDictionary({stream: Value([], is_stream=True)})
+        self.values = WeakIdKeyDictionary({stream: TracedTensor([], is_stream=True)})
 
-    def derive(self, parents: list[Value], *, is_projected: bool = False, module: nn.Module | None = None) -> Value:
-        value = Value(parents, tuple(self.running), module, is_projected)
+    def derive(
+        self, parents: list[TracedTensor], *, is_projected: bool = False, module: nn.Module | None = None
+    ) -> TracedTensor:
+        value = TracedTensor(parents, tuple(self.running), module, is_projected)
         for parent in () if is_projected else parents:
             value.is_stream |= parent.is_stream
             value.is_rotated |= parent.is_rotated
@@ -90,7 +92,7 @@ class Flow(TorchFunctionMode):
             self.values.update((out, value) for out in outputs if out.is_floating_point() or out.is_complex())
         return result
 
-    def _computed(self, name: str, parents: list[Value], inputs: list[Tensor], output: Tensor) -> Value:
+    def _computed(self, name: str, parents: list[TracedTensor], inputs: list[Tensor], output: Tensor) -> TracedTensor:
         is_product = bool(_PRODUCT.search(name))
         value = self.derive(parents, is_projected=is_product and len(parents) == 1)
         value.is_rotated |= name in _ROTATIONS
@@ -105,9 +107,11 @@ class Flow(TorchFunctionMode):
                 value.scored = self._heads(left), self._heads(right, transposed=True)
         return value
 
-    def _heads(self, tensor: Tensor, *, transposed: bool = False) -> Heads:
+    def _heads(self, tensor: Tensor, *, transposed: bool = False) -> AttentionInput:
         first_token = tensor.select(-1 if transposed else -2, 0)
-        return Heads(self.values.get(tensor), first_token.reshape(-1, first_token.shape[-1]).clone(), tensor.ndim == 4)
+        return AttentionInput(
+            self.values.get(tensor), first_token.reshape(-1, first_token.shape[-1]).clone(), tensor.ndim == 4
+        )
 
     def _follow_ids(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """A comparison, as with the padding's id or an image's, yields a mask and is not followed."""

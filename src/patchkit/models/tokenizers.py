@@ -15,11 +15,11 @@ from patchkit.errors import PatchkitError
 from patchkit.models.adapters import adapters_of, may_have_own_tokenizer
 
 Tokenizer = Any
-Source = Mapping[str, Any]  # arguments of from_pretrained that say which files are meant
-Rows = Float[Tensor, "token width"]  # of embeddings
+FileOptions = Mapping[str, Any]  # arguments of from_pretrained that say which files are meant
+EmbeddingRows = Float[Tensor, "token width"]  # of embeddings
 
 
-def remember(model: Any, source: Source, *, tokenizer_name: str | None = None) -> None:
+def remember(model: Any, source: FileOptions, *, tokenizer_name: str | None = None) -> None:
     """Note where `load` took a model from, with the adapters that it has now."""
     model._patchkit_source, model._patchkit_adapters = dict(source), dict(adapters_of(model))
     model._patchkit_tokenizer_name = tokenizer_name
@@ -53,7 +53,7 @@ def own_tokenizer(model: Any) -> Tokenizer:
     return found[0]
 
 
-def tokenizer_at(name: str, source: Source) -> Tokenizer:
+def tokenizer_at(name: str, source: FileOptions) -> Tokenizer:
     # A folder's files can change between calls; its modification times tell.
     folder = Path(name, source.get("subfolder") or "")
     stamp = max((file.stat().st_mtime_ns for file in os.scandir(folder)), default=0) if folder.is_dir() else 0
@@ -74,7 +74,7 @@ def _load_tokenizer(name: str, stamp: int, **source: Any) -> Tokenizer:
     return tokenizer
 
 
-def _possible_sources(model: Any) -> list[Source]:
+def _possible_sources(model: Any) -> list[FileOptions]:
     """The folders on this machine that the model can have been read from; by its weights, where those tell."""
     from huggingface_hub import constants
 
@@ -82,7 +82,7 @@ def _possible_sources(model: Any) -> list[Source]:
     cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
     is_folder = os.path.isdir(name)
     roots = {Path(name): {}} if is_folder else {root: {"revision": root.name} for root in cached.glob("*")}
-    sources: dict[Path, Source] = {}
+    sources: dict[Path, FileOptions] = {}
     for root, revision in roots.items():
         for config in (file for depth in range(3) for file in sorted(root.glob("*/" * depth + "config.json"))):
             subfolder = config.parent.relative_to(root).as_posix()
@@ -104,7 +104,7 @@ def _may_hold_model(folder: Path, model: Any) -> bool:
     return any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
 
 
-def _point_alike(saved: Rows, own: Rows) -> bool:
+def _point_alike(saved: EmbeddingRows, own: EmbeddingRows) -> bool:
     return bool(torch.cosine_similarity(saved.flatten().float(), own.flatten().float(), dim=0) > 0.9)
 
 
@@ -113,7 +113,7 @@ def _is_readable(weight: Tensor) -> bool:
     return type(weight) is torch.nn.Parameter and not weight.is_meta
 
 
-def _holds_embeddings(folder: Path, model: Any, agree: Callable[[Rows, Rows], bool]) -> bool:
+def _holds_embeddings(folder: Path, model: Any, agree: Callable[[EmbeddingRows, EmbeddingRows], bool]) -> bool:
     from safetensors import SafetensorError, safe_open
 
     weight = model.get_input_embeddings().weight

@@ -12,11 +12,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError
-from patchkit.models.flow import Flow, Value, tensors_in
+from patchkit.models.flow import Flow, TracedTensor, tensors_in
 from patchkit.models.hooks import first, observed, shadowed
 from patchkit.models.loading import Model
 
-Edges = Float[Tensor, "token feature"]  # at the first and the last token, which keeps a long prompt's trace small
+TokenRows = Float[Tensor, "token feature"]  # at the first and the last token, which keeps a long prompt's trace small
 
 _UNWATCHED = nn.Dropout, nn.Identity, torch.jit.ScriptModule
 
@@ -30,16 +30,16 @@ class Call:
     """A module's input and first output, after the user's hooks."""
 
     shapes: dict[str, tuple[int, ...]]  # by side
-    output: Edges
+    output: TokenRows
     extra_outputs: int | None  # how many values follow the first in a tuple, if it is in one
 
 
 @dataclass(frozen=True)
 class BlockRun:
     shape: tuple[int, ...]
-    before: Edges
-    after: Edges
-    output: Value | None
+    before: TokenRows
+    after: TokenRows
+    output: TracedTensor | None
     extra_outputs: int | None
 
     @property
@@ -52,7 +52,7 @@ class Trace:
         self.blocks, self.length = blocks, tokens.shape[-1]
         self.runs: dict[int, BlockRun] = {}  # by layer; one that attends to images alone does not run on text
         self._calls: dict[nn.Module, list[Call | None]] = {}
-        self._outputs: dict[nn.Module, Value] = {}  # of modules whose hooks have yet to run
+        self._outputs: dict[nn.Module, TracedTensor] = {}  # of modules whose hooks have yet to run
         forwards = {getattr(unwrap(type(module).forward), "__code__", None) for module in model.modules()}
         self._flow = Flow(tokens, forwards)
         self._run(model, tokens)
@@ -142,7 +142,7 @@ class Trace:
             call = Call(shapes, self._edges(tensor), _extra_outputs(output))
         self._calls.setdefault(module, []).append(call)
 
-    def _edges(self, tensor: Tensor) -> Edges:
+    def _edges(self, tensor: Tensor) -> TokenRows:
         return tensor.reshape(self.length, -1)[:: max(self.length - 1, 1)].clone()  # Falcon adds in place
 
 

@@ -14,8 +14,8 @@ from patchkit.tasks.meta import plain_meta
 from patchkit.tasks.text import Range
 from patchkit.tasks.tokens import Tokens, plain
 
-Text = str | Tokens
-Answer = Text | int | Sequence[Text | int]
+TextOrTokens = str | Tokens
+Answer = TextOrTokens | int | Sequence[TextOrTokens | int]
 Span = str | Range | Sequence[str | Range]
 
 
@@ -36,10 +36,10 @@ class Example:
             value or `None`. Examples that differ only in these are equal.
     """
 
-    prompt: Text
+    prompt: TextOrTokens
     answer: Answer
     _: KW_ONLY
-    counterfactual: Text | None = None
+    counterfactual: TextOrTokens | None = None
     foil: Answer | None = None
     spans: Mapping[str, Span] | None = field(default=None, hash=False)
     separator: str | None = None
@@ -68,19 +68,19 @@ class Example:
         _ = self.declared
 
     @cached_property
-    def text(self) -> Text:
+    def text(self) -> TextOrTokens:
         return self._trimmed(self.prompt)
 
     @cached_property
-    def counterfactual_text(self) -> Text | None:
+    def counterfactual_text(self) -> TextOrTokens | None:
         return None if self.counterfactual is None else self._trimmed(self.counterfactual)
 
     @cached_property
-    def answers(self) -> list[Text]:
+    def answers(self) -> list[TextOrTokens]:
         return self._continuations("answer", self.answer)
 
     @cached_property
-    def foils(self) -> list[Text]:
+    def foils(self) -> list[TextOrTokens]:
         return [] if self.foil is None else self._continuations("foil", self.foil)
 
     @cached_property
@@ -100,18 +100,18 @@ class Example:
             return {**self.declared, "key": key} if key else self.declared
         return self.declared
 
-    def _trimmed(self, prompt: Text) -> Text:
+    def _trimmed(self, prompt: TextOrTokens) -> TextOrTokens:
         return text.trimmed(prompt, self.separator) if isinstance(prompt, str) else prompt
 
-    def _continuations(self, role: str, given: Any) -> list[Text]:
+    def _continuations(self, role: str, given: Any) -> list[TextOrTokens]:
         options = given if isinstance(given, list | tuple | range) else [given]
-        if not options or not all(isinstance(option, Text) or is_integer(option) for option in options):
+        if not options or not all(isinstance(option, TextOrTokens) or is_integer(option) for option in options):
             raise ExampleError(
                 f"the {role} must be text, a whole number, Tokens or a list of them, not {given!r}.", "not text"
             )
         return list(dict.fromkeys(map(self._continuation, options)))
 
-    def _continuation(self, option: Text | int) -> Text:
+    def _continuation(self, option: TextOrTokens | int) -> TextOrTokens:
         if isinstance(option, Tokens):
             return option
         if isinstance(self.prompt, Tokens):  # the seam waits for a tokenizer
@@ -142,7 +142,7 @@ class Example:
         return max(start - lead, 0), stop - lead
 
 
-def quoted(prompt: Text) -> str:
+def quoted(prompt: TextOrTokens) -> str:
     return excerpt(prompt) if isinstance(prompt, str) else excerpt(repr(prompt))[1:-1]
 
 

@@ -9,10 +9,10 @@ from patchkit.tasks.invalid import ExampleError
 from patchkit.tasks.lookalikes import plain_form
 from patchkit.tasks.tokens import plain
 
-Value = str | int | float | bool | None
+MetaValue = str | int | float | bool | None
 
 
-def plain_meta(meta: object) -> dict[str, Value]:
+def plain_meta(meta: object) -> dict[str, MetaValue]:
     if meta is None:
         return {}
     if not isinstance(meta, Mapping) or not all(isinstance(column, str) for column in meta):
@@ -22,7 +22,7 @@ def plain_meta(meta: object) -> dict[str, Value]:
     return {column: plain_form(value) if isinstance(value, str) else value for column, value in values.items()}
 
 
-def plain_value(value: Any) -> Value:
+def plain_value(value: Any) -> MetaValue:
     if value is None or type(value) in (str, int, bool):
         return value
     if not isinstance(value, np.datetime64 | np.timedelta64):  # which would become counts of nanoseconds

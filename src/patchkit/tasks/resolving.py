@@ -9,7 +9,7 @@ from typing import TypeVar
 from patchkit.planning.ragged import Ids
 from patchkit.tasks.counterparts import changed_tokens, shifted_tokens
 from patchkit.tasks.encoding import Encoded, Encoder, example_name
-from patchkit.tasks.example import Example, Text, both_answer_and_foil, same_as_prompt
+from patchkit.tasks.example import Example, TextOrTokens, both_answer_and_foil, same_as_prompt
 from patchkit.tasks.invalid import ExampleError, Invalid
 from patchkit.tasks.lookalikes import lookalikes_in, plain_form, refuse_unseen_difference
 from patchkit.tasks.matching import shared_lead
@@ -102,7 +102,7 @@ def _lookalikes(example: Example, encoder: Encoder) -> tuple[str, ...]:
     return tuple(lookalikes_in(" ".join(affected)))
 
 
-def _ids(text: Text, encoder: Encoder) -> Ids:
+def _ids(text: TextOrTokens, encoder: Encoder) -> Ids:
     return encoder.tokens(text) if isinstance(text, str) else text.ids
 
 
@@ -115,7 +115,7 @@ def _differing_tokens(ours: Ids, theirs: Ids) -> Ids:
     return tuple(range(start, len(ours) - shared_lead(ours[start:][::-1], theirs[start:][::-1])))
 
 
-def _after_tokens(prompt: str, options: list[Text], separator: str | None) -> list[Text]:
+def _after_tokens(prompt: str, options: list[TextOrTokens], separator: str | None) -> list[TextOrTokens]:
     """Join text to a decoded prompt. A space at its end cannot move to the answer, since its ids are fixed."""
     if all(isinstance(option, Tokens) for option in options):
         return options
@@ -129,7 +129,7 @@ def _after_tokens(prompt: str, options: list[Text], separator: str | None) -> li
 
 
 def _alternatives(
-    prompt: str, answers: list[Text], foils: list[Text], encoder: Encoder
+    prompt: str, answers: list[TextOrTokens], foils: list[TextOrTokens], encoder: Encoder
 ) -> tuple[tuple[tuple[Ids, ...], tuple[Ids, ...]], int]:
     """The answers and foils to score, and how many are left out because they merge with the prompt."""
     (right, merged_answers), (wrong, merged_foils) = _tails(prompt, answers, encoder), _tails(prompt, foils, encoder)
@@ -140,7 +140,7 @@ def _alternatives(
     return (right, wrong), merged_answers + merged_foils
 
 
-def _tails(prompt: str, options: list[Text], encoder: Encoder) -> tuple[tuple[Ids, ...], int]:
+def _tails(prompt: str, options: list[TextOrTokens], encoder: Encoder) -> tuple[tuple[Ids, ...], int]:
     tails = [encoder.tail(prompt, option) if isinstance(option, str) else option.ids for option in options]
     if options and not any(tails):
         raise ExampleError(

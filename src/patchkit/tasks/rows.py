@@ -9,7 +9,7 @@ import numpy as np
 
 from patchkit.errors import PatchkitError
 from patchkit.tasks.invalid import EMPTY_ROW, ExampleError, Invalid, screen
-from patchkit.tasks.meta import Value, plain_value
+from patchkit.tasks.meta import MetaValue, plain_value
 from patchkit.tasks.text import SPACES, UNSEEN, refuse_written_list, stripped
 from patchkit.tasks.tokens import plain
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Table:
+class DataTable:
     rows: list[dict[str, Any]]
     padded_names: Set[str] = frozenset()  # the columns whose names were typed after a space
 
@@ -31,7 +31,7 @@ class Table:
         return column not in self.padded_names and {text[0] for text in self.texts(column)} == {" "}
 
 
-def records(rows: Any) -> Table:
+def records(rows: Any) -> DataTable:
     """Rows as dicts, from anything that users keep rows in."""
     kind = type(rows).__name__
     if hasattr(rows, "iterrows"):
@@ -47,7 +47,7 @@ def records(rows: Any) -> Table:
         )
     names = {column: column_name(column) for column in set().union(*typed)}
     padded = {name for column, name in names.items() if str(column).lstrip(UNSEEN).startswith(tuple(SPACES))}
-    return Table([{names[column]: value for column, value in row.items()} for row in typed], padded)
+    return DataTable([{names[column]: value for column, value in row.items()} for row in typed], padded)
 
 
 def column_name(column: object) -> str:
@@ -111,7 +111,7 @@ def meta_of(row: Mapping[str, Any]) -> dict[str, Any]:
     return {column: _tidy_value(plain_value(value)) for column, value in row.items()}
 
 
-def _tidy_value(value: Value) -> Value:
+def _tidy_value(value: MetaValue) -> MetaValue:
     return (stripped(value) or None) if isinstance(value, str) else _tidy_number(value)
 
 

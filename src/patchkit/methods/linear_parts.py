@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from patchkit.runtime.arithmetic import Arithmetic
 
-Rows = Float[Tensor, "*rows width"]
+Vectors = Float[Tensor, "*rows width"]
 
 
 def is_close(found: Tensor, expected: Tensor) -> bool:
@@ -45,7 +45,7 @@ class Norm:
     eps: float | None
 
     @staticmethod
-    def identity(like: Rows) -> "Norm":
+    def identity(like: Vectors) -> "Norm":
         return Norm(like.new_ones(like.shape[-1]), like.new_zeros(like.shape[-1]), False, None)
 
     @staticmethod
@@ -60,18 +60,18 @@ class Norm:
         samples = (given, gave), (shifted, module.forward(shifted[None])[0])
         return next((norm for norm in candidates if all(is_close(norm(x), y) for x, y in samples)), None)
 
-    def __call__(self, rows: Rows) -> Rows:
+    def __call__(self, rows: Vectors) -> Vectors:
         return self.gain * self.standardized(rows) + self.bias
 
-    def centered(self, rows: Rows) -> Rows:
+    def centered(self, rows: Vectors) -> Vectors:
         return rows - rows.mean(-1, keepdim=True) if self.centers else rows
 
-    def spread(self, rows: Rows) -> Float[Tensor, "*rows 1"]:
+    def spread(self, rows: Vectors) -> Float[Tensor, "*rows 1"]:
         if self.eps is None:
             return torch.ones_like(rows[..., :1])
         return (self.centered(rows).square().mean(-1, keepdim=True) + self.eps).sqrt()
 
-    def standardized(self, rows: Rows) -> Rows:
+    def standardized(self, rows: Vectors) -> Vectors:
         if self.eps is None:
             return rows
         standardize = nn.functional.layer_norm if self.centers else nn.functional.rms_norm

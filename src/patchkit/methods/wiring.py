@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError
 from patchkit.graph import Graph
+from patchkit.methods.linear_parts import Norm, affine, is_close
 from patchkit.models.hooks import first, hooked, observed
 from patchkit.models.inspection import input_device
-from patchkit.models.linear_parts import Norm, affine, is_close
 from patchkit.models.loading import Model
 from patchkit.models.sites import Activation, Place, Sites
 from patchkit.sites import EMBEDDINGS, Tap
@@ -24,7 +24,7 @@ PROJECTIONS = "q_proj", "k_proj", "v_proj"  # as sites: the projections' own out
 _MLP_NAMES = "mlp", "feed_forward", "block_sparse_moe", "fc1"
 
 
-class Block(NamedTuple):
+class BlockWiring(NamedTuple):
     attention_norm: Norm
     mlp_norm: Norm
     output_norm: Norm | None  # between attention and the stream, as in Gemma 2
@@ -35,7 +35,7 @@ class Block(NamedTuple):
 class Wiring:
     graph: Graph
     sites: Sites  # with the projections and "mlp_in"
-    blocks: list[Block]
+    blocks: list[BlockWiring]
     input: Tap
 
     @property
@@ -152,7 +152,7 @@ def _projection(sites: Sites, site: str, layer: int) -> Any:
     )
 
 
-def _ungroup(sites: Sites, places: dict[Tap, Place], layer: int, block: Block, stack: ExitStack) -> None:
+def _ungroup(sites: Sites, places: dict[Tap, Place], layer: int, block: BlockWiring, stack: ExitStack) -> None:
     """Add a layer's projections to `places`, and repeat any shared keys and values as they leave them."""
     heads, attention = sites.places[Tap("head", layer)].units, sites.places[Tap("pattern", layer)].module
     is_grouped, is_fused = (
@@ -223,7 +223,7 @@ class _Trace:
                 return Norm.of(module, *call)
         return None
 
-    def block(self, layer: int) -> tuple[Block, bool]:
+    def block(self, layer: int) -> tuple[BlockWiring, bool]:
         """And whether its MLP runs beside its attention."""
         sites, stream = self.sites, self.calls[self.sites.blocks[layer]].input
         heads, projected, attended = (
@@ -250,7 +250,9 @@ class _Trace:
             raise _refusal(
                 sites, f"in layer {layer}, something other than a norm stands between the stream and a head or MLP"
             )
-        return Block(attention_norm, mlp_norm, None if output_norm.eps is None else output_norm, rows), in_turn is None
+        return BlockWiring(
+            attention_norm, mlp_norm, None if output_norm.eps is None else output_norm, rows
+        ), in_turn is None
 
     def _is_linear(self, module: Any) -> bool:
         if (call := self.calls.get(module)) is None:
