@@ -16,7 +16,7 @@ from patchkit.results.contrasts import contrast
 from patchkit.results.result import Result
 from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
-from patchkit.tasks.tokens import Tokens
+from patchkit.tasks.text import Tokens
 from patchkit.verbs import activations, compare, edge_sweep, faithfulness, patch_sweep, path_sweep, predict
 from patchkit.version import __version__
 

@@ -26,8 +26,9 @@ from patchkit.models.loading import Model, tokenizer_of
 from patchkit.results.result import Result
 from patchkit.results.statistics import bounded_interval, ratio_interval
 from patchkit.results.words import parts
-from patchkit.tasks.encoding import Encoded, Encoder
+from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.task import Task
+from patchkit.tasks.tokenizing import Encoder
 
 _RANDOM_CIRCUITS = 19  # so that a random circuit beats them all one time in twenty at most
 _LEVEL = 0.95

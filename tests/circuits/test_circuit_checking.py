@@ -15,7 +15,7 @@ from patchkit.circuits.circuit import Circuit, digests
 from patchkit.circuits.controls import random_edges, random_patches
 from patchkit.circuits.description import circuit_records
 from patchkit.graph import Graph
-from patchkit.tasks.encoding import Encoder
+from patchkit.tasks.tokenizing import Encoder
 
 GRAPH = Graph(6, 6, False, 8)
 UNITS = {"head": {str(layer): 6 for layer in range(6)}}

@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import patchkit as pk
-from patchkit.tasks.encoding import Encoder
+from patchkit.tasks.tokenizing import Encoder
 
 ROW = {"clean": "the cat is", "corrupt": "the dog is", "good": "red", "bad": "blue"}
 ROWS = [

@@ -21,7 +21,7 @@ from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 import patchkit as pk
-from patchkit.tasks.encoding import Encoder
+from patchkit.tasks.tokenizing import Encoder
 
 
 def plain(text):

@@ -17,7 +17,7 @@ from prompts import ROW, ROWS, capitals, drawn, encode, ids, pairs, read, refuse
 from tiny import LD, STR, sweep
 
 import patchkit as pk
-from patchkit.tasks.encoding import Encoder
+from patchkit.tasks.tokenizing import Encoder
 
 CSV = """clean,corrupt,good,bad
 the cat sat on,the dog sat on,the,a

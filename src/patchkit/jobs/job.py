@@ -29,8 +29,9 @@ from patchkit.runtime.patching import Patching
 from patchkit.runtime.ranks import Ranks, joined
 from patchkit.runtime.trials import try_basis
 from patchkit.sites import Tap
-from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
+from patchkit.tasks.encoding import Encoded, EncodedTask
 from patchkit.tasks.task import Task
+from patchkit.tasks.tokenizing import Encoder
 from patchkit.values import Condition
 
 

@@ -11,7 +11,7 @@ from patchkit import facts
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
 from patchkit.bases import Directions
 from patchkit.corruptions import GaussianNoise, SymmetricTokenReplacement
-from patchkit.models.adapters import adapters_of
+from patchkit.models.loading import adapters_of
 from patchkit.naming import describe
 from patchkit.patchers import Grid, Patcher, SingleLayer, SlidingWindow
 from patchkit.planning.ragged import Ids, Index, groups

@@ -19,11 +19,11 @@ from patchkit.planning.where import Where
 from patchkit.runtime import cases as positions
 from patchkit.runtime.cases import Case
 from patchkit.runtime.patching import PatchedText, Use
-from patchkit.tasks.chat import ChatFrame, chat_frames
+from patchkit.tasks.counterparts import shared_lead
 from patchkit.tasks.encoding import Encoded
-from patchkit.tasks.matching import shared_lead
-from patchkit.tasks.rows import listed
+from patchkit.tasks.tables import listed
 from patchkit.tasks.task import DrawnTask
+from patchkit.tasks.tokenizing import ChatFrame, chat_frames
 from patchkit.values import Live, Mean
 
 SavedSelection = dict[str, Any]  # as `Selection.saved` gives it

@@ -18,9 +18,10 @@ from patchkit.runtime.device import download
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.reading import read_chunks
 from patchkit.runtime.readouts import Reader, Scores
-from patchkit.tasks.encoding import Encoded, Encoder
+from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.task import DrawnTask
 from patchkit.tasks.text import splits_word
+from patchkit.tasks.tokenizing import Encoder
 
 _TRIED_FOR_IDS = 6
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from patchkit.errors import PatchkitError
 from patchkit.jobs.fit import looks_ahead
 from patchkit.jobs.request import Request
+from patchkit.models.borrowing import rounds_by_batch
 from patchkit.models.families import Layout
 from patchkit.models.hooks import attention_set_to, find_user_code, shadowed
 from patchkit.models.inspection import inspect_model
 from patchkit.models.loading import Model
-from patchkit.models.quantized import rounds_by_batch
 from patchkit.models.sites import Sites
 from patchkit.planning.ragged import Ids
 from patchkit.runtime.arithmetic import Arithmetic

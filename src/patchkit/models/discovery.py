@@ -8,9 +8,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from patchkit.models.flow import AttentionInput, TracedTensor
 from patchkit.models.sites import Place
-from patchkit.models.tracing import Trace
+from patchkit.models.tracing import AttentionInput, Trace, TracedTensor
 
 # Whatever mixes tokens must keep something of them between the steps of generation, or be told which to see.
 _MIXING_ARGUMENTS = {"cache", "cache_params", "past_key_values", "layer_past", "state", "attention_mask"}

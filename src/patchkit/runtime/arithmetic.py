@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from patchkit.models.borrowing import compute_dtypes
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
-from patchkit.models.quantized import compute_dtypes
 from patchkit.runtime.kernels import linear
 
 _HALF = torch.float16, torch.bfloat16

@@ -1,121 +1,41 @@
-"""Examples as tokens."""
+"""Examples as tokens, and the positions that can be named in them."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Bool
 
 from patchkit.errors import PatchkitError, excerpt, is_integer
-from patchkit.models.loading import Tokenizer
 from patchkit.planning.ragged import Ids
-from patchkit.tasks.chat import ChatFrame, chat_frames
-from patchkit.tasks.counterparts import Counterparts, Pair, changed_tokens
-from patchkit.tasks.example import Example
-from patchkit.tasks.invalid import ExampleError
-from patchkit.tasks.text import Range
-from patchkit.tasks.words import Speller
+from patchkit.tasks.counterparts import (
+    Counterparts,
+    Pair,
+    changed_tokens,
+    refuse_unseen_difference,
+    shared_lead,
+    shifted_tokens,
+)
+from patchkit.tasks.example import Example, Invalid, TextOrTokens, both_answer_and_foil, same_as_prompt
+from patchkit.tasks.text import (
+    ExampleError,
+    Range,
+    Tokens,
+    continuation,
+    locate,
+    lookalikes_in,
+    plain_form,
+    stripped,
+    trimmed,
+)
+from patchkit.tasks.tokenizing import Encoder, Speller
 
 _ENDS = "first", "last", "next"
-_REMEMBERED_CHARACTERS = 1_000_000
-
-
-class Encoder:
-    """A tokenizer, used the one way that patchkit tokenizes."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        if not getattr(tokenizer, "is_fast", False):
-            raise PatchkitError(
-                f"tokenizer= needs a fast transformers tokenizer, for its character offsets, not a "
-                f"{type(tokenizer).__name__}. Load one with AutoTokenizer.from_pretrained(name)."
-            )
-        self.tokenizer = tokenizer
-        self.speller = Speller(tokenizer.backend_tokenizer)
-        self._known: dict[str, tuple[Ids, Any, int]] = {}  # the ids, their encoding, and where in it they start
-        self._characters = 0
-
-    def state(self) -> object:
-        """Equal for as long as the tokenizer is unchanged. The vocabulary is sampled, as it is slow to read whole."""
-        backend = self.tokenizer.backend_tokenizer
-        size = backend.get_vocab_size(with_added_tokens=False)
-        try:
-            steps = repr((backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder))
-        except Exception:  # a step written in Python cannot be read, so it may always have changed
-            return object()
-        return (
-            backend,
-            backend.encode_special_tokens,
-            repr(backend.get_added_tokens_decoder()),
-            steps,
-            repr(self.tokenizer.chat_template),
-            size,
-            [backend.id_to_token(token) for token in range(0, size, size // 64 + 1)],
-        )
-
-    def tokens(self, text: str) -> Ids:
-        if text not in self._known:
-            self.prepare([text])
-        if not (ids := self._known[text][0]):
-            raise ExampleError(f"the tokenizer gives no tokens for {excerpt(text)}. Check tokenizer=.", "no tokens")
-        return ids
-
-    def offsets(self, text: str) -> list[Range]:
-        """The characters of each token."""
-        count = len(self.tokens(text))
-        _, encoding, start = self._known[text]
-        return encoding.offsets[start : start + count]
-
-    def prepare(self, texts: Iterable[str]) -> None:
-        """Tokenize many texts in one call, which is several times faster."""
-        if not (texts := [text for text in dict.fromkeys(texts) if text not in self._known]):
-            return
-        backend = self.tokenizer.backend_tokenizer
-        padding, truncation = backend.padding, backend.truncation
-        try:
-            backend.no_padding()
-            backend.no_truncation()
-            encodings = backend.encode_batch(texts)
-        finally:
-            if padding:
-                backend.enable_padding(**padding)
-            if truncation:
-                backend.enable_truncation(**truncation)
-        for text, encoding in zip(texts, encodings, strict=True):
-            ids = encoding.ids
-            start, stop = self._own_tokens(text, ids, encoding.sequence_ids)
-            self._known[text] = tuple(ids[start:stop]), encoding, start
-        self._characters += sum(map(len, texts))
-
-    def _own_tokens(self, text: str, ids: list[int], sequence: list[int | None]) -> Range:
-        """Chat text has a BOS only if it brings one, and an added end-of-text token would stand before the answer."""
-        if not (typed := sequence.count(0)):
-            return 0, 0
-        first = sequence.index(0)
-        if first and (ids[first] in ids[:first] or any(frame.frames(text) for frame in self._chat_frames)):
-            return first, first + typed
-        return 0, first + typed
-
-    @cached_property
-    def _chat_frames(self) -> list[ChatFrame]:
-        return chat_frames(self.tokenizer)
-
-    def make_room(self) -> None:
-        """Forget the texts seen so far, if they have grown many."""
-        if self._characters > _REMEMBERED_CHARACTERS:
-            self._known, self._characters = {}, 0
-
-    def tail(self, prompt: str, continuation: str) -> Ids | None:
-        """The tokens that a continuation adds, or None if it changes the prompt's own."""
-        own, whole = self.tokens(prompt), self.tokens(prompt + continuation)
-        return whole[len(own) :] if whole[: len(own)] == own and len(whole) > len(own) else None
-
-    def pieces(self, tokens: Sequence[int]) -> list[str]:
-        return self.speller.pieces(tokens)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.speller.decode(tokens)
 
 
 def _end_of(span: Sequence[int], end: str, count: int) -> Sequence[int]:
@@ -277,3 +197,195 @@ class EncodedTask:
     examples: list[Encoded]
     invalid: dict[int, str]  # the reason for each row that is left out
     merged_alternatives: int
+
+
+T = TypeVar("T")
+# Work that pauses to name the texts that it is about to tokenize.
+Search = Generator[list[str], None, T]
+
+_BATCH = 128
+
+
+def together(searches: Iterable[Search[T]], encoder: Encoder | None) -> list[T]:
+    """Run searches in step, tokenizing at once all that they ask for, and return what each found."""
+    found: dict[int, T] = {}
+    waiting = enumerate(searches)
+    while running := dict(islice(waiting, _BATCH)):
+        while running:
+            texts = []
+            for number, search in list(running.items()):
+                try:
+                    texts += next(search)
+                except StopIteration as finished:
+                    found[number] = finished.value
+                    del running[number]
+            if encoder is not None:
+                encoder.prepare(texts)
+        if encoder is not None:
+            encoder.make_room()
+    return [found[number] for number in range(len(found))]
+
+
+def resolve_all(rows: Sequence[Example | Encoded | Invalid], encoder: Encoder) -> list[Encoded | Invalid]:
+    searches = (attempt(row, index, encoder) for index, row in enumerate(rows) if isinstance(row, Example))
+    resolved = iter(together(searches, encoder))
+    return [next(resolved) if isinstance(row, Example) else row for row in rows]
+
+
+def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | Invalid]:
+    """The example as tokens, or why it cannot be scored."""
+    text, other = example.text, example.counterfactual_text
+    prompt = example.prompt if isinstance(example.prompt, str) else encoder.decode(example.prompt.ids)
+    try:
+        answers, foils = example.answers, example.foils
+        if isinstance(text, Tokens):
+            text = prompt
+            answers, foils = (_after_tokens(prompt, options, example.separator) for options in (answers, foils))
+        wholes = [text + ending for ending in ("", *answers, *foils) if isinstance(ending, str)]
+        yield [*wholes, other] if isinstance(other, str) else wholes
+        scored, merged = _alternatives(text, answers, foils, encoder)
+        tokens, counterfactual = _ids(example.text, encoder), None if other is None else _ids(other, encoder)
+        lookalikes = _lookalikes(example, encoder)
+        spans = _spans(example, text, encoder)
+        shifted = shifted_tokens(tokens, counterfactual or (), encoder.speller)
+        has_ids = isinstance(example.text, Tokens) or isinstance(other, Tokens)
+        if counterfactual is not None and has_ids and (key := _differing_tokens(tokens, counterfactual)):
+            spans.setdefault("key", key)
+    except ExampleError as error:
+        return Invalid(error.reason, f"{example_name(index, prompt)}: {error}")
+    return Encoded(
+        index=index,
+        example=example,
+        prompt=prompt,
+        tokens=tokens,
+        counterfactual=counterfactual,
+        answers=scored[0],
+        foils=scored[1],
+        spans=spans,
+        shifted=shifted,
+        merged=merged,
+        lookalikes=lookalikes,
+        speller=encoder.speller,
+    )
+
+
+def overlaps(example: Encoded) -> bool:
+    """Whether an answer's tokens begin a foil's, or the reverse."""
+    return any(_extends(ours, theirs) for ours, theirs in _both_ways(example.answers, example.foils))
+
+
+def _lookalikes(example: Example, encoder: Encoder) -> tuple[str, ...]:
+    """Those that change the tokens of either prompt. Some tokenizers read them as the plain characters."""
+    texts = [text for text in (example.text, example.counterfactual_text) if isinstance(text, str)]
+    affected = [text for text in texts if encoder.tokens(text) != encoder.tokens(plain_form(text))]
+    if not affected:
+        return ()
+    if len(texts) == 2:
+        refuse_unseen_difference(*texts)
+    return tuple(lookalikes_in(" ".join(affected)))
+
+
+def _ids(text: TextOrTokens, encoder: Encoder) -> Ids:
+    return encoder.tokens(text) if isinstance(text, str) else text.ids
+
+
+def _differing_tokens(ours: Ids, theirs: Ids) -> Ids:
+    if ours == theirs:
+        raise same_as_prompt()
+    if len(ours) == len(theirs):
+        return changed_tokens(ours, theirs)
+    start = shared_lead(ours, theirs)
+    return tuple(range(start, len(ours) - shared_lead(ours[start:][::-1], theirs[start:][::-1])))
+
+
+def _after_tokens(prompt: str, options: list[TextOrTokens], separator: str | None) -> list[TextOrTokens]:
+    """Join text to a decoded prompt. A space at its end cannot move to the answer, since its ids are fixed."""
+    if all(isinstance(option, Tokens) for option in options):
+        return options
+    if separator != "" and (not stripped(prompt) or not trimmed(prompt, separator).endswith(prompt[-1])):
+        raise ExampleError(
+            "the prompt's tokens end in white space or in no text, so it is unclear how the answer follows. Give "
+            'the answer as Tokens, or set separator="" to join it exactly as typed.',
+            "unclear separator",
+        )
+    return [continuation(prompt, option, separator) if isinstance(option, str) else option for option in options]
+
+
+def _alternatives(
+    prompt: str, answers: list[TextOrTokens], foils: list[TextOrTokens], encoder: Encoder
+) -> tuple[tuple[tuple[Ids, ...], tuple[Ids, ...]], int]:
+    """The answers and foils to score, and how many are left out because they merge with the prompt."""
+    (right, merged_answers), (wrong, merged_foils) = _tails(prompt, answers, encoder), _tails(prompt, foils, encoder)
+    if shared := set(right).intersection(wrong):
+        raise both_answer_and_foil(encoder.decode(min(shared)))
+    if len(right) > 1 or len(wrong) > 1:
+        right, wrong = (_shortest(own, others, encoder) for own, others in _both_ways(right, wrong))
+    return (right, wrong), merged_answers + merged_foils
+
+
+def _tails(prompt: str, options: list[TextOrTokens], encoder: Encoder) -> tuple[tuple[Ids, ...], int]:
+    tails = [encoder.tail(prompt, option) if isinstance(option, str) else option.ids for option in options]
+    if options and not any(tails):
+        raise ExampleError(
+            f"{options[0]!r} merges with the prompt's last token: the prompt ends in "
+            f"{encoder.pieces(encoder.tokens(prompt)[-3:])}, but with it in "
+            f"{encoder.pieces(encoder.tokens(f'{prompt}{options[0]}')[-3:])}. Move the end of the prompt "
+            "into the answer, so that the two meet between tokens.",
+            "merges with the prompt",
+        )
+    return tuple(dict.fromkeys(filter(None, tails))), tails.count(None)
+
+
+def _shortest(options: tuple[Ids, ...], others: tuple[Ids, ...], encoder: Encoder) -> tuple[Ids, ...]:
+    """An alternative that another one begins adds nothing, since the shorter one's probability includes it."""
+    included = _extends(options, options)
+    if nested := included and _extends(included, _extends(others, options)):
+        raise ExampleError(
+            f"the tokens {encoder.pieces(nested[0])} begin with both an answer and a foil, so it is unclear which "
+            "they count for. End the alternatives with what follows them, such as a full stop.",
+            "nested answers and foils",
+        )
+    return tuple(option for option in options if option not in included)
+
+
+def _extends(options: Sequence[Ids], prefixes: Sequence[Ids]) -> list[Ids]:
+    """The options that go on from one of the prefixes."""
+    known = set(prefixes)
+    return [option for option in options if option[1:] and any(option[:n] in known for n in range(1, len(option)))]
+
+
+def _both_ways(first: T, second: T) -> tuple[tuple[T, T], tuple[T, T]]:
+    return (first, second), (second, first)
+
+
+def _spans(example: Example, text: str, encoder: Encoder) -> dict[str, Ids]:
+    if isinstance(example.prompt, str):
+        offsets = encoder.offsets(text)
+        return {name: _covered(name, ranges, offsets) for name, ranges in example.ranges.items()}
+    ids, spans = example.prompt.ids, {}
+    for name, parts in example.declared.items():
+        found = (_word_tokens(name, p, ids, text, encoder) if isinstance(p, str) else range(*p) for p in parts)
+        spans[name] = tuple(sorted(set().union(*found)))
+    return spans
+
+
+def _word_tokens(name: str, words: str, ids: Ids, decoded: str, encoder: Encoder) -> Ids:
+    """Where words stand in a prompt of ids. Only the tokenizer's own split of its text has offsets."""
+    if encoder.tokens(decoded)[-len(ids) :] != ids:
+        raise ExampleError(
+            f"the span {name!r}, {words!r}, cannot be placed, since the tokenizer splits the prompt's text into "
+            "other tokens. Give a range of tokens (start, stop).",
+            "span not found",
+        )
+    return _covered(name, [locate(decoded, name, words)], encoder.offsets(decoded)[-len(ids) :])
+
+
+def _covered(name: str, ranges: list[Range], offsets: list[Range]) -> Ids:
+    found: set[int] = set()
+    for start, stop in ranges:
+        found.update(range(bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, (stop,))))
+    if not found:
+        raise ExampleError(
+            f"the span {name!r} covers no token. Give a range that holds more than spaces.", "span covers no token"
+        )
+    return tuple(sorted(found))

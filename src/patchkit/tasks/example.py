@@ -1,18 +1,27 @@
-"""One prompt with its answer, its counterfactual and its named spans."""
+"""One prompt with its answer, its counterfactual and its spans, or the reason why a row gives none."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from patchkit.errors import check_choice, excerpt, is_integer
-from patchkit.tasks import text
-from patchkit.tasks.invalid import ExampleError
-from patchkit.tasks.meta import plain_meta
-from patchkit.tasks.text import Range
-from patchkit.tasks.tokens import Tokens, plain
+from patchkit.errors import PatchkitError, check_choice, excerpt, is_integer
+from patchkit.tasks.counterparts import differing_words
+from patchkit.tasks.text import (
+    ExampleError,
+    Range,
+    Tokens,
+    continuation,
+    hidden_lead,
+    locate,
+    plain,
+    plain_form,
+    stripped,
+    trimmed,
+)
 
 TextOrTokens = str | Tokens
 Answer = TextOrTokens | int | Sequence[TextOrTokens | int]
@@ -96,12 +105,12 @@ class Example:
         """The declared spans, and the key where two texts give it."""
         ours, theirs = self.text, self.counterfactual_text
         if "key" not in self.declared and isinstance(ours, str) and isinstance(theirs, str):
-            key = text.differing_words(ours, theirs)
+            key = differing_words(ours, theirs)
             return {**self.declared, "key": key} if key else self.declared
         return self.declared
 
     def _trimmed(self, prompt: TextOrTokens) -> TextOrTokens:
-        return text.trimmed(prompt, self.separator) if isinstance(prompt, str) else prompt
+        return trimmed(prompt, self.separator) if isinstance(prompt, str) else prompt
 
     def _continuations(self, role: str, given: Any) -> list[TextOrTokens]:
         options = given if isinstance(given, list | tuple | range) else [given]
@@ -116,12 +125,12 @@ class Example:
             return option
         if isinstance(self.prompt, Tokens):  # the seam waits for a tokenizer
             return str(option)
-        return text.continuation(self.prompt, str(option), self.separator)
+        return continuation(self.prompt, str(option), self.separator)
 
     def _range(self, name: str, part: Any) -> Range | str:
         prompt = self.prompt
         if isinstance(part, str):
-            return text.locate(self.text, name, part) if isinstance(self.text, str) else part
+            return locate(self.text, name, part) if isinstance(self.text, str) else part
         size, unit = (len(prompt), "character") if isinstance(prompt, str) else (len(prompt.ids), "token")
         if not (is_range(part) and 0 <= part[0] < part[1] <= size):
             raise ExampleError(
@@ -138,7 +147,7 @@ class Example:
                 "or give the span's words.",
                 "span covers no token",
             )
-        lead = text.hidden_lead(prompt)
+        lead = hidden_lead(prompt)
         return max(start - lead, 0), stop - lead
 
 
@@ -165,7 +174,7 @@ def both_answer_and_foil(shared: object) -> ExampleError:
 
 
 def _check_text(what: str, value: object) -> None:
-    if isinstance(value, Tokens) or (isinstance(value, str) and text.stripped(value)):
+    if isinstance(value, Tokens) or (isinstance(value, str) and stripped(value)):
         return
     remedy = "Fill it in, or leave the example out."
     if isinstance(plain(value), list | dict):
@@ -183,3 +192,65 @@ def is_range(value: Any) -> bool:
 def span_parts(span: Any) -> Sequence[Any]:
     span = plain(span)
     return span if isinstance(span, list | tuple) and span and not is_range(span) else [span]
+
+
+MetaValue = str | int | float | bool | None
+
+
+def plain_meta(meta: object) -> dict[str, MetaValue]:
+    if meta is None:
+        return {}
+    if not isinstance(meta, Mapping) or not all(isinstance(column, str) for column in meta):
+        raise ExampleError(f'meta must be a dict with names as keys, such as {{"number": "plural"}}, not {meta!r}.')
+    values = {str(column): plain_value(value) for column, value in meta.items()}
+    # Texts that print alike are one group.
+    return {column: plain_form(value) if isinstance(value, str) else value for column, value in values.items()}
+
+
+def plain_value(value: Any) -> MetaValue:
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if not isinstance(value, np.datetime64 | np.timedelta64):  # which would become counts of nanoseconds
+        value = plain(value)
+    if isinstance(value, float):
+        return None if np.isnan(value) else float(value)
+    if value is None or type(value) in (int, bool):
+        return value
+    text = str(value)
+    return None if text in ("<NA>", "NaT") and not isinstance(value, str) else text
+
+
+EMPTY_ROW = "empty row"
+_ROWS_LISTED = 5
+
+
+class Invalid(NamedTuple):
+    """What stands in a task in place of a bad row, so that the others keep their numbers."""
+
+    reason: str
+    message: str
+
+
+def screen(rows: Sequence[object], *, skip: bool) -> dict[int, str]:
+    """The reason for each invalid row. They are refused together, unless they may be skipped and others remain."""
+    invalid = {index: row for index, row in enumerate(rows) if isinstance(row, Invalid)}
+    faults = {index: row for index, row in invalid.items() if row.reason != EMPTY_ROW}
+    if len(invalid) == len(rows):
+        raise PatchkitError(_report(faults or invalid, len(rows)))
+    if faults and not skip:
+        raise PatchkitError(f"{_report(faults, len(rows))}\nMend them, or drop and count them with skip_invalid=True.")
+    return {index: row.reason for index, row in invalid.items()}
+
+
+def _report(faults: dict[int, Invalid], total: int) -> str:
+    if total == 1:
+        return faults[0].message
+    by_reason: dict[str, list[int]] = {}
+    for index, fault in faults.items():
+        by_reason.setdefault(fault.reason, []).append(index)
+    lines = [f"{len(faults):,} of {total:,} rows cannot be used. Rows count from 0."]
+    for reason, indices in by_reason.items():
+        first = ", ".join(map(str, indices[:_ROWS_LISTED])) + ", …" * (len(indices) > _ROWS_LISTED)
+        lines += [f"- {reason}: {len(indices):,} ({'rows' if indices[1:] else 'row'} {first})"]
+        lines += [f"  {faults[indices[0]].message}"]
+    return "\n".join(lines)

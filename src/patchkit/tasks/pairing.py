@@ -8,11 +8,10 @@ from functools import cached_property
 from random import Random
 
 from patchkit.tasks.counterparts import shifted_tokens
-from patchkit.tasks.encoding import Encoded, Encoder
-from patchkit.tasks.example import Example
-from patchkit.tasks.invalid import ExampleError, Invalid
-from patchkit.tasks.resolving import Search, attempt, overlaps, resolve_all, together
-from patchkit.tasks.text import trimmed
+from patchkit.tasks.encoding import Encoded, Search, attempt, overlaps, resolve_all, together
+from patchkit.tasks.example import Example, Invalid
+from patchkit.tasks.text import ExampleError, trimmed
+from patchkit.tasks.tokenizing import Encoder
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,16 +9,13 @@ from weakref import WeakKeyDictionary
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
 from patchkit.facts import TaskFacts
 from patchkit.models.loading import Tokenizer, tokenizer_of
-from patchkit.tasks.columns import Columns
-from patchkit.tasks.encoding import Encoded, EncodedTask, Encoder
-from patchkit.tasks.example import Example
-from patchkit.tasks.invalid import Invalid, screen
+from patchkit.tasks.encoding import Encoded, EncodedTask, resolve_all
+from patchkit.tasks.example import Example, Invalid, screen
 from patchkit.tasks.pairing import paired
 from patchkit.tasks.preview import Preview
-from patchkit.tasks.resolving import resolve_all
-from patchkit.tasks.subset import chosen_rows
-from patchkit.tasks.template import fill_rows
-from patchkit.tasks.tokens import plain
+from patchkit.tasks.tables import Columns, fill_rows
+from patchkit.tasks.text import plain
+from patchkit.tasks.tokenizing import Encoder
 
 OnlyCorrect = bool | Literal["over_foil"]
 Draw = Callable[[Encoder | None], Sequence[Example | Encoded | Invalid]]
@@ -292,3 +289,28 @@ class DrawnTask(Task):
 
 def _valid(rows: Iterable[Example | Invalid]) -> tuple[Example, ...]:
     return tuple(row for row in rows if isinstance(row, Example))
+
+
+def chosen_rows(index: Any, size: int) -> tuple[list[int], str]:
+    """The rows that a slice, a list of indices or a mask chooses, and how a task's name says so."""
+    rows = range(size)
+    if isinstance(index, slice):
+        bounds = index.start, index.stop, *([] if index.step is None else [index.step])
+        return list(rows[index]), ":".join("" if bound is None else str(bound) for bound in bounds)
+    items = list(map(plain, index)) if isinstance(index, list | tuple | range) else [index]
+    if items and all(isinstance(item, bool) for item in items):
+        if len(items) != size:
+            raise PatchkitError(
+                f"The mask has {len(items)} entries, but the task has {size} rows. Give one for each row, also "
+                "for those that gave no example."
+            )
+        chosen = [row for row in rows if items[row]]
+    elif all(map(is_integer, items)):
+        if outside := [item for item in items if not -size <= item < size]:
+            raise PatchkitError(f"The task has no row {outside[0]}. Its {size} rows count from 0.")
+        chosen = [rows[item] for item in items]
+    else:
+        raise PatchkitError(
+            f"A task takes an index, a slice, a list of indices or a mask of True and False, not {index!r:.80}."
+        )
+    return chosen, f"{len(chosen)} of {size} rows"

@@ -1,15 +1,19 @@
-"""Rules about text: the seam between prompt and answer, words, and where a span lies."""
+"""The texts of an example: the seam between prompt and answer, and where words and spans lie."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from string import Formatter
+from typing import Any, NamedTuple
 
 import regex
 
-from patchkit.errors import excerpt
-from patchkit.tasks.invalid import ExampleError
-from patchkit.tasks.matching import adds_or_drops_words, shared_words
+from patchkit.errors import PatchkitError, excerpt, is_integer
 
 Range = tuple[int, int]
+
+FORMATTER = Formatter()
+_BREAKS = tuple(" \t\n.,:;?!)\"'")
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WORD_CHARACTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
@@ -33,6 +37,46 @@ _CLOSES = regex.compile(
 )
 _QUOTED = r"""(?:'[^']*'|"[^"]*")"""
 WRITTEN_LIST = regex.compile(rf"[\[({{]\s*{_QUOTED}(?:[,\s]+{_QUOTED})*,?\s*[\])}}]|\[\s*-?\d+(?:[,\s]+-?\d+)*\s*\]")
+
+
+class ExampleError(PatchkitError):
+    """A fault of one example or row, with a short reason to count it under."""
+
+    def __init__(self, message: str, reason: str = "malformed") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Tokens:
+    """Token ids in place of a prompt, counterfactual, answer or foil. They run as given, with no BOS added.
+
+    Args:
+        ids: One id, or a list, array or tensor of them.
+    """
+
+    ids: tuple[int, ...]
+
+    def __init__(self, ids: Any) -> None:
+        listed = plain(ids)
+        listed = listed if isinstance(listed, Sequence) and not isinstance(listed, bytes) else [listed]
+        if len(listed) == 1 and isinstance(listed[0], list):  # a tokenizer's batch of one
+            listed = listed[0]
+        if not listed or not all(is_integer(token) and 0 <= token < 2**32 for token in listed):
+            raise ExampleError(
+                f"token ids must be one or more whole numbers from 0 up, not {ids!r}. Give those of one text, "
+                "as tokenizer.encode does.",
+                "not token ids",
+            )
+        object.__setattr__(self, "ids", tuple(map(int, listed)))
+
+    def __repr__(self) -> str:
+        return f"Tokens({list(self.ids)})"
+
+
+def plain(value: Any) -> Any:
+    """An array, Series or tensor as a list, and a NumPy number as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def stripped(text: str) -> str:
@@ -148,14 +192,46 @@ def _starts(prompt: str, text: str) -> Iterator[int]:
         yield start
 
 
-def differing_words(prompt: str, counterfactual: str) -> list[Range]:
-    """The changed words of the prompt."""
-    found = list(WORD.finditer(prompt))
-    ours = [word[0] for word in found]
-    theirs = WORD.findall(counterfactual)
-    shared = shared_words(ours, theirs)
-    unchanged = {here for here, _ in shared}
-    if len(ours) == len(theirs) and adds_or_drops_words(shared, len(ours), len(theirs)):
-        # "one two three" against "two three four" differs in every place, and not only in "one".
-        unchanged = {number for number, word in enumerate(ours) if word == theirs[number]}
-    return [word.span() for number, word in enumerate(found) if number not in unchanged and word[0] != "\n"]
+class Margins(NamedTuple):
+    """The white space at the edges of a cell that is part of the data."""
+
+    before: str = ""
+    after: str = ""
+
+
+def fill(
+    template: str, values: Mapping[str, Any], margins: Mapping[str, Margins] | None = None
+) -> tuple[str, dict[str, list[Range]]]:
+    """The filled template, and where each field landed. A margin gives way where the template has its own break."""
+    text = after = ""
+    spans: dict[str, list[Range]] = {}
+    for literal, column, spec, conversion in FORMATTER.parse(template):
+        text += literal if literal.startswith(_BREAKS) else after + literal
+        after = ""
+        if column is not None:
+            name = column.strip()
+            before, after = (margins or {}).get(name, Margins())
+            if not text.endswith(" "):
+                text += before
+            if isinstance(values[name], Tokens):
+                raise ExampleError(f"the column {name!r} holds Tokens. Give text, or use Task.from_pairs.", "not text")
+            try:
+                piece = format(FORMATTER.convert_field(values[name], conversion), spec or "")
+            except (TypeError, ValueError) as error:
+                raise ExampleError(f"the column {column!r} does not fit its format: {error}.", "wrong format") from None
+            spans.setdefault(name, []).append((len(text), len(text) + len(piece)))
+            text += piece
+    return text + after, spans
+
+
+_NO_BREAK = dict.fromkeys(map(ord, "\xa0\u2007\u202f"), " ")
+
+
+def plain_form(text: str) -> str:
+    return text if text.isascii() else composed(text).translate(_NO_BREAK)
+
+
+def lookalikes_in(text: str) -> list[str]:
+    """The kinds of them that a text holds, in words."""
+    found = {"no-break spaces": text.translate(_NO_BREAK) != text, "decomposed accents": composed(text) != text}
+    return [kind for kind, is_there in found.items() if is_there]
