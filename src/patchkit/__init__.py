@@ -12,8 +12,7 @@ from patchkit.models.families import Layout
 from patchkit.models.loading import load
 from patchkit.patchers import Grid, Patch, Shape, SingleLayer, SlidingWindow
 from patchkit.results.comparison import Comparison
-from patchkit.results.contrasts import contrast
-from patchkit.results.result import Result
+from patchkit.results.result import Result, contrast
 from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.text import Tokens

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from jaxtyping import Float
@@ -18,6 +18,7 @@ from patchkit.circuits.report import NO_COST, CircuitReport, Removal, Trial, is_
 from patchkit.corruptions import Corruption, SymmetricTokenReplacement, corruption_from
 from patchkit.display import MethodLabels, merged_warnings, method_name
 from patchkit.errors import PatchkitError, check_count
+from patchkit.facts import Info
 from patchkit.graph import Graph
 from patchkit.jobs import recording
 from patchkit.jobs.request import check_options, labelled
@@ -39,7 +40,8 @@ class _Runs:
 
     def __init__(self, result: Result) -> None:
         # The report itself says how the circuit was chosen, and on which examples.
-        self.result = replace(result, info={name: value for name, value in result.info.items() if name != "circuits"})
+        self.result = replace(result, info=result.info.copy())
+        self.result.info.pop("circuits", None)
         self._values = dict(zip(result.coords["circuit"], result.per_example.T, strict=True))
         self._gaps = self._gain("whole", "empty")
         self._mean = result._effects.sampling.mean
@@ -95,7 +97,7 @@ def check_circuit(
     metrics: Sequence[Metric] | Mapping[str, Metric] | None = None,
     *,
     leave_out: int = 32,
-    **options: Any,
+    **options: Unpack[verbs.Options],
 ) -> CircuitReport:
     """Test whether a circuit explains a task, and whether that depends on how the test is made.
 
@@ -116,7 +118,8 @@ def check_circuit(
     check_options(check_circuit, options, verbs.Options.__annotations__)
     _check_arguments(task, circuit)
     check_count("leave_out", leave_out, 0)
-    check_count("seed", seed := options.get("seed", 0), 0)
+    seed = options.get("seed", 0)
+    check_count("seed", seed, 0)
     tokenizer = options.get("tokenizer")
     examples = task.encode(Encoder(tokenizer_of(model) if tokenizer is None else tokenizer)).examples
     if metrics is None:
@@ -134,7 +137,9 @@ def check_circuit(
     def measure(
         stage: str, methods: Sequence[MethodLabels], circuits: Mapping[str, Circuit]
     ) -> dict[MethodLabels, _Runs]:
-        folder: dict[str, Any] = {"checkpoint": Path(options["checkpoint"], stage)} if options.get("checkpoint") else {}
+        own_options = options.copy()
+        if folder := options.get("checkpoint"):
+            own_options["checkpoint"] = Path(folder, stage)
         # The references are run each time, since other corruptions may keep other examples.
         comparison = verbs.compare_circuits(
             model,
@@ -142,7 +147,7 @@ def check_circuit(
             {label: corruptions_by_label[label] for label, _ in methods},
             {label: metrics_by_label[label] for _, label in methods},
             {**references, **circuits},
-            **{**options, **folder},
+            **own_options,
         )
         return {method: _Runs(comparison[method]) for method in methods}
 
@@ -262,14 +267,15 @@ def _default_corruptions(
     return by_label, [label for label, corruption in by_label.items() if corruption == decisive], notes
 
 
-def _random(circuit: Circuit, info: Mapping[str, Any], rng: np.random.Generator) -> Circuit:
+def _random(circuit: Circuit, info: Info, rng: np.random.Generator) -> Circuit:
     if circuit.sites:
         return random_patches(circuit, info["units"], rng)
     return random_edges(circuit, Graph(**info["graph"]), rng)
 
 
 def _weakest(circuit: Circuit, most: int, rng: np.random.Generator) -> list[CircuitMember]:
-    members, scores = list(circuit), circuit.scores
+    members = list(circuit)
+    scores = circuit.scores
     if scores is None:
         return [members[index] for index in np.sort(rng.permutation(len(members))[:most])]
     return sorted(members, key=lambda member: abs(scores[member]))[:most]

@@ -1,7 +1,7 @@
 """Text and tables that show in a terminal and in a notebook. Users' text is escaped here, once."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -17,6 +17,8 @@ class TextTable:
 
 DisplayBlock = str | TextTable
 MethodLabels = tuple[str, str]  # the labels of a corruption and a metric
+
+_LONGEST_QUOTATION = 300
 
 
 class UnknownKeyError(PatchkitError, KeyError):
@@ -45,6 +47,38 @@ def number(value: float) -> str:
 
 def listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def quantified(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def quoted(text: str) -> str:
+    """The end of a long prompt is what the answer follows, so the middle is left out."""
+    if len(text) > _LONGEST_QUOTATION:
+        text = f"{text[: _LONGEST_QUOTATION // 2]} … {text[-_LONGEST_QUOTATION // 2 :]}"
+    return f'"{visible(text)}"'
+
+
+def some(names: Sequence[str], most: int) -> str:
+    return listed(names if len(names) <= most else [*names[:most], f"{len(names) - most:,} more"])
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def distinct(texts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(texts))
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def described(labels: Mapping[str, object]) -> str:
+    """Such as "number = plural, layer = 9"."""
+    return ", ".join(f"{name} = {shortened(str(value), 40)}" for name, value in labels.items())
 
 
 def merged_warnings(warnings: Mapping[str, Sequence[str]]) -> list[str]:

@@ -12,8 +12,6 @@ SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor",
 CorruptionKind = Literal["token replacement", "noise", "zero", "mean", "resample", "own", "none"]
 CombinationKind = Literal["replace", "function", "direction", "directions", "feature", "features"]
 
-_BUILT_IN_TASK = re.compile(r"(ioi|greater_than|arithmetic)\((?:'(.+?)')?([^)]*)\)(\[.*)?")
-
 
 class FunctionFacts(TypedDict):
     """A function of the user's own."""
@@ -276,19 +274,6 @@ class Info(TypedDict, total=False):
     dropped_from_whole: dict[str, int]  # by the reason, where it is unknown whether they were of this group
     summed: int  # the width given to `summed`
     contrast: ContrastFacts
-
-
-def task_facts(name: str) -> TaskFacts:
-    """A task keeps what made it in its name alone."""
-    if found := _BUILT_IN_TASK.fullmatch(name):
-        built_in, operator, arguments, rows = found.groups()
-        settings: dict[str, Label] = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", arguments)}
-        if operator:
-            settings["operator"] = operator
-        return TaskFacts(built_in=built_in, name=None, settings=settings, is_part=bool(rows))
-    is_automatic = re.match(r"Task($|\[)|from_\w+\(", name)
-    whole, bracket, _ = name.partition("[")
-    return TaskFacts(built_in=None, name=None if is_automatic else whole, settings={}, is_part=bool(bracket))
 
 
 def name_in_words(identifier: str) -> str | None:

@@ -17,11 +17,13 @@ from patchkit.errors import PatchkitError
 
 FORMAT_VERSION = 2
 FilePath = str | os.PathLike[str]
+FileHeader = dict[str, Any]  # JSON
+FileArrays = dict[str, np.ndarray]
 # The header is an array, since safetensors limits its metadata to 100 MB and prompts can take more.
 _HEADER = "__header__"
 
 
-def write_file(path: FilePath, kind: str, header: Any, arrays: Mapping[str, np.ndarray]) -> None:
+def write_file(path: FilePath, kind: str, header: object, arrays: Mapping[str, np.ndarray]) -> None:
     text = json.dumps(header, default=_plain, ensure_ascii=False).encode("utf-8", "surrogatepass")
     stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     stored[_HEADER] = np.frombuffer(text, np.uint8)
@@ -49,7 +51,7 @@ def write_atomically(path: FilePath, content: bytes) -> None:
             unfinished.unlink()
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     raise PatchkitError(f"{value!r} cannot be saved. Keep info to numbers, text, lists and dicts.")
@@ -65,14 +67,15 @@ def _checksum(kind: str, arrays: Mapping[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def read_file(path: FilePath, kind: str) -> tuple[Any, dict[str, np.ndarray]]:
+def read_file(path: FilePath, kind: str) -> tuple[FileHeader, FileArrays]:
     name = repr(os.fspath(path))
     try:
         with safe_open(Path(path).expanduser(), framework="numpy") as file:
             metadata = file.metadata() or {}
             _check_format(name, metadata)
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        header, found = _take_header(metadata, arrays), metadata["kind"]
+        header = _take_header(metadata, arrays)
+        found = metadata["kind"]
     except PatchkitError:
         raise
     except OSError as error:
@@ -97,7 +100,7 @@ def _check_format(name: str, metadata: Mapping[str, str]) -> None:
         )
 
 
-def _take_header(metadata: Mapping[str, str], arrays: dict[str, np.ndarray]) -> Any:
+def _take_header(metadata: Mapping[str, str], arrays: FileArrays) -> FileHeader:
     if metadata["version"] == "1":  # which has no checksum
         return json.loads(metadata["header"])
     if metadata["version"] != "2" or metadata["sha256"] != _checksum(metadata["kind"], arrays):

@@ -10,20 +10,22 @@ from jaxtyping import Int
 
 from patchkit.errors import PatchkitError, check_count, excerpt
 
-EdgeNumbers = Int[np.ndarray, " edge"]  # edge numbers
+EdgeNumbers = Int[np.ndarray, " edge"]
 
 # Beyond any model. A file may claim more, and every layer and head would get a name and a place in a figure.
 MOST_LAYERS = 1000
 _MOST_NODES = 2**15
 
 _INDEX = "(?:0|[1-9][0-9]{0,2})"
-_HEAD, _MLP = rf"a{_INDEX}\.h{_INDEX}", f"m{_INDEX}"
+_HEAD = rf"a{_INDEX}\.h{_INDEX}"
+_MLP = f"m{_INDEX}"
 _EDGE = re.compile(f"(input|{_HEAD}|{_MLP})->(?:({_HEAD})<([qkv])>|({_MLP}|logits))")
 
 
 def split_edge(name: object) -> tuple[str, str, str]:
     """An edge's sender, the node that receives it, and "q", "k" or "v" if that node is a head."""
-    if not (isinstance(name, str) and (match := _EDGE.fullmatch(name))):
+    match = isinstance(name, str) and _EDGE.fullmatch(name)
+    if not match:
         raise PatchkitError(
             f"{excerpt(str(name))} is not the name of an edge. Write sender->receiver without spaces, and with <q>, "
             "<k> or <v> after a receiving head, as in 'input->m0', 'a5.h5->a8.h6<v>' or 'a9.h9->logits'. "
@@ -59,7 +61,8 @@ class Graph:
             )
 
     def __str__(self) -> str:
-        return f"{self.layers} {'parallel ' * self.parallel}layers of {self.heads} heads and width {self.width}"
+        kind = "parallel layers" if self.parallel else "layers"
+        return f"{self.layers} {kind} of {self.heads} heads and width {self.width}"
 
     def __len__(self) -> int:
         return int(self.reach.sum())
@@ -131,6 +134,10 @@ class Graph:
         receivers = self.first_edge.searchsorted(edges, side="right") - 1
         return edges - self.first_edge[receivers], receivers
 
+    def between(self, senders: Int[np.ndarray, " edge"], receivers: Int[np.ndarray, " edge"]) -> EdgeNumbers:
+        """The inverse of `ends`."""
+        return self.first_edge[receivers] + senders
+
     def names(self, edges: EdgeNumbers | None = None) -> list[str]:
         """The names of some edges, or of all."""
         senders, receivers = self.ends(np.arange(len(self)) if edges is None else np.asarray(edges, dtype=int))
@@ -138,20 +145,21 @@ class Graph:
         ends = np.array(self.receivers, dtype=object)
         return list(starts[senders] + ends[receivers])
 
-    def numbers(self, names: Iterable[str]) -> EdgeNumbers:
+    def numbers(self, names: Iterable[object]) -> EdgeNumbers:
         """The numbers of named edges, in the order given."""
-        senders, firsts = self._sender_numbers, self.first_edge.tolist()
-        receivers = dict(zip(self.receivers, zip(firsts, self.reach.tolist(), strict=True), strict=True))
+        first_and_reach = zip(self.first_edge.tolist(), self.reach.tolist(), strict=True)
+        receivers = dict(zip(self.receivers, first_and_reach, strict=True))
         found = []
         for name in names:
             start, _, end = str(name).partition("->")
-            sender, (first, reach) = senders.get(start), receivers.get(end, (0, 0))
+            sender = self._sender_numbers.get(start)
+            first, reach = receivers.get(end, (0, 0))
             if sender is None or sender >= reach:
                 raise self._lacks(name)
             found.append(first + sender)
         return np.array(found, dtype=int)
 
-    def _lacks(self, name: str) -> PatchkitError:
+    def _lacks(self, name: object) -> PatchkitError:
         sender, node, _ = split_edge(name)
         absent = [end for end in (sender, node) if end != "logits" and end not in self._sender_numbers]
         cause = f"it has no {absent[0]}" if absent else f"{node} does not come after {sender}"
@@ -168,7 +176,8 @@ class Graph:
                 inputs.setdefault(alias, []).append(number)
         sends = np.isin(self.edge_sender, self._look_up("sender", senders, self._sender_numbers))
         receives = np.isin(self.edge_receiver, self._look_up("receiver", receivers, inputs))
-        if not (chosen := sends & receives).any():
+        chosen = sends & receives
+        if not chosen.any():
             raise PatchkitError("No edge leads from these senders to these receivers. Name a sender that comes first.")
         return np.flatnonzero(chosen)
 
@@ -190,7 +199,8 @@ class Graph:
         nodes = len(self.senders) + 1
         feeds = np.zeros((nodes, nodes), dtype=bool)
         feeds[start, end] = True
-        from_input, to_logits = np.arange(nodes) == 0, np.arange(nodes) == nodes - 1
+        from_input = np.arange(nodes) == 0
+        to_logits = np.arange(nodes) == nodes - 1
         for node in range(nodes):  # every edge leads to a later node, so one sweep each way is enough
             from_input |= from_input[node] & feeds[node]
         for node in reversed(range(nodes)):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol, cast
 
 import torch
 from einops import reduce
@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from patchkit.errors import check_choice
+from patchkit.facts import Info, TraitFacts
 
 
 class Readout(Protocol):
@@ -68,9 +69,9 @@ def traits_of(metric: Metric | None) -> Traits:
     return declared if isinstance(declared, Traits) else Traits()
 
 
-def traits_info(metric: Metric | None) -> dict[str, Any]:
+def traits_info(metric: Metric | None) -> Info:
     """The entry of a result's `info` that keeps its metric's traits."""
-    return {"metric_traits": asdict(traits_of(metric))}
+    return {"metric_traits": cast(TraitFacts, asdict(traits_of(metric)))}
 
 
 @dataclass(frozen=True)

@@ -179,9 +179,11 @@ def test_the_corruption_that_chose_a_circuit_decides(check, tmp_path, corruption
     assert ("pass it in corruptions=" in made_up.said(report)) == isinstance(corruption, pk.MeanAblation)
 
 
-def test_an_older_result_knows_a_default_corruption_by_its_description():
+def test_an_older_result_knows_a_default_corruption_by_its_description(tmp_path):
     older = made_up.result(np.ones((2, 2)), corruption="ZeroAblation()")
     del older.info["corruption_settings"]
+    older.save(tmp_path / "older")
+    older = pk.Result.load(tmp_path / "older")
     assert older.circuit(1).provenance.corruption_settings == {"name": "ZeroAblation"}
 
 

@@ -12,9 +12,7 @@ import tiny
 from folders import DATA
 
 import patchkit as pk
-from patchkit.circuits.choosing import circuit_of, ladder_of
 from patchkit.circuits.circuit import Circuit
-from patchkit.circuits.ladder import area, cmd, cpr, plot_ladder
 from patchkit.graph import Graph, split_edge
 from patchkit.plotting.graph_layout import NODE_WIDTH, place
 
@@ -29,7 +27,7 @@ def edge_result(scores, names=None):
 
 
 def test_the_top_hundred_are_pruned_as_eap_ig_prunes_them():
-    circuit = circuit_of(edge_result(GOLDEN["integrated"]), 100)
+    circuit = edge_result(GOLDEN["integrated"]).circuit(100)
     assert circuit.scores == {name: GOLDEN["integrated"][name] for name in GOLDEN["circuits"][0]["edges"]}
     assert circuit.graph == GPT2
 
@@ -44,7 +42,7 @@ def test_the_circuit_of_all_edges_saves_every_score_for_mib(tmp_path):
 
 
 def test_a_circuit_says_how_it_was_selected(tmp_path):
-    circuit = ladder_of(edge_result(GOLDEN["integrated"]), [100], signed=True)["100"]
+    circuit = edge_result(GOLDEN["integrated"]).circuits([100], signed=True)["100"]
     circuit.without(circuit.edges[:2]).save(tmp_path / "c.json")
     assert Circuit.load(tmp_path / "c.json").selection == (
         "the 100 of 32,491 edges with the most positive effects on probability under token replacement, as measured by "
@@ -60,27 +58,27 @@ def test_eap_igs_larger_circuit_needs_no_pruning():
 def test_a_real_sweep_gives_its_top_cells():
     result = tiny.sweep(tiny.shared("llama"), tiny.TASK, tiny.STR, tiny.gap, pk.SingleLayer("head", ["key", "last"]))
     top = {pk.Patch("head", layer, at=at, unit=head): effect for (layer, at, head), effect in result.top(4).items()}
-    assert circuit_of(result, 4).scores == top
+    assert result.circuit(4).scores == top
 
 
 def test_a_ladder_has_mibs_sizes_and_can_rank_by_sign():
     result = edge_result(GOLDEN["integrated"])
-    ladder = ladder_of(result)
+    ladder = result.circuits()
     assert list(ladder) == ["0.1%", "0.2%", "0.5%", "1%", "2%", "5%", "10%", "20%", "50%", "100%"]
     assert json.loads(json.dumps(ladder.info))["sizes"] == [32, 64, 162, 324, 649, 1624, 3249, 6498, 16245, 32491]
     assert ladder["100%"].mask(GPT2).all()
-    assert "a10.h7->logits" in ladder_of(result, [100])["100"]
-    assert min(ladder_of(result, [100], signed=True)["100"].scores.values()) > 0
+    assert "a10.h7->logits" in result.circuits([100])["100"]
+    assert min(result.circuits([100], signed=True)["100"].scores.values()) > 0
 
 
 def test_patches_are_named_by_their_cells():
     values = np.zeros((1, 2, 2, 3))
     values[0, 1, 0, 2], values[0, 0, 1, 1], values[0, 0, 0, 0] = -3, 2, 1
     coords = {"layer": [4, 7], "position": ["key", -1], "head": [0, 1, 2]}
-    ladder = ladder_of(made_up.result(values, coords=coords, sites=["head"]), [2, 0.01])
+    ladder = made_up.result(values, coords=coords, sites=["head"]).circuits([2, 0.01])
     assert ladder["2"].scores == {pk.Patch("head", 7, at="key", unit=2): -3, pk.Patch("head", 4, at=-1, unit=1): 2}
     assert ladder["1%"] == Circuit([], sites=["head"])
-    assert list(circuit_of(made_up.result([[1, 2]], at=["all"]), 1)) == [pk.Patch("mlp_out", 1, at="all")]
+    assert list(made_up.result([[1, 2]], at=["all"]).circuit(1)) == [pk.Patch("mlp_out", 1, at="all")]
 
 
 @pytest.mark.parametrize(
@@ -98,11 +96,11 @@ def test_patches_are_named_by_their_cells():
 )
 def test_what_names_no_circuit_is_refused(info, size, message):
     with pytest.raises(pk.PatchkitError, match=message):
-        circuit_of(made_up.result([[1, 2]], **{"at": ["last"], **info}), size)
+        made_up.result([[1, 2]], **{"at": ["last"], **info}).circuit(size)
 
 
 def climbed(numerator, gaps, signed, sizes=None, metric=None):
-    ladder = ladder_of(made_up.result(np.ones((1, 200)), at=["all"]), sizes, signed)
+    ladder = made_up.result(np.ones((1, 200)), at=["all"]).circuits(sizes, signed)
     metric = metric or pk.LogitDifference()
     return made_up.result(numerator, gaps, coords={"circuit": list(ladder)}, metric=metric, ladder=ladder.info)
 
@@ -117,7 +115,7 @@ def test_areas_are_trapezoids_and_their_intervals_cover(signed):
     for _ in range(100):
         gaps = rng.normal(5, 1, (40, 1))
         values = truth * gaps + rng.normal(size=(40, 10)) * (SHARES < 1)
-        found = (cpr if signed else cmd)(climbed(values, gaps, signed))
+        found = (pk.Result.cpr if signed else pk.Result.cmd)(climbed(values, gaps, signed))
         assert found.value == pytest.approx(trapezoids(values.mean(0) / gaps.mean()))
         low, high = found.interval
         assert low <= found.value <= high < low + 0.15
@@ -128,18 +126,18 @@ def test_areas_are_trapezoids_and_their_intervals_cover(signed):
 def test_an_area_that_would_not_be_mibs_is_refused():
     values = np.ones((2, 10))
     for function, result, message in [
-        (cpr, climbed(values, 1, False), "signed=True"),
-        (cmd, climbed(values, 1, True), "signed=False"),
-        (area, climbed(values[:, :2], 1, True, [1, 2]), "ten sizes"),
-        (area, climbed(values, None, True, metric=pk.KLDivergence()), "LogitDifference"),
-        (area, made_up.result(values), "not of a ladder"),
+        (pk.Result.cpr, climbed(values, 1, False), "signed=True"),
+        (pk.Result.cmd, climbed(values, 1, True), "signed=False"),
+        (pk.Result.cpr, climbed(values[:, :2], 1, True, [1, 2]), "ten sizes"),
+        (pk.Result.cpr, climbed(values, None, True, metric=pk.KLDivergence()), "LogitDifference"),
+        (pk.Result.cpr, made_up.result(values), "not of a ladder"),
     ]:
         with pytest.raises(pk.PatchkitError, match=message):
             function(result)
 
 
 def test_a_ladder_is_a_curve_over_size():
-    figure = plot_ladder(climbed([SHARES, 3 * SHARES], 2, False), None, "_$x^$")
+    figure = climbed([SHARES, 3 * SHARES], 2, False).plot(label="_$x^$")
     figure.canvas.draw()
     x, y = figure.axes[0].lines[-1].get_data()
     assert x.tolist() == [0, 0, 1, 2, 4, 10, 20, 40, 100, 200]

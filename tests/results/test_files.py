@@ -178,3 +178,15 @@ def test_a_failed_write_leaves_the_old_file(saved):
         pk.Result.load(saved).save(saved)
     assert saved.read_bytes() == content
     assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize(
+    ("shortcuts", "tier"),
+    [(["batch", "layers", "tokens"], "stream"), (["batch", "layers"], "rows"), (["batch"], "batches"), ([], "plain")],
+)
+def test_an_old_file_gets_its_tier_and_keeps_its_shortcuts(tmp_path, shortcuts, tier):
+    header, arrays = read_file(DATA / "result-2.safetensors", "Result")
+    header["info"]["shortcuts"] = shortcuts
+    write_file(tmp_path / "old", "Result", header, arrays)
+    info = pk.Result.load(tmp_path / "old").info
+    assert (info["tier"], info["shortcuts"]) == (tier, shortcuts)

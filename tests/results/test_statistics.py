@@ -164,11 +164,6 @@ def test_a_gap_below_zero_is_said_to_reverse_the_signs():
     assert "-7.9 ± 1.06 at 95%, is below zero, so the effects' signs are reversed" in warning
 
 
-def test_a_seed_is_accepted_and_changes_nothing():
-    found = result(np.random.default_rng(0).normal(size=(20, 3)))
-    assert (found.interval() == found.interval(seed=1)).all()
-
-
 def test_intervals_refuse_one_example_and_percentages():
     with pytest.raises(pk.PatchkitError, match="has one"):
         result([[1.0, 2.0]]).interval()

@@ -10,7 +10,6 @@ from tiny import STR, TASK, sweep
 import patchkit as pk
 from patchkit.files import write_file
 from patchkit.metrics import Traits
-from patchkit.results.storage import pack
 
 
 def subclass(metric):
@@ -42,7 +41,7 @@ def test_a_tiny_steady_gap_is_flagged_by_trait_and_not_by_name(metric, flagged):
 
 @pytest.mark.parametrize("damage", [{"info": {}}, {"baselines": 3}, {"sides": [{"sides": []}]}])
 def test_a_file_whose_header_is_no_result_is_refused(tmp_path, damage):
-    header, arrays = pack(result(np.ones((2, 2))))
+    header, arrays = result(np.ones((2, 2)))._packed()
     write_file(tmp_path / "odd", "Result", header | damage, arrays)
     with pytest.raises(pk.PatchkitError, match="does not describe a result"):
         pk.Result.load(tmp_path / "odd")

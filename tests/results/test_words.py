@@ -133,7 +133,7 @@ def test_the_paragraph_has_the_data_and_the_given_patches(model, tmp_path):
 
 def test_a_built_in_task_is_named_in_words():
     task = pk.tasks.arithmetic("+", n=6, shots=2, seed=3)[:2]
-    words = methods(result([[1.0], [2.0]], task_facts=pk.facts.task_facts(task.name)))
+    words = methods(result([[1.0], [2.0]], task_facts=task.facts))
     assert (
         'arithmetic task (part of 6 generated with the operator "+", 2 solved examples' in words and "seed 3" in words
     )

@@ -1,83 +1,73 @@
 """Circuits from a result's largest effects."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
 from patchkit.circuits.circuit import Circuit, digests
-from patchkit.circuits.provenance import Provenance, settings_described_by
-from patchkit.display import DisplayBlock, Displayed, TextTable, listed
+from patchkit.circuits.ladder import MIB_SHARES, Ladder
+from patchkit.circuits.provenance import Provenance
+from patchkit.coords import AxisLabels, CellIndices, cell_labels
+from patchkit.display import listed
 from patchkit.errors import PatchkitError, check_count, is_integer
+from patchkit.facts import Info, Label, LadderFacts
 from patchkit.graph import Graph
 from patchkit.patchers import Patch
-from patchkit.results.words import parts
 from patchkit.sites import UNIT_AXIS
 
-MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
-
-Builder = Callable[[Int[np.ndarray, " cell"]], Circuit]  # from indices into the flattened grid
+_Builder = Callable[[CellIndices], Circuit]
 
 
-class Swept(Protocol):
-    """What selection reads of a result."""
+class Chooser:
+    """Takes a sweep's largest effects, or its most positive ones if the provenance is `signed`."""
 
-    coords: dict[str, list[Any]]
-    info: dict[str, Any]
-    prompts: list[str]
-    exact: Bool[np.ndarray, "*grid"]
+    def __init__(
+        self,
+        info: Info,
+        coords: AxisLabels,
+        effect: Float[np.ndarray, " cell"],
+        prompts: list[str],
+        provenance: Provenance,
+    ) -> None:
+        is_of_edges = list(coords) == ["edge"] and "graph" in info
+        self._build = (_edge_builder if is_of_edges else _patch_builder)(info, coords, effect)
+        self._ranked = np.argsort(-(effect if provenance.signed else np.abs(effect)), kind="stable")
+        self._chosen_on = frozenset(digests(prompts))
+        self._provenance = provenance
 
-    @property
-    def effect(self) -> Float[np.ndarray, "*grid"]: ...
+    def circuit(self, size: int) -> Circuit:
+        size = _checked_size(size, len(self._ranked))
+        circuit = self._build(self._ranked[:size])
+        return circuit._with(chosen_on=self._chosen_on, provenance=replace(self._provenance, size=size))
 
-
-class Ladder(Displayed, dict[str, Circuit]):
-    """A dict of ever larger circuits, under labels such as `"0.1%"` or `"300"`.
-
-    Attributes:
-        info: For each circuit its entry in `labels`, `sizes` (before pruning), `shares` (of the `total` number of
-            cells) and `members` (after pruning); and whether the ranking was `signed`.
-    """
-
-    def __init__(self, circuits: Mapping[str, Circuit], info: dict[str, Any]) -> None:
-        super().__init__(circuits)
-        self.info = info
-
-    def _blocks(self) -> Sequence[DisplayBlock]:
-        info = self.info
-        sizes = dict(zip(info["labels"], (f"{size:,}" for size in info["sizes"]), strict=True))
-        rows = [[str(label), sizes.get(label, ""), f"{len(circuit):,}"] for label, circuit in self.items()]
-        return [
-            f"Circuits of the {'most positive' if info['signed'] else 'largest'} of {info['total']:,} effects",
-            TextTable(["circuit", "chosen", "after pruning"], rows),
-        ]
-
-
-def circuit_of(result: Swept, size: int) -> Circuit:
-    """The `size` largest effects, positive or negative, less the edges on no path from the input to the logits."""
-    return _chooser(result, signed=False)(_checked_size(size, result.effect.size))
-
-
-def ladder_of(result: Swept, sizes: Iterable[float] | None = None, signed: bool = False) -> Ladder:
-    """A circuit for each size: a count, or a share such as 0.05, which is rounded down. By default MIB's ten shares."""
-    choose = _chooser(result, bool(signed))
-    total = result.effect.size
-    sizes = MIB_SHARES if sizes is None else sizes
-    given = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
-    if not given:
-        raise PatchkitError(f"sizes must list counts or shares, such as [100, 300] or [0.01, 0.1], not {sizes!r}.")
-    shares, counts, labels = zip(*sorted({_share_count_and_label(size, total) for size in given}), strict=True)
-    circuits = {label: choose(count) for label, count in zip(labels, counts, strict=True)}
-    info = {"labels": list(labels), "sizes": list(counts), "shares": list(shares), "total": total}
-    return Ladder(circuits, {**info, "members": list(map(len, circuits.values())), "signed": bool(signed)})
+    def ladder(self, sizes: Iterable[float] | None) -> Ladder:
+        """A circuit for each size: a count, or a share such as 0.05, which is rounded down."""
+        total = len(self._ranked)
+        sizes = MIB_SHARES if sizes is None else sizes
+        given = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
+        if not given:
+            raise PatchkitError(f"sizes must list counts or shares, such as [100, 300] or [0.01, 0.1], not {sizes!r}.")
+        ascending = sorted({_share_count_and_label(size, total) for size in given})
+        shares, counts, labels = map(list, zip(*ascending, strict=True))
+        circuits = dict(zip(labels, map(self.circuit, counts), strict=True))
+        info = LadderFacts(
+            labels=labels,
+            sizes=counts,
+            shares=shares,
+            total=total,
+            members=list(map(len, circuits.values())),
+            signed=self._provenance.signed,
+        )
+        return Ladder(circuits, info)
 
 
-def _share_count_and_label(size: Any, total: int) -> tuple[float, int, str]:
-    """A size as a share, a count and a label."""
+def _share_count_and_label(size: float, total: int) -> tuple[float, int, str]:
     if is_integer(size):
-        return int(size) / total, _checked_size(size, total), str(size)
+        return int(size) / total, _checked_size(int(size), total), str(size)
     if not (isinstance(size, float | np.floating) and 0 < size <= 1):
         raise PatchkitError(f"A size is a whole number, or a share above 0 and up to 1.0, not {size!r}.")
     share = Fraction(str(size))  # in floating point, 0.29 * 100 would round down to 28
@@ -91,45 +81,18 @@ def _checked_size(size: int, total: int) -> int:
     return int(size)
 
 
-def _chooser(result: Swept, signed: bool) -> Callable[[int], Circuit]:
-    """From a size to the circuit of that many cells."""
-    build = _builder(result)
-    effect = result.effect.ravel()
-    ranked = np.argsort(-(effect if signed else np.abs(effect)), kind="stable")
-    chosen_on = frozenset(digests(result.prompts))
-    return lambda size: build(ranked[:size])._with(chosen_on=chosen_on, provenance=_provenance(result, size, signed))
+def _edge_builder(info: Info, coords: AxisLabels, effect: Float[np.ndarray, " cell"]) -> _Builder:
+    graph = Graph(**info["graph"])
+    swept = graph.numbers(coords["edge"])
+    scores = np.zeros(len(graph))
+    scores[swept] = effect
+    has_path = np.zeros(len(graph), dtype=bool)
+    has_path[graph.connected(swept)] = True
 
-
-def _provenance(result: Swept, size: int, signed: bool) -> Provenance:
-    info = result.info
-    return Provenance(
-        size=size,
-        total=result.effect.size,
-        signed=signed,
-        method=info["method"],
-        verified=0 if info["method"] == "exact" else int(result.exact.sum()),
-        metric=info["metric_traits"].get("quantity") or parts.metric(info),
-        corruption=parts.corruption(info),
-        corruption_settings=info.get("corruption_settings", settings_described_by(info["corruption"])),
-        examples=len(result.prompts),
-    )
-
-
-def _builder(result: Swept) -> Builder:
-    return (
-        _edge_builder(result) if list(result.coords) == ["edge"] and "graph" in result.info else _patch_builder(result)
-    )
-
-
-def _edge_builder(result: Swept) -> Builder:
-    graph = Graph(**result.info["graph"])
-    swept = graph.numbers(result.coords["edge"])
-    scores, has_path = np.zeros(len(graph)), np.zeros(len(graph), dtype=bool)
-    scores[swept], has_path[graph.connected(swept)] = result.effect, True
-
-    def build(cells: Int[np.ndarray, " cell"]) -> Circuit:
+    def build(cells: CellIndices) -> Circuit:
         chosen = swept[cells]
-        if len(stranded := chosen[~has_path[chosen]]):
+        stranded = chosen[~has_path[chosen]]
+        if len(stranded):
             raise PatchkitError(
                 f"This result holds only some edges, and no path of them from the input to the logits goes through "
                 f"{graph.names(stranded[:1])[0]}, so pruning would drop it whatever its effect. Sweep all edges, or "
@@ -141,21 +104,23 @@ def _edge_builder(result: Swept) -> Builder:
     return build
 
 
-def _patch_builder(result: Swept) -> Builder:
-    site = _swept_site(result)
+def _patch_builder(info: Info, coords: AxisLabels, effect: Float[np.ndarray, " cell"]) -> _Builder:
+    site = _swept_site(info, list(coords))
 
-    def patch(cell: int) -> Patch:
-        indices = np.unravel_index(cell, result.effect.shape)
-        place = {dim: labels[index] for (dim, labels), index in zip(result.coords.items(), indices, strict=True)}
-        at = place["position"] if "position" in place else result.info["at"][0]
+    def patch(labels: tuple[Label, ...]) -> Patch:
+        place: dict[str, Any] = dict(zip(coords, labels, strict=True))
+        at = place["position"] if "position" in place else info["at"][0]
         return Patch(site, place["layer"], at=at, unit=place[UNIT_AXIS[site]] if site in UNIT_AXIS else None)
 
-    return lambda cells: Circuit({patch(cell): result.effect.flat[cell] for cell in cells}, sites=[site])
+    def build(cells: CellIndices) -> Circuit:
+        patches = map(patch, cell_labels(coords, cells))
+        return Circuit(dict(zip(patches, effect[cells], strict=True)), sites=[site])
+
+    return build
 
 
-def _swept_site(result: Swept) -> str:
+def _swept_site(info: Info, dims: list[str]) -> str:
     """The site of a result whose every cell is one patch, which its labels give in full."""
-    info, dims = result.info, list(result.coords)
     remedy = "Use a result of edge_sweep, or of patch_sweep with SingleLayer, or list the members: Circuit([...])."
     if not set(dims) <= {"layer", "position", "head", "neuron"}:
         raise PatchkitError(f"A result over {listed(dims)} does not name edges or patches. {remedy}")
@@ -175,4 +140,4 @@ def _swept_site(result: Swept) -> str:
     needed = {"layer", UNIT_AXIS.get(site, "layer"), "layer" if len(info.get("at", [])) == 1 else "position"}
     if missing := needed - set(dims):
         raise PatchkitError(f"This result has lost its {min(missing)} axis. Take the circuit from the whole result.")
-    return str(site)
+    return site

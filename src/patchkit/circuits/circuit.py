@@ -5,20 +5,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float
 
+from patchkit.circuits import json_files
 from patchkit.circuits.provenance import Provenance
-from patchkit.display import DisplayBlock, Displayed, TextTable, listed, number
+from patchkit.display import DisplayBlock, Displayed, TextTable, listed, number, quantified
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
+from patchkit.facts import GraphFacts
 from patchkit.files import FilePath
 from patchkit.graph import MOST_LAYERS, EdgeNumbers, Graph, split_edge
 from patchkit.patchers import Patch
 from patchkit.sites import SITES
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 CircuitMember = str | Patch
+_Member = TypeVar("_Member", str, Patch)
 
 _MOST_SHOWN = 10
 
@@ -53,7 +60,7 @@ class Circuit(Displayed):
         members: Iterable[CircuitMember] | Mapping[Any, float],
         *,
         sites: Iterable[str] = (),
-        graph: Graph | Mapping[str, Any] | None = None,
+        graph: Graph | GraphFacts | None = None,
         inverted: bool = False,
         chosen_on: Iterable[str] = (),
         provenance: Provenance | None = None,
@@ -84,7 +91,7 @@ class Circuit(Displayed):
         """A circuit from distinct edge numbers of a graph."""
         return Circuit([], graph=graph)._with(_held=edges, _scores=scores)
 
-    def _with(self, **changes: Any) -> "Circuit":
+    def _with(self, **changes: object) -> "Circuit":
         circuit = object.__new__(Circuit)
         vars(circuit).update({field.name: getattr(self, field.name) for field in fields(self)} | changes)
         return circuit
@@ -164,40 +171,52 @@ class Circuit(Displayed):
 
     def save(self, path: FilePath) -> None:
         """Write JSON, atomically. For edges it is that of EAP-IG and MIB, which need the circuit to have a `graph`."""
-        from patchkit.circuits.json_files import write_circuit
-
-        write_circuit(self, path)
+        if self.sites:
+            content = json_files.patches_as_json(self.patches, self.sites, self.scores)
+        else:
+            content = json_files.edges_as_json(self._scores_of(self.edges), self.graph, inverted=self.inverted)
+        json_files.write(path, content, inverted=self.inverted, chosen_on=self.chosen_on, provenance=self.provenance)
 
     @staticmethod
     def load(path: FilePath) -> "Circuit":
         """Open a file that `save`, EAP-IG or MIB wrote."""
-        from patchkit.circuits.json_files import read_circuit
+        with json_files.naming_the_file(path):
+            return Circuit(**json_files.read(path))
 
-        return read_circuit(path)
-
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw edges as a layered graph, or patches by layer and position, and return the matplotlib figure."""
-        from patchkit.plotting.circuit import plot_circuit
+        from patchkit.plotting.circuit import plot_edges, plot_patches
 
-        return plot_circuit(self, ax)
+        if self.sites:
+            return plot_patches(self._scores_of(self.patches), self._size(), ax)
+        return plot_edges(self._scores_of(self.edges), self._size(), ax)
+
+    def _scores_of(self, members: Iterable[_Member]) -> dict[_Member, float]:
+        """Zeros if the circuit has none."""
+        scores = self.scores or {}
+        return {member: scores.get(member, 0.0) for member in members}
 
     def _size(self) -> str:
-        one, many = ("patch", "patches") if self.sites else ("edge", "edges")
-        sites = f" of {listed(self.sites)}" if self.sites else ""
-        return f"{'all but ' * self.inverted}{len(self):,} {one if len(self) == 1 else many}{sites}"
+        words = quantified(len(self), "edge")
+        if self.sites:
+            words = f"{quantified(len(self), 'patch', 'patches')} of {listed(self.sites)}"
+        return f"all but {words}" if self.inverted else words
 
     def _blocks(self) -> Sequence[DisplayBlock]:
         model = "" if self.graph is None else f", of {len(self.graph):,} in a model with {self.graph}"
         blocks: list[DisplayBlock] = [f"Circuit: {self._size()}{model}"]
         if self.selection:
             blocks.append(f"{'Left out' if self.inverted else 'Selected'}: {self.selection}.")
-        members, kind = tuple(self), "patch" if self.sites else "edge"
+        members = tuple(self)
+        kind = "patch" if self.sites else "edge"
         if self._scores is not None and members:
             largest = np.argsort(-np.abs(self._scores), kind="stable")[:_MOST_SHOWN]
             blocks.append(TextTable([kind, "score"], [[label(members[i]), number(self._scores[i])] for i in largest]))
         elif members:
             blocks.append(TextTable([kind], [[label(member)] for member in members[:_MOST_SHOWN]]))
-        return blocks + [f"and {len(self) - _MOST_SHOWN:,} more"] * (len(self) > _MOST_SHOWN)
+        if len(self) > _MOST_SHOWN:
+            blocks.append(f"and {len(self) - _MOST_SHOWN:,} more")
+        return blocks
 
 
 def label(member: CircuitMember) -> str:
@@ -212,7 +231,7 @@ def digests(prompts: Iterable[str]) -> list[str]:
     return [hashlib.sha256(prompt.encode("utf-8", "surrogatepass")).hexdigest()[:16] for prompt in prompts]
 
 
-def _listed_members(members: Any) -> list[Any]:
+def _listed_members(members: object) -> list[CircuitMember]:
     if isinstance(members, str) or not isinstance(members, Iterable):
         raise PatchkitError(f"The members of a circuit come in a list, such as ['a9.h9->logits'], not as {members!r}.")
     given = [_plain_patch(member) if isinstance(member, Patch) else member for member in members]
@@ -244,7 +263,7 @@ def _plain_patch(patch: Patch) -> Patch:
     return Patch(str(patch.site), int(patch.layer), at=at, unit=None if patch.unit is None else int(patch.unit))
 
 
-def _checked_scores(scores: Mapping[Any, Any]) -> Float[np.ndarray, " member"]:
+def _checked_scores(scores: Mapping[Any, float]) -> Float[np.ndarray, " member"]:
     for member, score in scores.items():
         if not ((is_integer(score) or isinstance(score, float | np.floating)) and abs(score) <= np.finfo(float).max):
             raise PatchkitError(f"The score of {label(member)} is {score!r}. Give a finite number.")

@@ -42,7 +42,7 @@ def random_edges(circuit: Circuit, graph: Graph, rng: np.random.Generator) -> Ci
         moved = _other_layers(mlps, rng)
         sender_layers[mlps, -1] = sender_layers[moved, -1]
         receiver_layers[mlps, -1] = receiver_layers[moved, -1]
-    return Circuit.numbered(graph, np.sort(graph.first_edge[new_receiver[receivers]] + new_sender[senders]))
+    return Circuit.numbered(graph, np.sort(graph.between(new_sender[senders], new_receiver[receivers])))
 
 
 def _derangement(count: int, rng: np.random.Generator) -> Int[np.ndarray, " head"]:

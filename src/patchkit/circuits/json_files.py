@@ -2,14 +2,17 @@
 
 import json
 import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from patchkit.circuits.circuit import Circuit
+import numpy as np
+
 from patchkit.circuits.provenance import METHODS, Provenance
 from patchkit.errors import PatchkitError, check_choice, excerpt
-from patchkit.files import FilePath, write_atomically
+from patchkit.files import FileHeader, FilePath, write_atomically
 from patchkit.graph import Graph, split_edge
 from patchkit.patchers import Patch
 
@@ -19,32 +22,34 @@ _TORCH_FILE_STARTS = (b"PK\x03\x04", b"\x80\x02")  # a zip archive, or before th
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a whole number", str: "text"}
 
 
-def write_circuit(circuit: Circuit, path: FilePath) -> None:
-    own = {"version": _VERSION, "inverted": circuit.inverted, "chosen_on": sorted(circuit.chosen_on)}
-    if circuit.provenance:
-        own["provenance"] = asdict(circuit.provenance)
-    content = _patches_as_json(circuit) if circuit.sites else _edges_as_json(circuit)
+def write(
+    path: FilePath, content: FileHeader, *, inverted: bool, chosen_on: Iterable[str], provenance: Provenance | None
+) -> None:
+    own = {"version": _VERSION, "inverted": inverted, "chosen_on": sorted(chosen_on)}
+    if provenance:
+        own["provenance"] = asdict(provenance)
     write_atomically(path, json.dumps({**content, "patchkit": own}, default=lambda scalar: scalar.item()).encode())
 
 
-def _patches_as_json(circuit: Circuit) -> dict[str, Any]:
-    scores = circuit.scores
-    patches = [
+def patches_as_json(
+    patches: Iterable[Patch], sites: Sequence[str], scores: Mapping[str | Patch, float] | None
+) -> FileHeader:
+    entries = [
         {"site": p.site, "layer": p.layer, "unit": p.unit, "at": p.at} | ({"score": scores[p]} if scores else {})
-        for p in circuit.patches
+        for p in patches
     ]
-    return {"sites": circuit.sites, "patches": patches}
+    return {"sites": sites, "patches": entries}
 
 
-def _edges_as_json(circuit: Circuit) -> dict[str, Any]:
-    graph, scores = circuit.graph, circuit.scores or {}
-    edges = {name: {"score": scores.get(name, 0.0), "in_graph": not circuit.inverted} for name in circuit.edges}
+def edges_as_json(scores: Mapping[str, float], graph: Graph | None, *, inverted: bool) -> FileHeader:
+    edges = {name: {"score": score, "in_graph": not inverted} for name, score in scores.items()}
     if graph is None:
         return {"cfg": None, "nodes": {}, "edges": edges}
-    other = {"score": 0.0, "in_graph": circuit.inverted}
-    edges |= {name: other for name in graph.names() if name not in edges}
-    kept = circuit.mask(graph)
-    touched = {*graph.edge_sender[kept].tolist(), *graph.receiver_node[graph.edge_receiver[kept]].tolist()}
+    names = graph.names()
+    other = {"score": 0.0, "in_graph": inverted}
+    edges |= {name: other for name in names if name not in edges}
+    senders, receivers = graph.ends(np.flatnonzero([edges[name]["in_graph"] for name in names]))
+    touched = {*senders.tolist(), *graph.receiver_node[receivers].tolist()}
     return {
         "cfg": {key: getattr(graph, name) for key, name in _CFG.items()},
         "nodes": {name: {"in_graph": node in touched} for node, name in enumerate([*graph.senders, "logits"])},
@@ -52,10 +57,12 @@ def _edges_as_json(circuit: Circuit) -> dict[str, Any]:
     }
 
 
-def read_circuit(path: FilePath) -> Circuit:
+@contextmanager
+def naming_the_file(path: FilePath) -> Iterator[None]:
+    """Turns whatever goes wrong in making a circuit from a file into a refusal."""
     name = repr(os.fspath(path))
     try:
-        return _circuit(_parsed(Path(path).expanduser().read_bytes()))
+        yield
     except PatchkitError as error:
         raise PatchkitError(f"{name} cannot be read as a circuit. {error}") from error
     except OSError as error:
@@ -77,8 +84,8 @@ def _parsed(content: bytes) -> object:
     return json.loads(content, object_pairs_hook=_without_repeats)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> FileHeader:
+    found = {}
     for key, value in pairs:
         if key in found:
             raise PatchkitError(f"It lists {key!r} twice. Keep one.")
@@ -86,7 +93,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _entry(holder: Any, key: str, kind: type, where: str) -> Any:
+def _entry(holder: object, key: str, kind: type, where: str) -> Any:
     if not (isinstance(holder, dict) and key in holder):
         raise PatchkitError(f"{where} has no {key!r}. Add it, or export the circuit again.")
     if kind is not object and type(holder[key]) is not kind:
@@ -94,11 +101,14 @@ def _entry(holder: Any, key: str, kind: type, where: str) -> Any:
     return holder[key]
 
 
-def _circuit(content: Any) -> Circuit:
+def read(path: FilePath) -> dict[str, Any]:
+    """The arguments of the `Circuit`."""
+    content = _parsed(Path(path).expanduser().read_bytes())
     if not (isinstance(content, dict) and content.keys() & {"edges", "patches"}):
         raise PatchkitError("It has neither 'edges' nor 'patches'. Use a file from Circuit.save, EAP-IG or MIB.")
     own = content.get("patchkit", {"version": _VERSION, "inverted": False, "chosen_on": []})
-    if (version := _entry(own, "version", int, "'patchkit'")) > _VERSION:
+    version = _entry(own, "version", int, "'patchkit'")
+    if version > _VERSION:
         raise PatchkitError(f"It has version {version}, and this patchkit reads up to {_VERSION}. Upgrade patchkit.")
     inverted = _entry(own, "inverted", bool, "'patchkit'")
     chosen_on = list(map(str, _entry(own, "chosen_on", list, "'patchkit'")))
@@ -106,8 +116,12 @@ def _circuit(content: Any) -> Circuit:
     # EAP-IG's format has no way to leave a score out, and holds zeros instead.
     scored = any(score not in (None, 0) for score in members.values())
     provenance = _provenance(own["provenance"]) if "provenance" in own else None
-    return Circuit(
-        members if scored else list(members), **shape, inverted=inverted, chosen_on=chosen_on, provenance=provenance
+    return dict(
+        shape,
+        members=members if scored else list(members),
+        inverted=inverted,
+        chosen_on=chosen_on,
+        provenance=provenance,
     )
 
 
@@ -120,8 +134,9 @@ def _provenance(record: object) -> Provenance:
     return provenance
 
 
-def _edges(content: dict[str, Any], inverted: bool) -> tuple[dict[Any, Any], dict[str, Any]]:
-    edges, graph = _entry(content, "edges", dict, "It"), None
+def _edges(content: FileHeader, inverted: bool) -> tuple[dict[object, object], dict[str, object]]:
+    edges = _entry(content, "edges", dict, "It")
+    graph = None
     if _entry(content, "cfg", object, "It") is None:
         for name in edges:
             split_edge(name)
@@ -144,8 +159,8 @@ def _edges(content: dict[str, Any], inverted: bool) -> tuple[dict[Any, Any], dic
     return {name: edges[name].get("score") for name in members}, {"graph": graph}
 
 
-def _patches(content: dict[str, Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
-    members = {}
+def _patches(content: FileHeader) -> tuple[dict[object, object], dict[str, object]]:
+    members: dict[object, object] = {}
     for index, entry in enumerate(_entry(content, "patches", list, "It")):
         where = f"Patch {index}"
         at = _entry(entry, "at", object, where)
@@ -156,6 +171,7 @@ def _patches(content: dict[str, Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
             unit=None if _entry(entry, "unit", object, where) is None else _entry(entry, "unit", int, where),
         )
         members[patch] = entry.get("score")
-    if not (sites := list(map(str, _entry(content, "sites", list, "It")))):
+    sites = list(map(str, _entry(content, "sites", list, "It")))
+    if not sites:
         raise PatchkitError("Its 'sites' are empty. List the sites of its patches.")
     return members, {"sites": sites}

@@ -2,20 +2,13 @@
 
 from dataclasses import dataclass
 
+from patchkit.display import quantified
 from patchkit.facts import CorruptionSettings
 
 METHODS = {
     "exact": "measured by exact patching",
     "attribution": "estimated by attribution patching",
     "integrated": "estimated by integrated gradients",
-}
-# Older results have only a description. These are those of the defaults.
-_DESCRIBED = {
-    "SymmetricTokenReplacement()": "SymmetricTokenReplacement",
-    "GaussianNoise(scale=3.0, std=None, span='key')": "GaussianNoise",
-    "MeanAblation(over=None, by=None)": "MeanAblation",
-    "ResampleAblation(over=None)": "ResampleAblation",
-    "ZeroAblation()": "ZeroAblation",
 }
 
 
@@ -52,15 +45,11 @@ class Provenance:
         ranking = "most positive" if self.signed else "largest absolute"
         words = (
             f"the {self.size:,} of {self.total:,} {'edges' if of_edges else 'components'} with the {ranking} effects "
-            f"on {self.metric} under {self.corruption}, as {METHODS[self.method]} on {self.examples:,} "
-            f"example{'s' if self.examples > 1 else ''}"
+            f"on {self.metric} under {self.corruption}, as {METHODS[self.method]} on "
+            f"{quantified(self.examples, 'example')}"
         )
         if self.verified:
             words += f" (with {self.verified:,} estimates replaced by exact patching)"
         if of_edges:
             words += ", less those on no path from the input to the logits"
         return f"{words}, and then removed {self.removed:,} more" if self.removed else words
-
-
-def settings_described_by(description: str) -> CorruptionSettings | None:
-    return {"name": _DESCRIBED[description]} if description in _DESCRIBED else None

@@ -1,6 +1,6 @@
 """What `check_circuit` found, as data and in words."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isnan, nan
 from typing import TYPE_CHECKING
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from patchkit.circuits.circuit import Circuit, CircuitMember, label
 from patchkit.circuits.controls import likeness
 from patchkit.circuits.description import size_in_words
-from patchkit.display import DisplayBlock, Displayed, MethodLabels, TextTable, listed
+from patchkit.display import DisplayBlock, Displayed, MethodLabels, TextTable, listed, quantified
 from patchkit.results.result import Result
 from patchkit.results.warning_rules import seen_examples
 
@@ -148,10 +148,13 @@ class CircuitReport(Displayed):
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the circuit's faithfulness under each corruption, beside that of the random circuits."""
-        from patchkit.plotting.faithfulness import plot_trials
+        from patchkit.plotting.faithfulness import TrialRow, plot_trials
 
-        rows = [(self._name(method), trial) for method, trial in self.trials.items()]
-        return plot_trials(rows, len(self.deciding), self._title(), self._warnings(), ax)
+        rows = [
+            TrialRow(self._name(method), trial.outcome, trial.faithfulness, trial.interval, trial.random)
+            for method, trial in self.trials.items()
+        ]
+        return plot_trials(rows, len(self.deciding), FAITHFUL, self._title(), self._warnings(), ax)
 
     def methods(self) -> str:
         """The methods paragraph of a paper. Any warnings follow it in brackets."""
@@ -198,8 +201,7 @@ class CircuitReport(Displayed):
 
     def _title(self) -> str:
         metrics = listed(list(self.metrics.values()))
-        examples = f"{self.examples:,} example{'s' if self.examples > 1 else ''}"
-        return f"A circuit of {size_in_words(self.circuit)}, by {metrics} on {examples}"
+        return f"A circuit of {size_in_words(self.circuit)}, by {metrics} on {quantified(self.examples, 'example')}"
 
     def _warnings(self) -> list[str]:
         seen = [self._provenance()] if self.seen else []
@@ -221,8 +223,11 @@ class CircuitReport(Displayed):
             low, high = (f"{_share(judged[end].faithfulness)} under {self._name(end)}" for end in (least, most))
             yield f"Its faithfulness runs from {low} to {high}."
         for method, trial in [item for item in judged.items() if item[1].random][:1]:
-            others = ", so other parts can do the work" * (trial.lost_without < 0.5)
-            others += ", and so does worse than the empty circuit" * (round(trial.lost_without, 2) > 1)
+            others = ""
+            if trial.lost_without < 0.5:
+                others = ", so other parts can do the work"
+            elif round(trial.lost_without, 2) > 1:
+                others = ", and so does worse than the empty circuit"
             yield (
                 f"Under {self._name(method)}, the model loses {trial.lost_without:z.0%} without the circuit{others}. "
                 f"The circuit keeps {trial.faithfulness:z.0%}, and the best of {len(trial.random)} random circuits of "
@@ -233,10 +238,13 @@ class CircuitReport(Displayed):
             yield f"Under {listed(unjudged)}, the whole model is not clearly better than the empty circuit."
 
     def _removable(self) -> Iterator[str]:
-        removal, size = self.removal, len(self.circuit)
+        removal = self.removal
+        size = len(self.circuit)
         if removal.method is None:
             return
-        tried, alone, together = len(removal.costs), len(removal.alone), len(removal.together)
+        tried = len(removal.costs)
+        alone = len(removal.alone)
+        together = len(removal.together)
         which = f"a sample of {tried:,}" if self.circuit.scores is None else f"the weakest {tried:,}"
         some = f"{which} were each" if tried > 1 else f"{'one' if self.circuit.scores is None else 'the weakest'} was"
         lead = "Each member was" if tried == size else f"Of its {size:,} members, {some}"
@@ -261,8 +269,7 @@ class CircuitReport(Displayed):
             return "None of these examples chose the circuit."
         return f"Warning: {seen_examples(self.seen, self.examples)}"
 
-    def _table(self, methods: Iterable[MethodLabels]) -> TextTable:
-        trials = {method: self.trials[method] for method in methods}
+    def _table(self, methods: Sequence[MethodLabels]) -> TextTable:
         header = ["", "outcome", "kept", "95% interval", "by example", "best random", "lost without", "empty to whole"]
         rows = [
             [
@@ -275,7 +282,8 @@ class CircuitReport(Displayed):
                 _share(trial.lost_without),
                 _range(*reversed(trial.ends)),
             ]
-            for method, trial in trials.items()
+            for method, trial in self.trials.items()
+            if method in methods
         ]
         return TextTable(header, rows)
 

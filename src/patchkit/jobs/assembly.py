@@ -9,7 +9,7 @@ import numpy as np
 
 from patchkit.corruptions import GaussianNoise, settings_of
 from patchkit.errors import is_integer
-from patchkit.facts import GridFacts, task_facts
+from patchkit.facts import GridFacts
 from patchkit.jobs import recording
 from patchkit.jobs.identity import versions
 from patchkit.jobs.job import Job
@@ -21,8 +21,7 @@ from patchkit.metrics import traits_info
 from patchkit.naming import describe
 from patchkit.planning.ragged import Index
 from patchkit.planning.where import Where
-from patchkit.results.result import Result
-from patchkit.results.subsets import baseline_means
+from patchkit.results.result import Result, baseline_means
 from patchkit.results.verification import verified
 from patchkit.runtime import cases as positions
 from patchkit.tasks.encoding import Encoded
@@ -134,7 +133,7 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> dic
         "dropped_meta": _meta([by_index.get(index) for index in sorted(dropped)]),
         "merged_alternatives": job.encoded.merged_alternatives,
         "model_facts": recording.of_model(job.engine),
-        "task_facts": task_facts(request.task.name),
+        "task_facts": request.task.facts,
         "sample": recording.of_sample(examples[0]),
         "example_facts": recording.of_examples(examples, job.patching),
         "unequal_pairs": sum(not example.has_equal_lengths for example in job.patching.displaced),

@@ -126,7 +126,7 @@ def of_ablation(ablation: Ablation, references: References) -> facts.SourceFacts
         # An ablation that no patch writes has no encoded prompts.
         prompts = next((own for source, own in references.items() if source.over is ablation.over), ())
         found["over"] = facts.ReferenceFacts(
-            task=facts.task_facts(ablation.over.name),
+            task=ablation.over.facts,
             count=len(prompts or ablation.over),
             sample=prompts[0].prompt if prompts else None,
         )

@@ -7,8 +7,11 @@ from itertools import pairwise
 import numpy as np
 from jaxtyping import Float, Int
 
-NODE_WIDTH, NODE_HEIGHT = 0.44, 0.19
-_NODE_GAP, _LANE, _ALL_LANES = 0.3, 0.11, 4.5
+NODE_WIDTH = 0.44
+NODE_HEIGHT = 0.19
+_NODE_GAP = 0.3
+_LANE = 0.11
+_ALL_LANES = 4.5
 _SWEEPS = 40
 
 
@@ -39,11 +42,13 @@ def place(edges: Sequence[tuple[str, str]]) -> NodePlaces:
     rows = [depths.index(depth(name)) for name in names]  # of each point: the nodes, and then the lanes
     chains = []
     for sender, receiver in edges:
-        start, end = names.index(sender), names.index(receiver)
+        start = names.index(sender)
+        end = names.index(receiver)
         passed = range(rows[start] + 1, rows[end])
         chains.append([start, *range(len(rows), len(rows) + len(passed)), end])
         rows += passed
-    row, is_node = np.array(rows), np.arange(len(rows)) < len(names)
+    row = np.array(rows)
+    is_node = np.arange(len(rows)) < len(names)
     lane = min(_LANE, _ALL_LANES / np.bincount(row).max())
     links = np.array([link for chain in chains for link in pairwise(chain)], dtype=int).reshape(-1, 2)
     x = _untangled(row, np.where(is_node, NODE_WIDTH + _NODE_GAP, lane), links)
@@ -56,7 +61,8 @@ def _untangled(
     """Move each row's points towards their neighbours: in turn those below and above, and at last both."""
     x = np.zeros(len(row))
     members = [np.flatnonzero(row == index) for index in range(row.max() + 1)]
-    to_below, to_above = links[:, ::-1], links
+    to_below = links[:, ::-1]
+    to_above = links
     both = np.vstack([to_below, to_above])
     for sweep, pulls in enumerate([to_below, to_above] * (_SWEEPS // 4) + [both] * _SWEEPS):
         for points in members[:: -1 if sweep % 2 else 1]:

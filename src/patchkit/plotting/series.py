@@ -1,39 +1,39 @@
 """Results with one axis: lines where it has an order, points where it has none, and bars for the largest of many."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from patchkit.coords import check_one_grid
 from patchkit.errors import PatchkitError, is_integer
-from patchkit.plotting.figures import MOST_TICKS, is_numeric, label_axis, plain, ticks
-from patchkit.results.effects import CellIndices
-from patchkit.results.record import Record, check_one_grid
+from patchkit.plotting.figures import MOST_TICKS, finite_interval, is_numeric, label_axis, legend_entry, plain, ticks
+from patchkit.plotting.plotted import Plotted
 
-Series = Mapping[str | None, Record]  # by legend entry
+Series = Mapping[str | None, Plotted]  # by legend entry
 
 _UNORDERED = ("head", "neuron", "direction", "feature", "edge", "circuit")
 
 
-def is_ordered(result: Record) -> bool:
+def is_ordered(result: Plotted) -> bool:
     (dim,) = result.dims
     labels = result.coords[dim]
     if dim in _UNORDERED or not all(isinstance(label, int | float) for label in labels):
         return False
-    return dim not in result.ticks or labels == sorted(labels)
+    return dim not in result.ticks or labels == sorted(labels, key=float)
 
 
-def has_bars(result: Record) -> bool:
+def has_bars(result: Plotted) -> bool:
     return result.dims == ("edge",) or (result.effect.size > MOST_TICKS and not is_ordered(result))
 
 
 def draw_series(
-    axes: Any, series: Series, quantity: str, vmax: float | None, top: int, *, legend: bool = True, earlier: int = 0
+    axes: Axes, series: Series, quantity: str, vmax: float | None, top: int, *, legend: bool = True, earlier: int = 0
 ) -> None:
     first = next(iter(series.values()))
-    if bars := has_bars(first):
+    bars = has_bars(first)
+    if bars:
         _bars(axes, series, top)
     else:
         if not axes.lines:
@@ -49,41 +49,36 @@ def draw_series(
         axes.legend(frameon=False, fontsize="small")
 
 
-def key(results: Sequence[Record], top: int) -> list[str]:
+def key(results: Sequence[Plotted], top: int) -> list[str]:
     """What a title must say of the marks."""
-    size, mixed = results[0].effect.size, any(r.exact.any() and not r.exact.all() for r in results)
-    if has_bars(results[0]):
-        return [f"largest {top} of {size:,}"] * (top < size) + ["filled bars are exact"] * mixed
-    return ["filled dots are exact"] * mixed
+    size = results[0].effect.size
+    bars = has_bars(results[0])
+    notes = []
+    if bars and top < size:
+        notes.append(f"largest {top} of {size:,}")
+    if any(result.is_partly_exact for result in results):
+        notes.append(f"filled {'bars' if bars else 'dots'} are exact")
+    return notes
 
 
-def _entry(label: str | None) -> str | None:
-    # Matplotlib hides an entry that begins with an underscore.
-    return None if label is None else " " * label.startswith("_") + plain(label, 32)
-
-
-def _interval(result: Record, cells: CellIndices) -> Float[np.ndarray, "2 cell"]:
-    """NaN, which is not drawn, where there is no finite one."""
-    effects = result._effects
-    bounds = effects.interval(0.95, cells) if effects.count > 1 else np.full((2, len(cells)), np.nan)
-    return np.where(np.isfinite(bounds), bounds, np.nan)
-
-
-def _line_or_points(axes: Any, result: Record, label: str | None, dodge: float) -> None:
+def _line_or_points(axes: Axes, result: Plotted, label: str | None, dodge: float) -> None:
     (dim,) = result.dims
     ordered = is_ordered(result)
     to_scale = ordered and is_numeric(result, dim)
-    x = np.array(result.coords[dim]) if to_scale else np.arange(result.effect.size) + dodge * (not ordered)
+    x = np.array(result.coords[dim]) if to_scale else np.arange(result.effect.size)
+    if not ordered:
+        x = x + dodge
     order = np.argsort(x)
     style = {"linestyle": "-" if result.exact.all() else "--"} if ordered else {"linestyle": "none", "marker": "."}
-    (line,) = axes.plot(x[order], result.effect[order], linewidth=1.5, label=_entry(label), **style)
+    (line,) = axes.plot(x[order], result.effect[order], linewidth=1.5, label=legend_entry(label))
+    line.set(**style)
     colour = line.get_color()
     filling = [colour if exact else "white" for exact in result.exact]
     axes.scatter(x, result.effect, s=12 if ordered else 22, edgecolors=colour, c=filling, zorder=3)
     if ordered:
-        axes.fill_between(x[order], *_interval(result, order), color=colour, alpha=0.2, linewidth=0)
+        axes.fill_between(x[order], *finite_interval(result, order), color=colour, alpha=0.2, linewidth=0)
     else:
-        axes.vlines(x[order], *_interval(result, order), color=colour, linewidth=1.2)
+        axes.vlines(x[order], *finite_interval(result, order), color=colour, linewidth=1.2)
         axes.set_xlim(-0.5, len(x) - 0.5)
     if to_scale:
         axes.xaxis.set_major_locator(MaxNLocator(integer=all(map(is_integer, result.coords[dim])), min_n_ticks=1))
@@ -92,23 +87,26 @@ def _line_or_points(axes: Any, result: Record, label: str | None, dodge: float) 
         label_axis(axes.xaxis, result, dim)
 
 
-def _bars(axes: Any, series: Series, top: int) -> None:
+def _bars(axes: Axes, series: Series, top: int) -> None:
     if axes.containers:
         raise PatchkitError(
             "These axes already hold bars, whose labels name other cells. Draw on new axes, or put both results in "
             "one Comparison and plot that."
         )
-    check_one_grid((repr(label), result) for label, result in series.items())
+    check_one_grid((repr(label), result.coords) for label, result in series.items())
     first = next(iter(series.values()))
     sizes = np.max([np.abs(result.effect) for result in series.values()], axis=0)
     cells = np.argsort(-sizes, kind="stable")[:top]
     thickness = 0.8 / len(series)
     for number, (label, result) in enumerate(series.items()):
-        y, colour = np.arange(len(cells)) - 0.4 + (number + 0.5) * thickness, f"C{number}"
+        y = np.arange(len(cells)) - 0.4 + (number + 0.5) * thickness
+        colour = f"C{number}"
         filling = [(colour, 0.85 if exact or not result.exact.any() else 0.15) for exact in result.exact[cells]]
-        axes.barh(y, result.effect[cells], thickness, color=filling, edgecolor=colour, lw=0.6, label=_entry(label))
-        axes.hlines(y, *_interval(result, cells), color="0.15", linewidth=1)
+        axes.barh(
+            y, result.effect[cells], thickness, color=filling, edgecolor=colour, lw=0.6, label=legend_entry(label)
+        )
+        axes.hlines(y, *finite_interval(result, cells), color="0.15", linewidth=1)
     axes.axvline(0, color="0.5", linewidth=0.8)
-    axes.set_yticks(range(len(cells)), map(plain, ticks(first, first.dims[0], cells)), fontsize="small")
+    axes.set_yticks(range(len(cells)), [*map(plain, ticks(first, first.dims[0], cells))], fontsize="small")
     axes.set_ylim(len(cells) - 0.4, -0.6)
     axes.set_ylabel(plain(first.dims[0]))

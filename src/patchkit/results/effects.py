@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
+from patchkit.coords import CellIndices
 from patchkit.results.sampling import Sampling
 from patchkit.results.scales import Scale
 from patchkit.results.statistics import CellValues, Estimate, Pairing, bounded_interval, ratio_interval
 
-CellIndices = Int[np.ndarray, " cell"]  # indices into the flattened grid
 ExampleValues = Float[np.ndarray, "example cell"]
 
 _VALUES_AT_ONCE = 2**18
@@ -41,7 +41,7 @@ class Effects:
         self.examples = sampling.examples
         self.rows = len(numerator)
         self._above = numerator.reshape(self.rows, -1)
-        self._is_ratio = denominator is not None
+        self.is_ratio = denominator is not None
         below = np.ones(1) if denominator is None else compact(denominator)
         if below.size == len(below):
             self._below = np.broadcast_to(below.reshape(-1, 1), (self.rows, 1)).astype(float)
@@ -69,12 +69,6 @@ class Effects:
         """Enough cells to see every denominator."""
         return self.cells[:1] if self.has_one_denominator else self.cells
 
-    @property
-    def divides_by_zero(self) -> bool:
-        """Whether some cell's denominators cancel, but for rounding."""
-        chunks = map(self.denominators, self.chunks(self.distinct_denominators))
-        return any((np.abs(below.mean(0)) <= 1e-6 * np.abs(below).mean(0)).any() for below in chunks)
-
     def chunks(self, cells: CellIndices | None = None) -> list[CellIndices]:
         cells = self.cells if cells is None else cells
         return np.array_split(cells, 1 + min(len(cells), len(cells) * self.rows // _VALUES_AT_ONCE))
@@ -100,7 +94,7 @@ class Effects:
         return self.sampling.mean(self.numerators(cells)), self.mean_denominator(cells)
 
     def mean_denominator(self, cells: CellIndices) -> Estimate:
-        if not self._is_ratio:
+        if not self.is_ratio:
             return Estimate(np.ones(1), np.zeros((len(self.sampling.first_rows), 1)), self.count)
         return self.sampling.mean(self.denominators(cells))
 
@@ -147,8 +141,10 @@ class Difference(Effects):
 
     def __init__(self, first: Effects, second: Effects, pairing: Pairing) -> None:
         super().__init__((first.values - second.values)[None], None, Sampling(1), _scale_of_difference(first, second))
-        self._sides, self._pairing = (first, second), pairing
-        self.count, self.examples = min(first.count, second.count), min(first.examples, second.examples)
+        self._sides = (first, second)
+        self._pairing = pairing
+        self.count = min(first.count, second.count)
+        self.examples = min(first.examples, second.examples)
 
     def chunks(self, cells: CellIndices | None = None) -> list[CellIndices]:
         return max(self._sides, key=lambda side: side.rows).chunks(cells)

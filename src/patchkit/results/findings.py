@@ -7,8 +7,9 @@ from numbers import Real
 import numpy as np
 from jaxtyping import Bool, Float
 
+from patchkit.coords import CellIndices
 from patchkit.errors import PatchkitError
-from patchkit.results.effects import CellIndices, Effects
+from patchkit.results.effects import Effects
 from patchkit.results.statistics import CellValues, Estimate
 
 _FEWEST_TO_TEST = 20
@@ -34,7 +35,8 @@ class Findings(ABC):
     caveats: tuple[str, ...] = ()
 
     def __init__(self, effects: Effects, level: float) -> None:
-        self.effects, self._level = effects, level
+        self.effects = effects
+        self._level = level
 
     @abstractmethod
     def estimate(self, cells: CellIndices) -> Estimate:
@@ -84,7 +86,8 @@ class FarFromTheMean(Findings):
 
     def __init__(self, effects: Effects, level: float, sd: float) -> None:
         super().__init__(effects, level)
-        self._mean, self._spread = effects.values.mean(), effects.values.std()
+        self._mean = effects.values.mean()
+        self._spread = effects.values.std()
         self.scores = (effects.values - self._mean) / (self._spread or np.inf)
         beyond_rounding = np.abs(effects.values - self._mean) > effects.rounding
         self.signs = np.where((np.abs(self.scores) > sd) & beyond_rounding, np.sign(self.scores), 0)

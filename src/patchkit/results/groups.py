@@ -1,43 +1,58 @@
 """A result, split by a column of its examples' meta."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from patchkit.display import DisplayBlock, Displayed, TextTable, UnknownKeyError, merged_warnings, number
-from patchkit.results.record import AnyRecord
-from patchkit.results.words.titles import counted
+from patchkit.display import DisplayBlock, Displayed, TextTable, UnknownKeyError, merged_warnings
+from patchkit.plotting.plotted import Plotted
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
-class Groups(Displayed, Mapping[Any, AnyRecord]):
+class _Showable(Protocol):
+    """A `Result`, which makes its groups and so cannot be imported here."""
+
+    @property
+    def warnings(self) -> list[str]: ...
+    def _counted(self) -> str: ...
+    def _peak_in_words(self) -> list[str]: ...
+    def _plotted(self, grouped_by: str) -> Plotted: ...
+
+
+_Group = TypeVar("_Group", bound=_Showable)
+
+
+class Groups(Displayed, Mapping[Hashable, _Group]):
     """What `Result.groupby` returns: a mapping from each value of the column to the `Result` of those examples."""
 
-    def __init__(self, column: str, results: Mapping[Any, AnyRecord]) -> None:
-        self._column, self._results = column, dict(results)
+    def __init__(self, column: str, results: dict[Hashable, _Group]) -> None:
+        self._column = column
+        self._results = results
 
-    def __getitem__(self, value: Any) -> AnyRecord:
+    def __getitem__(self, value: Hashable) -> _Group:
         if value not in self._results:
             raise UnknownKeyError(f"No kept example has {self._column} = {value!r}. Choose from: {list(self)}.")
         return self._results[value]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return iter(self._results)
 
     def __len__(self) -> int:
         return len(self._results)
 
-    def plot(self, ax: Any = None, *, vmax: float | None = None, top: int = 20) -> Any:
+    def plot(self, ax: "Axes | Iterable[Axes] | None" = None, *, vmax: float | None = None, top: int = 20) -> "Figure":
         """Draw a line for each group, or a heat map for each on one scale. The arguments are those of `Result.plot`."""
-        from patchkit.plotting.panels import plot_groups
+        from patchkit.plotting.panels import plot_on_one_scale
+        from patchkit.plotting.series import Series
 
-        return plot_groups(self._column, self._results, self._warnings(), ax, vmax, top)
+        groups: Series = {f"{value} ({own._counted()})": own._plotted(self._column) for value, own in self.items()}
+        return plot_on_one_scale(groups, self._warnings(), ax, vmax, top, grouped_by=self._column)
 
     def _warnings(self) -> list[str]:
         return merged_warnings({f"{self._column} = {value}": result.warnings for value, result in self.items()})
 
     def _blocks(self) -> Sequence[DisplayBlock]:
-        rows = []
-        for value, result in self.items():
-            (cell,) = result._effects.peak
-            mark = "" if result.exact.flat[cell] else " (estimate)"
-            rows.append([str(value), counted(result), number(result.effect.flat[cell]) + mark, result._name(cell)])
+        rows = [[str(value), result._counted(), *result._peak_in_words()] for value, result in self.items()]
         return [TextTable([self._column, "of", "largest effect", "at"], rows), *self._warnings()]

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from patchkit.display import DisplayBlock, Displayed, TextTable, number
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _MOST_SHOWN = 10
 
@@ -40,7 +43,7 @@ class Predictions(Displayed):
     def __getitem__(self, run: str) -> list[Prediction]:
         return self.runs[run]
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "DataFrame":
         """A DataFrame with a row for each example, run and token."""
         import pandas
 
@@ -57,7 +60,8 @@ class Predictions(Displayed):
         for row, index in enumerate(self.examples[:_MOST_SHOWN]):
             blocks.append(f"Example {index}: {self.prompts[row]!r}, with the answer {self.answers[row]!r}")
             blocks.append(_table({run: predictions[row] for run, predictions in self.runs.items()}))
-        if (more := len(self.examples) - _MOST_SHOWN) > 0:
+        more = len(self.examples) - _MOST_SHOWN
+        if more > 0:
             blocks.append(f"{more:,} more examples are in to_pandas().")
         return blocks
 

@@ -1,23 +1,23 @@
 """Whether a finding survives the method: the summary of a comparison."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from patchkit.coords import CellIndices, CellKey, cell_keys, cell_name
 from patchkit.display import (
     DisplayBlock,
     Displayed,
     MethodLabels,
     TextTable,
+    distinct,
     listed,
     merged_warnings,
     method_name,
     number,
 )
-from patchkit.results.causes import tiny_denominators, unseen_harm
-from patchkit.results.disagreement import Disagreement
-from patchkit.results.effects import CellIndices
+from patchkit.results.disagreement import Disagreement, tiny_denominators, unseen_harm
 from patchkit.results.result import Result
 from patchkit.results.statistics import check_level, cosine, ratio_interval
 from patchkit.results.warning_rules import on_other_scales, weak_corruption
@@ -31,7 +31,7 @@ class Peak(NamedTuple):
 
     value: float
     interval: tuple[float, float] | None
-    place: Any = None
+    place: CellKey | None = None
 
 
 class Summary(Displayed):
@@ -53,16 +53,18 @@ class Summary(Displayed):
 
     def __init__(self, results: Mapping[MethodLabels, Result], sd: float | None, level: float) -> None:
         check_level(level)
-        self._results, self._level = results, level
-        self._first = next(iter(results.values()))
+        self._results = results
+        self._level = level
+        coords = next(iter(results.values())).coords
+        self._coords = coords
         self._sampled = all(len(result.numerator) > 1 for result in results.values())
-        self._cells = cells = Disagreement(results, sd, level)
+        cells = Disagreement(results, sd, level)
+        self._cells = cells
         self._signs = {method: findings.signs for method, findings in cells.findings.items()}
-        key = self._first._key
-        self.common = [key(cell) for cell in cells.common]
-        self.disputed = {key(cell): self._finders(cell) for cell in cells.disputed}
-        self.beyond_noise = [key(cell) for cell in cells.disputed[cells.beyond_noise]]
-        self.sign_changes = [key(cell) for cell in cells.disputed[cells.beyond_noise & cells.opposed]]
+        self.common = cell_keys(coords, cells.common)
+        self.disputed = dict(zip(cell_keys(coords, cells.disputed), map(self._finders, cells.disputed), strict=True))
+        self.beyond_noise = cell_keys(coords, cells.disputed[cells.beyond_noise])
+        self.sign_changes = cell_keys(coords, cells.disputed[cells.beyond_noise & cells.opposed])
         self.agreement = {
             (a, b): cosine(results[a].effect.ravel(), results[b].effect.ravel()) for a, b in cells.pairings
         }
@@ -74,7 +76,7 @@ class Summary(Displayed):
             for a, b in alike
             if (a, b) not in self._on_other_scales or results[a].info["metric_traits"]["divides_by"] == "mean gap"
         }
-        self.causes = list(dict.fromkeys(self._causes()))
+        self.causes = distinct(self._causes())
 
     def _finders(self, cell: int) -> list[MethodLabels]:
         return [method for method, signs in self._signs.items() if signs[cell]]
@@ -83,7 +85,7 @@ class Summary(Displayed):
         effects = result._effects
         (cell,) = effects.peak
         interval = tuple(effects.interval(self._level, effects.peak).ravel().tolist()) if effects.count > 1 else None
-        return Peak(float(effects.values[cell]), interval, result._key(cell))
+        return Peak(float(effects.values[cell]), interval, cell_keys(self._coords, effects.peak)[0])
 
     def _ratio(self, earlier: MethodLabels, later: MethodLabels) -> Peak:
         """The size of the later method's peak over that of the earlier one."""
@@ -95,9 +97,8 @@ class Summary(Displayed):
             value = float(above.value[0] / below.value[0])
         if not self._sampled:
             return Peak(value, None)
-        if not below.value[0] or (
-            not in_logits and np.isinf([side.interval(self._level, side.peak) for side in sides]).any()
-        ):
+        is_unbounded = not in_logits and np.isinf([side.interval(self._level, side.peak) for side in sides]).any()
+        if is_unbounded or not below.value[0]:
             return Peak(value, (0.0, np.inf))
         low, high = ratio_interval(above, below, self._level).ravel().tolist()
         return Peak(value, (max(low, 0.0), high))
@@ -114,23 +115,25 @@ class Summary(Displayed):
 
     def _names(self, cells: CellIndices) -> str:
         more = f" and {len(cells) - _MOST_LISTED:,} more" if len(cells) > _MOST_LISTED else ""
-        return ", ".join(map(self._first._name, cells[:_MOST_LISTED])) + more
+        return ", ".join(cell_name(self._coords, cell) for cell in cells[:_MOST_LISTED]) + more
 
     def _who(self, methods: Sequence[MethodLabels]) -> str:
         """Name some methods by what they share, where that is all of a corruption or of a metric."""
         if len(methods) == len(self._results):
             return "by every method, but on opposite sides of the mean"
         for axis in (0, 1):
-            labels = list(dict.fromkeys(method[axis] for method in methods))
+            labels = distinct(method[axis] for method in methods)
             if set(methods) == {method for method in self._results if method[axis] in labels}:
                 return f"only {'under' if axis == 0 else 'by'} {listed(labels)}"
         missing = [method for method in self._results if method not in methods]
-        lead, named = ("by all but", missing) if len(missing) < len(methods) else ("only by", methods)
-        return f"{lead} {listed([method_name(method) for method in named])}"
+        if len(missing) < len(methods):
+            return f"by all but {listed([*map(method_name, missing)])}"
+        return f"only by {listed([*map(method_name, methods)])}"
 
     def _sentences(self) -> Iterator[str]:
         cells = self._cells
-        real, opposed = cells.beyond_noise, cells.opposed
+        real = cells.beyond_noise
+        opposed = cells.opposed
         if self.sign_changes:
             yield f"The sign depends on the method for {self._names(cells.disputed[real & opposed])}."
         if self.common:
@@ -168,9 +171,8 @@ class Summary(Displayed):
         interval = f"{self._level * 100:g}% interval"
         peaks = []
         for method, result in self._results.items():
-            (cell,) = result._effects.peak
-            shown = _with_interval(self.peaks[method], result.exact.flat[cell])
-            peaks.append([keys[method], *method, *shown, result._name(cell)])
+            size, place = result._peak_in_words()
+            peaks.append([keys[method], *method, size, _interval(self.peaks[method]), place])
         warnings = {method_name(method): result.warnings for method, result in self._results.items()}
         blocks: list[DisplayBlock] = [
             *self._sentences(),
@@ -180,7 +182,10 @@ class Summary(Displayed):
             TextTable(["", "corruption", "metric", "peak", interval, "at"], peaks),
         ]
         if self.ratios:
-            rows = [[metric, f"{a} / {b}", *_with_interval(p)] for (metric, a, b), p in self.ratios.items()]
+            rows = [
+                [metric, f"{a} / {b}", number(ratio.value), _interval(ratio)]
+                for (metric, a, b), ratio in self.ratios.items()
+            ]
             blocks.append(TextTable(["metric", "peaks", "ratio", interval], rows))
         if self.common or self.disputed:
             blocks.append(TextTable(["found", *keys.values(), "disagreement"], self._found_rows()))
@@ -194,12 +199,14 @@ class Summary(Displayed):
         known = {pair: value for pair, value in self.agreement.items() if not np.isnan(value)}
         if known:
             a, b = min(known, key=known.__getitem__)
-            low, high = f"{known[a, b]:.2f}", f"{max(known.values()):.2f}"
+            low = f"{known[a, b]:.2f}"
+            high = f"{max(known.values()):.2f}"
             extent = high if low == high else f"between {low} ({keys[a]} and {keys[b]} below) and {high}"
             yield f"The cosine similarity of the methods' effects is {extent}."
 
     def _found_rows(self) -> list[list[str]]:
-        cells, otherwise = self._cells, "within noise" if self._sampled else "untested"
+        cells = self._cells
+        otherwise = "within noise" if self._sampled else "untested"
         verdicts = ["none"] * len(cells.common) + ["beyond noise" if real else otherwise for real in cells.beyond_noise]
         rows = []
         for cell, verdict in zip([*cells.common, *cells.disputed][:_MOST_ROWS], verdicts, strict=False):
@@ -207,12 +214,11 @@ class Summary(Displayed):
                 ("·", "+", "−")[int(signs[cell])] + ("" if self._results[method].exact.flat[cell] else " (est.)")
                 for method, signs in self._signs.items()
             ]
-            rows.append([self._first._name(cell), *marks, verdict])
+            rows.append([cell_name(self._coords, cell), *marks, verdict])
         if len(verdicts) > _MOST_ROWS:
             rows.append([f"{len(verdicts) - _MOST_ROWS} more", *[""] * (len(self._signs) + 1)])
         return rows
 
 
-def _with_interval(peak: Peak, exact: bool = True) -> list[str]:
-    interval = " to ".join(map(number, peak.interval)) if peak.interval else ""
-    return [number(peak.value) + ("" if exact else " (estimate)"), interval]
+def _interval(peak: Peak) -> str:
+    return " to ".join(map(number, peak.interval or ()))

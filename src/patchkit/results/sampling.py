@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from patchkit.facts import Info
 from patchkit.results.statistics import Estimate
 
 PerRow = Float[np.ndarray, "row cell"]
@@ -64,3 +65,11 @@ class Pooled(Sampling):
     def mean(self, values: PerRow) -> Estimate:
         means = Estimate.weighted_mean(values * (self._sizes.mean() / self._sizes)[:, None], self._sizes)
         return Estimate(means.value, means.deviations * self._widening, self.count)
+
+
+def sampling_of(info: Info, rows: int) -> Sampling:
+    original_of = {pair[0]: pair[1] for pair in info["copies"]}
+    originals = [original_of.get(index, index) for index in info["kept"]]
+    if info.get("pooled"):
+        return Pooled(rows, originals)
+    return WithCopies(originals) if original_of else Sampling(rows)

@@ -1,12 +1,11 @@
 """What the statistics may assume of a metric's values."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from patchkit.facts import Info
 from patchkit.results.statistics import Bounds
 
 _FLOAT32_ROUNDING = 1e-4  # in logits
@@ -28,8 +27,8 @@ class Scale:
     bounds: Bounds | None
 
 
-def scale_of(info: Mapping[str, Any], values: Float[np.ndarray, "row *grid"], *, is_ratio: bool) -> Scale:
-    quantity = info["metric_traits"].get("quantity")
+def scale_of(info: Info, values: Float[np.ndarray, "row *grid"], *, is_ratio: bool) -> Scale:
+    quantity = info["metric_traits"]["quantity"]
     may_count = not (is_ratio or quantity in _CONTINUOUS or info.get("pooled"))
     return Scale(
         rounding=_rounding(info),
@@ -38,14 +37,15 @@ def scale_of(info: Mapping[str, Any], values: Float[np.ndarray, "row *grid"], *,
     )
 
 
-def _rounding(info: Mapping[str, Any]) -> float:
+def _rounding(info: Info) -> float:
     # What the audit saw is the error of one run, which averages out over examples.
     in_logits = max(_FLOAT32_ROUNDING, info.get("rounding_error", 0) / info["examples_kept"] ** 0.5)
-    if info["metric_traits"].get("quantity") in ("logit difference", "relative probability"):
+    if info["metric_traits"]["quantity"] in ("logit difference", "relative probability"):
         return float(in_logits)
     # A probability errs in proportion to itself. For other metrics that is the smaller guess, which hides less.
-    patched_run = "clean" if info["direction"] == "noise" or info.get("ablation") else "corrupted"
-    return float(in_logits * (info[f"{patched_run}_probability"] or 0))
+    is_in_clean_run = info["direction"] == "noise" or info["ablation"]
+    probability = info["clean_probability"] if is_in_clean_run else info["corrupted_probability"]
+    return float(in_logits * (probability or 0))
 
 
 def _bounds_of_counts(values: Float[np.ndarray, "row *grid"], draws: int) -> Bounds | None:

@@ -32,7 +32,8 @@ class Estimate:
 
     @staticmethod
     def mean(values: Float[np.ndarray, "example cell"]) -> "Estimate":
-        count, mean = len(values), values.mean(0)
+        count = len(values)
+        mean = values.mean(0)
         return Estimate(mean, (values - mean) / np.sqrt(count * max(count - 1, 1)), count)
 
     @staticmethod
@@ -83,7 +84,8 @@ class Pairing:
     def join(self, first: Estimate, second: Estimate) -> tuple[Estimate, Estimate]:
         """Both estimates over one list of examples, ready for arithmetic."""
         if self.paired:
-            ours, theirs = first.deviations[self._orders[0]], second.deviations[self._orders[1]]
+            ours = first.deviations[self._orders[0]]
+            theirs = second.deviations[self._orders[1]]
         else:  # an example has no part in the other result's error
             ours = np.pad(first.deviations, [(0, len(second.deviations)), (0, 0)])
             theirs = np.pad(second.deviations, [(len(first.deviations), 0), (0, 0)])

@@ -1,62 +1,64 @@
-"""A result as the header and arrays of a file."""
+"""The fields of a result as the header and arrays of a file."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from patchkit.errors import PatchkitError
-from patchkit.results.contrasts import contrast
+from patchkit.files import FileArrays, FileHeader
 from patchkit.results.effects import compact
 from patchkit.results.migration import migrated
-from patchkit.results.record import AnyRecord, Record
 
-FileHeader = dict[str, Any]
-Arrays = dict[str, np.ndarray]
+Packed = tuple[FileHeader, FileArrays]
 
-_ARRAYS = ("numerator", "denominator", "exact", "estimate")
-
-
-def pack(result: Record, prefix: str = "") -> tuple[FileHeader, Arrays]:
-    if result.sides:
-        headers, arrays = pack_all(result.sides, prefix)
-        return {"sides": headers, "info": result.info}, arrays
-    arrays = {name: array for name in _ARRAYS if (array := getattr(result, name)) is not None}
-    if result.denominator is not None:
-        arrays["denominator"] = compact(result.denominator)
-    arrays |= {f"baselines/{name}": values for name, values in result.baselines.items()}
-    header = {name: getattr(result, name) for name in ("coords", "info", "prompts", "meta", "ticks")}
-    return {**header, "baselines": list(result.baselines)}, {prefix + name: array for name, array in arrays.items()}
+_IN_HEADER = ("coords", "info", "prompts", "meta", "ticks")
+_AS_ARRAYS = ("numerator", "denominator", "exact", "estimate")
 
 
-def pack_all(results: Iterable[Record], prefix: str = "") -> tuple[list[FileHeader], Arrays]:
-    packed = [pack(result, f"{prefix}{index}/") for index, result in enumerate(results)]
-    return [header for header, _ in packed], {name: array for _, arrays in packed for name, array in arrays.items()}
+def pack(fields: Mapping[str, Any]) -> Packed:
+    header = {name: fields[name] for name in _IN_HEADER}
+    header["baselines"] = list(fields["baselines"])
+    arrays = {name: fields[name] for name in _AS_ARRAYS if fields[name] is not None}
+    if "denominator" in arrays:
+        arrays["denominator"] = compact(arrays["denominator"])
+    arrays |= {f"baselines/{name}": values for name, values in fields["baselines"].items()}
+    return header, arrays
 
 
-def unpack(kind: type[AnyRecord], header: FileHeader, arrays: Arrays, prefix: str = "") -> AnyRecord:
+def unpack(header: FileHeader, arrays: FileArrays) -> dict[str, Any]:
+    fields = header | {name: arrays.get(name) for name in _AS_ARRAYS}
+    fields["info"] = migrated(header["info"])
+    fields["baselines"] = {name: arrays[f"baselines/{name}"] for name in header["baselines"]}
+    if "denominator" in arrays and arrays["denominator"].shape != arrays["numerator"].shape:
+        fields["denominator"] = np.broadcast_to(arrays["denominator"], arrays["numerator"].shape)
+    return fields
+
+
+def join(results: Iterable[Packed]) -> tuple[list[FileHeader], FileArrays]:
+    """Several results for one file. The names of each one's arrays begin with its number."""
+    headers = []
+    arrays: FileArrays = {}
+    for index, (header, own) in enumerate(results):
+        headers.append(header)
+        arrays |= {f"{index}/{name}": array for name, array in own.items()}
+    return headers, arrays
+
+
+def split(headers: list[FileHeader], arrays: FileArrays) -> Iterator[Packed]:
+    for index, header in enumerate(headers):
+        prefix = f"{index}/"
+        yield header, {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+@contextmanager
+def refusing_odd_headers() -> Iterator[None]:
     try:
-        return _unpack(kind, header, arrays, prefix)
+        yield
     except PatchkitError:
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise PatchkitError(
             f"The file's header does not describe a result ({error!r}). Copy it again from its source."
         ) from error
-
-
-def _unpack(kind: type[AnyRecord], header: FileHeader, arrays: Arrays, prefix: str) -> AnyRecord:
-    if "sides" in header:
-        difference = contrast(*unpack_all(kind, header["sides"], arrays, prefix))
-        difference.info = header["info"]
-        return difference
-    fields: dict[str, Any] = {**header, **{name: arrays.get(prefix + name) for name in _ARRAYS}}
-    fields["info"] = migrated(header["info"])
-    fields["baselines"] = {name: arrays[f"{prefix}baselines/{name}"] for name in header["baselines"]}
-    if fields["denominator"] is not None and fields["denominator"].shape != fields["numerator"].shape:
-        fields["denominator"] = np.broadcast_to(fields["denominator"], fields["numerator"].shape)
-    return kind(**fields)
-
-
-def unpack_all(kind: type[AnyRecord], headers: list[FileHeader], arrays: Arrays, prefix: str = "") -> list[AnyRecord]:
-    return [unpack(kind, header, arrays, f"{prefix}{index}/") for index, header in enumerate(headers)]

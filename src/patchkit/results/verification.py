@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
+from patchkit.coords import CellIndices, cell_labels
 from patchkit.display import number
-from patchkit.results.effects import CellIndices
 from patchkit.results.result import Result
 from patchkit.results.statistics import rank_correlation
 
@@ -39,9 +39,10 @@ def verified(
         denominator=None if estimates.denominator is None else merged(estimates.denominator, 1),
         exact=np.isin(np.arange(estimates.effect.size), cells).reshape(estimates.effect.shape),
         estimate=estimates.effect,
-        info=dict(estimates.info),
+        info=estimates.info.copy(),
     )
-    guessed, measured = estimates.effect.ravel(), result.effect.ravel()
+    guessed = estimates.effect.ravel()
+    measured = result.effect.ravel()
     # A sampled cell was missed if it would have ranked in the upper half of the verified top.
     missed = sample[np.abs(measured[sample]) > np.median(np.abs(measured[top]))]
     correlation = rank_correlation(guessed[cells], measured[cells])
@@ -68,7 +69,7 @@ def verified(
         "rank_correlation": None if np.isnan(correlation) else correlation,
         "largest_error": error,
         "largest_sampled": largest,
-        "missed": [list(result._place(cell)) for cell in missed],
+        "missed": [list(labels) for labels in cell_labels(result.coords, missed)],
         "verdict": verdict,
     }
     return result

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool, Float
 
-from patchkit.display import listed, number
-from patchkit.results.effects import CellIndices, Effects
+from patchkit.coords import CellIndices
+from patchkit.display import capitalized, described, listed, number
+from patchkit.facts import Info
+from patchkit.results.effects import Effects
 from patchkit.results.words import parts
-from patchkit.results.words.parts import Info
 
 Baselines = Mapping[str, Float[np.ndarray, " example"]]
 
@@ -18,8 +19,25 @@ _SMALL_GAP = 0.5
 _ALLOWED_ROUNDING = 0.03  # of the peak
 
 
-def zero_denominator(info: Info, group: str) -> str:
-    """A refusal. `group` names the examples that it concerns, unless that is all."""
+def of_sweep(info: Info, effects: Effects, baselines: Baselines, exact: Bool[np.ndarray, "*grid"]) -> list[str]:
+    return [
+        *_unclear_denominator(effects, info),
+        *_many_copies(effects, len(info["kept"])),
+        *_chose_the_circuit(info),
+        *_unlikely_answers(baselines),
+        *weak_corruption(baselines, info),
+        *_merged_alternatives(info),
+        *_lookalikes(info),
+        *_dropped_tiers(info),
+        *_coarse_rounding(info),
+        *_shifted_words(info),
+        *_estimated_cells(exact, info),
+    ]
+
+
+def zero_denominator(info: Info) -> str:
+    """A refusal."""
+    group = described(info.get("group", {}))
     where = f" where {group}" if group else ""
     remedy = "a metric that does not divide, such as LogitDifference(normalize=None)."
     if info["direction"] is None:
@@ -28,9 +46,9 @@ def zero_denominator(info: Info, group: str) -> str:
             f"the corrupted one, so there is no gap between them to divide by. Use {remedy}"
         )
     stronger = ""
-    if info.get("verb") == "faithfulness":
+    if info["verb"] == "faithfulness":
         cause = "the empty circuit does as well as the whole model"
-    elif info.get("ablation"):
+    elif info["ablation"]:
         cause = "the clean run does no better than chance, which an ablation is measured against"
     else:
         cause = "the corruption does not move what the metric divides by"
@@ -42,7 +60,7 @@ def zero_denominator(info: Info, group: str) -> str:
     )
 
 
-def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
+def _unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
     def lower_bounds(cells: CellIndices) -> Float[np.ndarray, " cell"]:
         below = effects.mean_denominator(cells)
         return below.value - (below.margin(0.95) if effects.count > 1 else 0)
@@ -69,7 +87,7 @@ def unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
         )
 
 
-def many_copies(effects: Effects, count: int) -> Iterator[str]:
+def _many_copies(effects: Effects, count: int) -> Iterator[str]:
     copies = count - effects.examples
     if copies >= effects.examples:
         yield (
@@ -78,7 +96,7 @@ def many_copies(effects: Effects, count: int) -> Iterator[str]:
         )
 
 
-def chose_the_circuit(info: Info) -> Iterator[str]:
+def _chose_the_circuit(info: Info) -> Iterator[str]:
     circuits = info.get("circuits", {})
     seen = {index for circuit in circuits.values() for index in circuit["seen"]}.intersection(info["kept"])
     if seen:
@@ -92,7 +110,7 @@ def seen_examples(seen: int, count: int) -> str:
     )
 
 
-def unlikely_answers(baselines: Baselines) -> Iterator[str]:
+def _unlikely_answers(baselines: Baselines) -> Iterator[str]:
     unlikely = baselines["clean_probability"] < _UNLIKELY
     # Counted, since one likely answer would hide any number of these in a mean.
     if unlikely.mean() >= 0.1:
@@ -104,15 +122,16 @@ def unlikely_answers(baselines: Baselines) -> Iterator[str]:
 
 def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
     """A corruption that fails to lower the answer on average, or in most examples."""
-    if info.get("ablation") or info["direction"] is None:  # there is no corrupted run
+    if info["ablation"] or info["direction"] is None:  # there is no corrupted run
         return
-    clean, corrupted = baselines["clean_probability"], baselines["corrupted_probability"]
+    clean = baselines["clean_probability"]
+    corrupted = baselines["corrupted_probability"]
     gap = np.nan_to_num(baselines["clean_logit_diff"] - baselines["corrupted_logit_diff"])  # 0 without a foil
     unharmed = (corrupted > _KEPT_PROBABILITY * clean) & (gap < _SMALL_GAP)
     unharmed_on_average = corrupted.mean() > _KEPT_PROBABILITY * clean.mean() and gap.mean() < _SMALL_GAP
     if unharmed.mean() > 0.5 or (unharmed_on_average and unharmed.any()):
         raised = _KEPT_PROBABILITY * corrupted[unharmed].mean() > clean[unharmed].mean()
-        name = info["corruption_facts"]["label"] or parts.capitalized(parts.corruption(info))
+        name = info["corruption_facts"]["label"] or capitalized(parts.corruption(info))
         yield (
             f"{name} {'does not lower' if raised else 'hardly moves'} the answer: in "
             f"{_counted(unharmed)}, P(answer) averages {number(clean[unharmed].mean())} clean and "
@@ -120,7 +139,7 @@ def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
         )
 
 
-def coarse_rounding(info: Info) -> Iterator[str]:
+def _coarse_rounding(info: Info) -> Iterator[str]:
     error = info.get("precision_error") or 0
     if error > _ALLOWED_ROUNDING and info["precision"] == info.get("model_precision"):
         yield (
@@ -129,22 +148,24 @@ def coarse_rounding(info: Info) -> Iterator[str]:
         )
     # For results from before sweeps chose their precision.
     # Against float32, an example's logit difference errs by several times what the self-check sees.
-    if "precision" not in info and "16" in info["dtype"] and (rounding := info.get("rounding_error", 0)) > 0.03:
+    rounding = info.get("rounding_error", 0)
+    if "precision" not in info and "16" in info["dtype"] and rounding > 0.03:
         yield (
             f"In {info['dtype']}, rounding alone moves this model's logits by {number(rounding)}, and effects "
             "by more. Confirm the finding in float32, which pk.load gives."
         )
 
 
-def shifted_words(info: Info, count: int) -> Iterator[str]:
+def _shifted_words(info: Info) -> Iterator[str]:
     if shifted := info["shifted"]:
         yield (
-            f"In {len(shifted)} of {count} examples, unchanged words stand at other tokens in the counterfactual, so "
-            "patching by position puts one word onto another. To pair the words, set align=True on the task."
+            f"In {len(shifted)} of {len(info['kept'])} examples, unchanged words stand at other tokens in the "
+            "counterfactual, so patching by position puts one word onto another. To pair the words, set align=True on "
+            "the task."
         )
 
 
-def lookalikes(info: Info) -> Iterator[str]:
+def _lookalikes(info: Info) -> Iterator[str]:
     affected = [example["lookalikes"] for example in parts.notable_examples(info) if example["lookalikes"]]
     if affected:
         kinds = listed(sorted({kind for own in affected for kind in own}))
@@ -154,7 +175,7 @@ def lookalikes(info: Info) -> Iterator[str]:
         )
 
 
-def merged_alternatives(info: Info) -> Iterator[str]:
+def _merged_alternatives(info: Info) -> Iterator[str]:
     if merged := parts.merged_alternatives(info):
         yield (
             f"The scores leave out {merged}, which the tokenizer would merge with the prompt's last token. To score "
@@ -162,37 +183,34 @@ def merged_alternatives(info: Info) -> Iterator[str]:
         )
 
 
-def dropped_tiers(info: Info) -> Iterator[str]:
+def _dropped_tiers(info: Info) -> Iterator[str]:
     if failed := info.get("audits_failed"):
         tier, reason = next(iter(failed.items()))
-        yield (f'The "{tier}" way of running did not fit this model, so the numbers come from a slower one. {reason}')
+        yield f'The "{tier}" way of running did not fit this model, so the numbers come from a slower one. {reason}'
 
 
-def estimated_cells(exact: Bool[np.ndarray, "*grid"], info: Info) -> Iterator[str]:
+def _estimated_cells(exact: Bool[np.ndarray, "*grid"], info: Info) -> Iterator[str]:
     if not exact.all():
         kind = "integrated-gradient" if info.get("method") == "integrated" else "attribution"
         yield f"{(~exact).sum():,} of {exact.size:,} cells are {kind} estimates, not measurements."
 
 
-def of_either_side(warnings: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """The warnings of a contrast's sides, each with its side's name unless both have it."""
+def of_contrast(warnings: Mapping[str, Sequence[str]], infos: Sequence[Info]) -> Iterator[str]:
+    """The warnings of its sides, each with its side's name unless both have it."""
     for warning in dict.fromkeys(warning for own in warnings.values() for warning in own):
         names = [name for name, own in warnings.items() if warning in own]
         yield warning if len(names) == len(warnings) else f"For {names[0]}: {warning}"
-
-
-def on_other_scales(infos: Sequence[Info]) -> bool:
-    """Whether a metric that may divide by the corruption's gap is under an ablation and under a corruption."""
-    divides = all(info["metric_traits"]["divides_by"] != "nothing" for info in infos)
-    return divides and len({bool(info.get("ablation")) for info in infos}) > 1
-
-
-def other_scales(infos: Sequence[Info]) -> Iterator[str]:
     if on_other_scales(infos):
         yield (
             "One side is measured against chance, under an ablation, and the other against a corrupted run, so they "
             "may differ in scale alone. LogitDifference(normalize=None) puts both in logits."
         )
+
+
+def on_other_scales(infos: Sequence[Info]) -> bool:
+    """Whether a metric that may divide by the corruption's gap is under an ablation and under a corruption."""
+    divides = all(info["metric_traits"]["divides_by"] != "nothing" for info in infos)
+    return divides and len({info["ablation"] for info in infos}) > 1
 
 
 def _counted(examples: Bool[np.ndarray, " example"]) -> str:

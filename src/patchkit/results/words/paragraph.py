@@ -1,18 +1,19 @@
 """The methods paragraph of a paper, written from a result's `info`."""
 
 from collections.abc import Iterator
+from typing import Literal
 
-from patchkit.display import listed, number
-from patchkit.facts import AdapterFacts, ModelFacts, SampleFacts
-from patchkit.results.record import Record, described
+from patchkit.coords import AxisLabels
+from patchkit.display import described, distinct, listed, number, quantified, quoted
+from patchkit.facts import AdapterFacts, Info
+from patchkit.results.effects import Effects
 from patchkit.results.words import parts, procedure, titles
-from patchkit.results.words.parts import Info, quantified, quoted
 
 _FILTERS = {
     True: "the model's greedy continuation was the answer",
     "over_foil": "the answer was likelier than the foil",
 }
-_ACCURACIES = {
+_ACCURACIES: dict[Literal["accuracy", "accuracy_over_foil"], tuple[str, str]] = {
     "accuracy": ("gave the answer greedily", "wrong answer"),
     "accuracy_over_foil": ("preferred the answer to the foil", "foil beats answer"),
 }
@@ -26,38 +27,30 @@ _MEANINGS = {
 }
 
 
-def methods_paragraph(result: Record) -> str:
-    if not result.sides:
-        return " ".join([*_sweep(result), *_intervals(result), *_closing(result)])
-    names = result.info["contrast"]["names"]
-    first, second = (list(_sweep(side)) for side in result.sides)
-    ours = [sentence for sentence in first if sentence not in second]
-    theirs = [sentence for sentence in second if sentence not in first]
-    return " ".join(
-        [
-            f"We subtracted the effects of one condition ({names[1]}) from those of another ({names[0]}).",
-            *(f"For {name}: {' '.join(own)}" for name, own in zip(names, (ours, theirs), strict=True) if own),
-            *(["In both:"] if ours or theirs else []),
-            *(sentence for sentence in first if sentence in second),
-            *_intervals(result),
-            *_closing(result),
-        ]
-    )
-
-
-def _sweep(result: Record) -> Iterator[str]:
-    info = result.info
+def of_sweep(info: Info, coords: AxisLabels, first_prompt: str, *, is_ratio: bool) -> Iterator[str]:
     yield from _model(info)
-    yield from _data(result)
+    yield from _data(info, first_prompt)
     yield from _answers(info)
-    yield from procedure.sentences(result)
-    yield _metric(result)
+    yield from procedure.sentences(info, coords)
+    yield f"An effect is {_metric(info)}, {_averaging(info, is_ratio)}."
     yield from _estimates(info)
     yield _precision(info)
 
 
+def of_contrast(names: list[str], first: list[str], second: list[str]) -> Iterator[str]:
+    """From the sentences of its two sides."""
+    yield f"We subtracted the effects of one condition ({names[1]}) from those of another ({names[0]})."
+    shared = [sentence for sentence in first if sentence in second]
+    for name, sentences in zip(names, (first, second), strict=True):
+        if own := [sentence for sentence in sentences if sentence not in shared]:
+            yield f"For {name}: {' '.join(own)}"
+    if set(first) != set(second):
+        yield "In both:"
+    yield from shared
+
+
 def _model(info: Info) -> Iterator[str]:
-    model: ModelFacts = info["model_facts"]
+    model = info["model_facts"]
     name = f"a model of the {model['architecture']} architecture" if "architecture" in model else info["model"]
     details = [quantified(info["layers"], "layer")]
     if "quantization" in model:
@@ -77,19 +70,18 @@ def _adapter(adapter: AdapterFacts) -> str:
     return f"{words} of rank {adapter['rank']}" if adapter["rank"] else words
 
 
-def _data(result: Record) -> Iterator[str]:
-    info = result.info
+def _data(info: Info, first_prompt: str) -> Iterator[str]:
     task = parts.task(info["task_facts"])
     source = f" of {task}" if task else ""
     group = f", those with {described(info['group'])}" if info.get("group") else ""
-    yield f"We used {titles.counted(result)}{source}{group}."
+    yield f"We used {titles.counted(info)}{source}{group}."
     if rule := _FILTERS.get(info.get("only_correct", False)):
         yield f"We kept an example only if {rule}."
     if info["dropped"]:
         yield f"We dropped {listed([f'{len(indices):,} ({why})' for why, indices in info['dropped'].items()])}."
     if unassigned := info.get("dropped_from_whole"):
         yield f"From the whole task we had dropped {listed([f'{n:,} ({why})' for why, n in unassigned.items()])}."
-    yield _sample(result)
+    yield _sample(info, first_prompt)
     known = []
     for name, (words, why) in _ACCURACIES.items():
         if info.get(name) is not None:
@@ -99,10 +91,9 @@ def _data(result: Record) -> Iterator[str]:
         yield f"The model {listed(known)}."
 
 
-def _sample(result: Record) -> str:
-    info = result.info
-    opening = f"{'One' if len(result.prompts) > 1 else 'The'} prompt was {quoted(result.prompts[0])}"
-    sample: SampleFacts | None = info.get("sample")
+def _sample(info: Info, prompt: str) -> str:
+    opening = f"{'One' if len(info['kept']) > 1 else 'The'} prompt was {quoted(prompt)}"
+    sample = info.get("sample")
     if sample is None or sample["index"] != info["kept"][0]:
         return f"{opening}."
     phrases = [f"the answer {quoted(sample['answer'].strip())}"]
@@ -135,34 +126,32 @@ def _answers(info: Info) -> Iterator[str]:
         yield f"We left out {merged}, which the tokenizer would merge with the prompt's last token."
 
 
-def _metric(result: Record) -> str:
-    info = result.info
+def _metric(info: Info) -> str:
     traits = info["metric_traits"]
     own = info["metric_facts"]["function"]
-    if traits.get("quantity") is None:
+    if traits["quantity"] is None:
         what = parts.own("metric", own, info["metric_facts"]["label"])
         if not titles.is_loss(info):
-            return f"An effect is the value of {what}, {_averaging(result)}."
+            return f"the value of {what}"
     elif own is None:
         what = _MEANINGS[traits["quantity"]]
     else:
         what = f"{traits['quantity']}, as measured by {parts.own('metric', own)}"
-    is_in_clean_run = info["direction"] != "denoise" and info.get("verb") != "faithfulness"
+    is_in_clean_run = info["direction"] != "denoise" and info["verb"] != "faithfulness"
     if own is None and traits["is_divergence"] and is_in_clean_run:
-        return f"An effect is {_CLEAN_TO_PATCHED}, {_averaging(result)}."
+        return _CLEAN_TO_PATCHED
     if is_in_clean_run:
         runs = "from the clean run to the patched run"
         is_fall = titles.is_loss(info) and not traits["is_divergence"]
     else:
-        is_circuit = info.get("verb") == "faithfulness"
+        is_circuit = info["verb"] == "faithfulness"
         runs = "from the empty circuit to the circuit" if is_circuit else "from the corrupted run to the patched run"
         is_fall = traits["is_divergence"]
-    return f"An effect is the {'fall' if is_fall else 'rise'}, {runs}, in {what}, {_averaging(result)}."
+    return f"the {'fall' if is_fall else 'rise'}, {runs}, in {what}"
 
 
-def _averaging(result: Record) -> str:
-    info = result.info
-    if info.get("verb") == "faithfulness":
+def _averaging(info: Info, is_ratio: bool) -> str:
+    if info["verb"] == "faithfulness":
         gap = "the gap between the whole model and the empty circuit"
     else:
         gap = "the clean value" if info["ablation"] else "the gap between the clean and corrupted runs"
@@ -171,14 +160,15 @@ def _averaging(result: Record) -> str:
         return f"averaged over examples and divided by the mean of {gap}"
     if divides_by == "gap":
         return f"divided by {gap} in each example and then averaged"
-    return "averaged over examples" if result.denominator is None else "as a ratio of two means over examples"
+    return "as a ratio of two means over examples" if is_ratio else "averaged over examples"
 
 
 def _estimates(info: Info) -> Iterator[str]:
     if info["method"] == "attribution":
         yield "Effects were estimated from gradients (attribution patching)."
     elif info["method"] == "integrated":
-        steps = f" in {quantified(info['steps'], 'step')}" if info.get("steps") else ""
+        count = info.get("steps")
+        steps = f" in {quantified(count, 'step')}" if count else ""
         yield f"Effects were estimated by integrated gradients{titles.integration(info)}{steps}."
     if checked := info.get("verification"):
         agreement = checked["rank_correlation"]
@@ -196,33 +186,32 @@ def _precision(info: Info) -> str:
     return f"We computed in {info.get('precision', info['dtype'])}{rounding}."
 
 
-def _intervals(result: Record) -> Iterator[str]:
-    effects = result._effects
+def intervals(info: Info, effects: Effects) -> Iterator[str]:
     if effects.count < 2:
         return
-    if not result.sides:
-        pooled = result.info.get("pooled")
+    if "contrast" not in info:
+        pooled = info.get("pooled")
         over = f"{pooled} random batches of examples" if pooled else "examples"
         if effects.scale.bounds:
             yield f"Intervals are the 95% intervals of Agresti and Coull over {over}."
         else:
-            kind = "Student's" if result.denominator is None else "Fieller's"
+            kind = "Fieller's" if effects.is_ratio else "Student's"
             yield f"Intervals are {kind} 95% intervals over {over}, widened for skew."
-        if effects.examples < len(result.prompts):
+        if effects.examples < len(info["kept"]):
             yield f"Copies of an example counted as one, which left {effects.examples:,}."
-    elif result.info["contrast"]["paired"]:
+    elif info["contrast"]["paired"]:
         yield "Intervals are Student's 95% intervals of the paired differences, by the jackknife and widened for skew."
     else:
         yield (
             "Intervals are 95% intervals for independent samples, from the larger of Welch's and the pooled jackknife "
             "error, widened for skew."
         )
-    if result.info.get("verb") != "faithfulness":
-        correction = f", Bonferroni-corrected for {result.effect.size:,} cells" if result.effect.size > 1 else ""
+    if info.get("verb") != "faithfulness":
+        correction = f", Bonferroni-corrected for {effects.cells.size:,} cells" if effects.cells.size > 1 else ""
         yield f"An effect counts as clearly not zero by a two-sided t test at 5%{correction}."
 
 
-def _closing(result: Record) -> Iterator[str]:
-    software = {f"{name} {version}": None for side in result._sweeps for name, version in side.info["versions"].items()}
-    yield f"We used {listed(list(software))}."
-    yield from (f"[Warning: {warning}]" for warning in result.warnings)
+def closing(infos: list[Info], warnings: list[str]) -> Iterator[str]:
+    software = distinct(f"{name} {version}" for info in infos for name, version in info["versions"].items())
+    yield f"We used {listed(software)}."
+    yield from (f"[Warning: {warning}]" for warning in warnings)

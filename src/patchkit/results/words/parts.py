@@ -2,14 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from patchkit import facts
-from patchkit.display import listed, number
+from patchkit.display import listed, number, quantified, quoted, some
+from patchkit.facts import Info
 from patchkit.planning.where import as_slice
-from patchkit.tasks.preview import visible
-
-Info = Mapping[str, Any]
 
 _CORRUPTIONS = {
     "token replacement": "token replacement",
@@ -32,28 +29,8 @@ _POSITIONS: dict[facts.PositionName, str] = {
     "continuation": "the tokens after the prompt",
 }
 _SPAN_ENDS = {"first": "the first token of", "last": "the last token of", "next": "the token after"}
-_LONGEST_QUOTATION = 300
 _MOST_LABELS = 12
 MOST_NAMED = 4
-
-
-def quantified(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def quoted(text: str) -> str:
-    """The end of a long prompt is what the answer follows, so the middle is left out."""
-    if len(text) > _LONGEST_QUOTATION:
-        text = f"{text[: _LONGEST_QUOTATION // 2]} … {text[-_LONGEST_QUOTATION // 2 :]}"
-    return f'"{visible(text)}"'
-
-
-def some(names: Sequence[str], most: int) -> str:
-    return listed(names if len(names) <= most else [*names[:most], f"{len(names) - most:,} more"])
-
-
-def capitalized(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def notable_examples(info: Info) -> list[facts.ExampleFacts]:
@@ -132,9 +109,9 @@ def _reference_settings(source: facts.SourceFacts | None) -> list[str]:
 
 def metric(info: Info) -> str:
     """The user's label, or a few words."""
-    found: facts.MetricFacts = info["metric_facts"]
+    found = info["metric_facts"]
     name = found["function"] and found["function"]["name"]
-    return found["label"] or info["metric_traits"].get("quantity") or name or "custom metric"
+    return found["label"] or info["metric_traits"]["quantity"] or name or "custom metric"
 
 
 def told_apart(words: Mapping[str, str]) -> dict[str, str]:

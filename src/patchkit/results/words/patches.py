@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from patchkit import sites
-from patchkit.display import listed
-from patchkit.facts import Label, PatchFacts, PositionName, SourceFacts
+from patchkit.display import distinct, listed, quantified, quoted, some
+from patchkit.facts import Info, Label, PatchFacts, PositionName, SourceFacts
 from patchkit.results.words import parts
-from patchkit.results.words.parts import MOST_NAMED, Info, quantified, quoted
+from patchkit.results.words.parts import MOST_NAMED
 from patchkit.sites import UNIT_AXIS
 
 SITES = {name: site.activations for name, site in sites.SITES.items()} | {"edge": "edges"}
@@ -132,7 +132,8 @@ def _is_knockout(kind: PatchFacts) -> bool:
 
 def _activations(kind: PatchFacts, layers: str, most: int = _MOST_PLACES) -> str:
     at = _one_of([place["positions"] for place in kind["places"]], most)
-    if any(keys := [place["keys"] for place in kind["places"]]):
+    keys = [place["keys"] for place in kind["places"]]
+    if any(keys):
         return f"attention from {at} to {_one_of(keys, most)}{layers}"
     names = SITES | _OF_UNITS if layers.startswith(" of ") else SITES
     site = names.get(kind["site"], kind["site"])
@@ -143,7 +144,7 @@ def _one_of(choices: Sequence[Sequence[PositionName]], most: int) -> str:
     indices = {at for at, *others in choices if not others and isinstance(at, int) and at >= 0}
     if len(indices) == len(choices) > MOST_NAMED:
         return f"one of tokens {parts.numbers(sorted(indices))}"
-    names = list(dict.fromkeys(map(parts.positions, choices)))
+    names = distinct(map(parts.positions, choices))
     return " or ".join(names) if len(names) <= most else f"one of {len(names)} positions"
 
 
@@ -182,4 +183,4 @@ def in_continuation(kinds: Sequence[PatchFacts], name: str) -> str:
                 by_rule.setdefault(rule, []).append(_activations({**kind, "places": places}, _layers(kind)))
     if len(by_rule) == 1:
         return f"The {name} {verbs[next(iter(by_rule))]}."
-    return " ".join(f"The {name} of {parts.some(own, MOST_NAMED)} {verbs[rule]}." for rule, own in by_rule.items())
+    return " ".join(f"The {name} of {some(own, MOST_NAMED)} {verbs[rule]}." for rule, own in by_rule.items())

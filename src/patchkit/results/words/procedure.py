@@ -2,31 +2,31 @@
 
 import re
 from collections.abc import Iterator
+from typing import cast
 
-from patchkit.display import listed, number
-from patchkit.facts import CorruptionFacts, Label, PatchFacts
-from patchkit.results.record import Record
+from patchkit.coords import AxisLabels, cell_count
+from patchkit.display import capitalized, listed, number, quantified, quoted, some
+from patchkit.facts import Info, Label, PatchFacts
 from patchkit.results.words import parts, patches, titles
-from patchkit.results.words.parts import MOST_NAMED, Info, capitalized, quantified, quoted
+from patchkit.results.words.parts import MOST_NAMED
 
 _COUNTED_AXES = ("position", "head", "neuron", "direction", "feature")
 _MOST_KINDS = 12
 _MOST_ENDS = 12
 
 
-def sentences(result: Record) -> Iterator[str]:
-    info = result.info
-    kinds = patches.shown_kinds(info, result.coords)
+def sentences(info: Info, coords: AxisLabels) -> Iterator[str]:
+    kinds = patches.shown_kinds(info, coords)
     yield from _corruption(info)
     if info["given_patches"]:
         clauses = [patches.clause(kind, info) for kind in info["given_patches"]]
         yield f"As fixed patches in every run, baselines included, we {'; we '.join(clauses)}."
-    if info.get("verb") == "faithfulness":
-        yield from _circuits(result)
-    elif info.get("verb") == "edge_sweep":
-        yield _edges(result)
+    if info["verb"] == "faithfulness":
+        yield from _circuits(info, coords)
+    elif info["verb"] == "edge_sweep":
+        yield _edges(info, coords)
     else:
-        yield from _patches(result, kinds)
+        yield from _patches(info, coords, kinds)
     if any(kind["value"]["combination"] in ("feature", "features") for kind in kinds + info["given_patches"]):
         yield "A change of features was decoded and added to the activation, which kept the reconstruction error."
     if _is_random(info):
@@ -36,14 +36,15 @@ def sentences(result: Record) -> Iterator[str]:
 
 def _corruption(info: Info) -> Iterator[str]:
     """An ablation is told with the patches that write it."""
-    found: CorruptionFacts = info["corruption_facts"]
+    found = info["corruption_facts"]
     if found["kind"] == "token replacement":
         yield "We corrupted each prompt by replacing it with its counterfactual (symmetric token replacement)."
     elif found["kind"] == "noise":
+        std = number(cast(float, info["noise_std"]))
         scale = f" ({found['scale']:g} × that of the prompts' embeddings)" if "scale" in found else ""
         yield (
             f"We corrupted each prompt by adding Gaussian noise to the embeddings of "
-            f"{parts.position(found['span'])}, with a standard deviation of {number(info['noise_std'])}{scale}."
+            f"{parts.position(found['span'])}, with a standard deviation of {std}{scale}."
         )
     elif found["kind"] == "own":
         yield f"We corrupted each prompt with {parts.own('function', found['function'], found['label'])}."
@@ -59,18 +60,18 @@ def _is_random(info: Info) -> bool:
     return resamples or info["corruption_facts"]["kind"] in ("noise", "own")
 
 
-def _patches(result: Record, kinds: list[PatchFacts]) -> Iterator[str]:
-    info = result.info
+def _patches(info: Info, coords: AxisLabels, kinds: list[PatchFacts]) -> Iterator[str]:
     name = f" ({quoted(info['grid']['name'])})" if info["grid"]["name"] else ""
-    yield f"We measured {quantified(result.effect.size, 'intervention')}{name}{_axes(result)}."
+    yield f"We measured {quantified(cell_count(coords), 'intervention')}{name}{_axes(info, coords)}."
     clauses = [f"{patches.condition(kind)}we {patches.clause(kind, info)}" for kind in kinds[:_MOST_KINDS]]
     if len(kinds) > _MOST_KINDS:
         clauses.append(f"we made {len(kinds) - _MOST_KINDS:,} more kinds of patch")
     yield f"In the {patches.patched_run(info)} run{_direction(info, kinds)}, {'; '.join(clauses)}."
-    if (width := info["grid"]["width"] or 1) > 1:
+    width = info["grid"]["width"] or 1
+    if width > 1:
         yield f"A layer stands for {_window(width)}, which were patched together."
-    if width := info.get("summed"):
-        yield f"We patched one layer at a time, and report for each layer the sum of the effects in {_window(width)}."
+    if summed := info.get("summed"):
+        yield f"We patched one layer at a time, and report for each layer the sum of the effects in {_window(summed)}."
     if info.get("receivers"):
         yield (
             f"The change reached only {titles.receivers(info)}, while other heads were held fixed and MLPs "
@@ -90,11 +91,11 @@ def _direction(info: Info, kinds: list[PatchFacts]) -> str:
     return " (denoising)" if info["direction"] == "denoise" else " (noising)"
 
 
-def _axes(result: Record) -> str:
-    fixed = {dim: labels[0] for dim, labels in result.coords.items() if len(labels) == 1}
-    fixed |= result.info.get("selected", {})
+def _axes(info: Info, coords: AxisLabels) -> str:
+    fixed = {dim: labels[0] for dim, labels in coords.items() if len(labels) == 1}
+    fixed |= info.get("selected", {})
     words = f" at {listed([f'{dim} {parts.labels([label])}' for dim, label in fixed.items()])}" if fixed else ""
-    swept = [_axis(dim, labels) for dim, labels in result.coords.items() if dim not in fixed]
+    swept = [_axis(dim, labels) for dim, labels in coords.items() if dim not in fixed]
     return f"{words}, one for each {listed(swept)}" if swept else words
 
 
@@ -110,15 +111,15 @@ def _written(info: Info) -> str:
     return "the corrupted run's activations" if source["kind"] == "corrupted" else patches.written(source)
 
 
-def _edges(result: Record) -> str:
+def _edges(info: Info, coords: AxisLabels) -> str:
     chosen = ""
     for word, end in ("from", "senders"), ("to", "receivers"):
-        if names := result.info.get("edge_ends", {}).get(end):
-            chosen += f" {word} {parts.some([*map(_node, names)], _MOST_ENDS)}"
+        if names := info.get("edge_ends", {}).get(end):
+            chosen += f" {word} {some([*map(_node, names)], _MOST_ENDS)}"
     return (
-        f"We measured {quantified(result.effect.size, 'edge')}{chosen}; an edge leads from the input, a head or an MLP "
+        f"We measured {quantified(cell_count(coords), 'edge')}{chosen}; an edge leads from the input, a head or an MLP "
         "to a later head's query, key or value, an MLP or the logits. In the clean run, we replaced what that edge "
-        f"alone carried, at all tokens, with {_written(result.info)}."
+        f"alone carried, at all tokens, with {_written(info)}."
     )
 
 
@@ -129,8 +130,7 @@ def _node(name: str) -> str:
     return f"MLP {name[1:]}" if name.startswith("m") else f"the {name}"
 
 
-def _circuits(result: Record) -> Iterator[str]:
-    info = result.info
+def _circuits(info: Info, coords: AxisLabels) -> Iterator[str]:
     sites = listed([patches.SITES.get(site, site) for site in info["sites"]])
     yield f"We ran each clean prompt with all {sites} outside the circuit replaced with {_written(info)}."
     records = info.get("circuits", {})
@@ -139,8 +139,8 @@ def _circuits(result: Record) -> Iterator[str]:
         largest = records[info["ladder"]["labels"][-1]]
         yield f"We took circuits of the sizes {sizes} from one ranking; the largest had {largest['selection']}."
         return
-    if len(result.coords["circuit"]) > 1:
-        yield f"We measured {len(result.coords['circuit']):,} circuits."
+    if len(coords["circuit"]) > 1:
+        yield f"We measured {len(coords['circuit']):,} circuits."
     for label, record in list(records.items())[:MOST_NAMED]:
         name = "the circuit" if len(records) == 1 else f"the circuit {quoted(label)}"
         selection = f": we selected {record['selection']}" if record["selection"] else ""
@@ -153,13 +153,14 @@ def _continuation(info: Info, kinds: list[PatchFacts]) -> Iterator[str]:
     if "example_facts" not in info:  # an older file, which does not say whether there was one
         yield "A patch of the prompt's last token also covered any tokens of the answer that the model read after it."
         return
-    if not (count := sum(example["continues"] for example in parts.notable_examples(info))):
+    count = sum(example["continues"] for example in parts.notable_examples(info))
+    if not count:
         return
     yield (
         f"In {quantified(count, 'example')} an answer or foil had several tokens, which the model read after the "
         "prompt to score it whole."
     )
-    if info.get("verb") != "faithfulness" or info["sites"] == ["edge"]:
+    if info["verb"] != "faithfulness" or info["sites"] == ["edge"]:
         yield patches.in_continuation(kinds, "patches")
     elif kinds[0]["places"][0]["onward"] == "never":
         yield "Nothing was replaced at those tokens."

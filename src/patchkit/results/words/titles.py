@@ -1,9 +1,9 @@
-"""A result's `info` in words, for displays, figures and the methods paragraph."""
+"""The few words in which titles and displays say what was measured, where, and on which examples."""
 
-from patchkit.display import listed
-from patchkit.results.record import Record, described
+from patchkit.display import described, distinct, listed, quantified, some
+from patchkit.facts import Info
 from patchkit.results.words import parts, patches
-from patchkit.results.words.parts import MOST_NAMED, Info, quantified
+from patchkit.results.words.parts import MOST_NAMED
 
 HEAD_INPUTS = {"q": "the query of head", "k": "the key of head", "v": "the value of head"}
 _MOST_KINDS = 2  # that a title spells out
@@ -11,30 +11,30 @@ _MOST_KINDS = 2  # that a title spells out
 
 def is_loss(info: Info) -> bool:
     """Whether an effect is what the clean run loses, and not what the corrupted run regains."""
-    if info.get("verb") == "faithfulness":
+    if info["verb"] == "faithfulness":
         return False
-    return info["direction"] == "noise" or bool(info.get("ablation")) or info.get("verb") == "edge_sweep"
+    return info["direction"] == "noise" or info["ablation"] or info["verb"] == "edge_sweep"
 
 
 def has_corrupted_run(info: Info) -> bool:
     """For a circuit, that is the empty circuit's."""
-    return info.get("verb") == "faithfulness" or not (info.get("ablation") or info["direction"] is None)
+    return info["verb"] == "faithfulness" or not (info["ablation"] or info["direction"] is None)
 
 
 def quantity(info: Info) -> str:
     """What an effect measures, such as "logit difference restored"."""
     traits = info["metric_traits"]
-    name = traits.get("quantity")
+    name = traits["quantity"]
     is_share = traits["divides_by"] in ("mean gap", "gap")
     if name is None:
         return f"{parts.metric(info)} lost" if is_loss(info) else parts.metric(info)
-    if is_share and info.get("verb") == "faithfulness":
+    if is_share and info["verb"] == "faithfulness":
         words = "faithfulness"
     elif info["direction"] is None:
         words = f"{name} from the clean run" if traits["is_divergence"] else f"change in {name}"
     elif traits["is_divergence"]:
         words = f"{name} {'added' if is_loss(info) else 'removed'}"
-    elif is_share and info.get("ablation"):
+    elif is_share and info["ablation"]:
         words = f"clean {name} lost"
     else:
         words = f"{name} {'lost' if is_loss(info) else 'restored'}"
@@ -45,7 +45,7 @@ def quantity(info: Info) -> str:
 
 def subject(info: Info) -> str:
     """What was patched and where, so that a figure on its own cannot pass for another experiment."""
-    verb = info.get("verb")
+    verb = info["verb"]
     if verb in ("edge_sweep", "faithfulness"):
         what = "edges" if verb == "edge_sweep" else "circuits"
     else:
@@ -63,21 +63,21 @@ def subject(info: Info) -> str:
 
 def _patches(info: Info) -> str:
     kinds = patches.shown_kinds(info)
-    names = list(dict.fromkeys(patches.in_brief(kind, info) for kind in kinds))
+    names = distinct(patches.in_brief(kind, info) for kind in kinds)
     if len(names) <= _MOST_KINDS:
         return ", and ".join(names)
-    sites = dict.fromkeys(patches.SITES.get(kind["site"], kind["site"]) for kind in kinds)
-    return f"{len(names)} kinds of patch of {listed(list(sites))}"
+    sites = distinct(patches.SITES.get(kind["site"], kind["site"]) for kind in kinds)
+    return f"{len(names)} kinds of patch of {listed(sites)}"
 
 
 def receivers(info: Info, most: int = 64) -> str:
-    if info["receivers"] == "logits":
+    if isinstance(info["receivers"], str):
         return "the logits"
     names = [
-        f"MLP {layer}" if head is None else f"{HEAD_INPUTS[site]} {layer}.{head}"
+        f"MLP {layer}" if head is None else f"{HEAD_INPUTS[str(site)]} {layer}.{head}"
         for site, layer, head in info["receivers"]
     ]
-    return parts.some(names, most)
+    return some(names, most)
 
 
 def integration(info: Info) -> str:
@@ -94,12 +94,32 @@ def integration(info: Info) -> str:
     return words
 
 
-def counted(result: Record) -> str:
+def counted(info: Info) -> str:
     """How many examples were kept."""
-    if result.sides:
-        first, second = (len(side.prompts) for side in result.sides)
-        paired = result.info["contrast"]["paired"]
-        return quantified(first, "paired example") if paired else f"{first:,} and {second:,} examples"
-    kept = len(result.prompts)
-    drawn = kept + sum(map(len, result.info["dropped"].values()))
+    kept = len(info["kept"])
+    drawn = kept + sum(map(len, info["dropped"].values()))
     return f"{kept:,} of {drawn:,} examples" if drawn > kept else quantified(kept, "example")
+
+
+def examples(info: Info, count: str, grouped_by: str | None) -> str:
+    """Which examples a figure shows and how many, but for what each group's own label says."""
+    sides = " minus ".join(info["contrast"]["names"]) if "contrast" in info else ""
+    group = described({name: value for name, value in info.get("group", {}).items() if name != grouped_by})
+    return "; ".join(filter(None, [sides, group, "" if grouped_by else count]))
+
+
+def side_names(first: Info, second: Info) -> list[str]:
+    """Each side of a contrast by what sets it apart."""
+    differing = [pair for pair in zip(_marks(first), _marks(second), strict=True) if pair[0] != pair[1]]
+    return [", ".join(marks) for marks in zip(*differing, strict=True)] or ["first", "second"]
+
+
+def _marks(info: Info) -> list[str]:
+    return [
+        described(info.get("group", {})) or "all examples",
+        info["model"],
+        parts.task(info["task_facts"]) or "our own task",
+        parts.corruption(info),
+        subject(info),
+        info["method"],
+    ]
