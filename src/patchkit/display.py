@@ -1,4 +1,4 @@
-"""Text and tables that show in a terminal and in a notebook. Users' text is escaped here, once."""
+"""Numbers, lists and tables as text, for a terminal and for a notebook. Users' text is escaped here, once."""
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence

@@ -5,7 +5,6 @@ from typing import Literal, NotRequired, TypedDict
 
 PositionName = str | int
 Label = str | int | float  # along an axis
-MetaValue = str | int | float | bool | None
 CorruptionSettings = dict[str, str | float | None]  # a corruption's class as "name", and its arguments
 OnwardRule = Literal["always", "never", "if at last"]
 SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor", "nothing", "unknown"]
@@ -202,7 +201,7 @@ class Info(TypedDict, total=False):
     examples_kept: int
     kept: list[int]
     dropped: dict[str, list[int]]  # by the reason
-    dropped_meta: dict[str, list[MetaValue]]  # by column, in the order of the dropped examples' indices
+    dropped_meta: dict[str, list[Label | None]]  # by column, in the order of the dropped examples' indices
     copies: list[list[int]]  # each example that repeats an earlier one, with that one
     shifted: list[int]  # those in which a patched token holds another word in the counterfactual
     unequal_pairs: int  # how many have a counterfactual of another token count

@@ -1,4 +1,4 @@
-"""What a figure needs of a result. This module alone loads without matplotlib."""
+"""What a figure needs of a result. Importing this does not load matplotlib."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""What a sweep returns: statistics, reports, plots and tables."""
+"""What a sweep returns: its numbers, their statistics, and their words, tables and files."""

@@ -57,12 +57,12 @@ class Comparison(Displayed, Mapping[MethodLabels, Result]):
     @property
     def corruptions(self) -> list[str]:
         """The corruptions' labels."""
-        return distinct(corruption for corruption, _ in self)
+        return list(dict.fromkeys(corruption for corruption, _ in self))
 
     @property
     def metrics(self) -> list[str]:
         """The metrics' labels."""
-        return distinct(metric for _, metric in self)
+        return list(dict.fromkeys(metric for _, metric in self))
 
     def __getitem__(self, key: tuple[object, object]) -> Result:
         if not isinstance(key, tuple) or len(key) != 2:
@@ -189,7 +189,7 @@ class Comparison(Displayed, Mapping[MethodLabels, Result]):
         rows = [[*method, *result._peak_in_words()] for method, result in self.items()]
         return [
             "Comparison; summary() says where the methods disagree, and why",
-            *dict.fromkeys(line for result in self.values() for line in result._setting()),
+            *distinct(line for result in self.values() for line in result._setting()),
             TextTable([*_KINDS, "largest effect", "at"], rows),
             *self._warnings(),
         ]

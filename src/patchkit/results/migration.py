@@ -141,7 +141,8 @@ def _patch(info: Info, site: str, corruption: facts.CorruptionFacts, *, is_built
         return _unknown_patch(site, is_default=not info.get("values"))
     other_run = facts.SourceFacts(kind="corrupted" if info["direction"] == "noise" else "clean")
     value = facts.ValueFacts(source=corruption.get("source", other_run), is_default=True, combination="replace")
-    if is_built_in and (basis := re.search(r"units=(Direction|Feature)s", info["patcher"])):
+    basis = re.search(r"units=(Direction|Feature)s", info["patcher"])
+    if is_built_in and basis:
         value["combination"] = "direction" if basis[1] == "Direction" else "feature"
     named = [] if is_own_grid and len(info["sites"]) > 1 else info.get("at", [])
     places = [

@@ -16,7 +16,7 @@ from patchkit.circuits.provenance import Provenance
 from patchkit.coords import AxisLabels, CellIndices, cell_name, check_one_grid
 from patchkit.display import DisplayBlock, Displayed, distinct, number, quantified
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
-from patchkit.facts import ContrastFacts, Info, MetaValue
+from patchkit.facts import ContrastFacts, Info, Label
 from patchkit.files import FileArrays, FileHeader, FilePath, read_file, write_file
 from patchkit.patchers import window
 from patchkit.plotting.plotted import Plotted
@@ -46,7 +46,7 @@ class Result(Displayed):
         numerator: The metric for each kept example and cell, averaged over draws.
         denominator: For a `Ratio`, its other part, in the same shape; otherwise `None`.
         coords: The labels along each axis.
-        info: What a methods section needs: model, parts, seed, examples kept, baselines, engine, versions.
+        info: What a methods section needs: model, parts, seed, examples kept, baselines, tier, versions.
         prompts: The kept examples' prompts.
         baselines: Each kept example's clean and corrupted probability, log-probability and logit difference.
         meta: For each column of the examples' `meta`, each kept example's value.
@@ -62,7 +62,7 @@ class Result(Displayed):
     info: Info
     prompts: list[str]
     baselines: dict[str, Float[np.ndarray, " example"]] = field(default_factory=dict)
-    meta: dict[str, list[MetaValue]] = field(default_factory=dict)
+    meta: dict[str, list[Label | None]] = field(default_factory=dict)
     ticks: dict[str, list[str]] = field(default_factory=dict)
     exact: Bool[np.ndarray, "*grid"]
     estimate: Float[np.ndarray, "*grid"] | None = None

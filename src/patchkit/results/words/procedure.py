@@ -145,7 +145,8 @@ def _circuits(info: Info, coords: AxisLabels) -> Iterator[str]:
         name = "the circuit" if len(records) == 1 else f"the circuit {quoted(label)}"
         selection = f": we selected {record['selection']}" if record["selection"] else ""
         yield f"{capitalized(name)} had {record['size']}{selection}."
-    if others := [record["members"] for record in records.values()][MOST_NAMED:]:
+    others = [record["members"] for record in records.values()][MOST_NAMED:]
+    if others:
         yield f"The others had {min(others):,} to {max(others):,} members."
 
 
