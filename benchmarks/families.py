@@ -58,31 +58,36 @@ def run(model, tokens, changes=()):
     """Log-probabilities under hooks, each a place and what it does to a [token, unit, feature] activation."""
     with ExitStack() as stack:
         for site, place, change in changes:
-            side = {"resid_pre": "input", "resid_post": "output"}.get(site, place.side)
-
-            def apply(raw, place=place, change=change):
-                return place.write(raw, change(place.read(raw).clone()))
-
-            if site == "resid_pre":  # some models pass the stream by name
-                hook = place.module.register_forward_pre_hook(on_stream(apply), with_kwargs=True)
-            stack.enter_context(hook if site == "resid_pre" else hooked(place.module, side, apply))
+            stack.enter_context(hooked_at(site, place, change))
         return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def on_stream(change):
-    def hook(_, args, kwargs):
-        if args:
-            return (change(args[0]), *args[1:]), kwargs
-        return args, {**kwargs, "hidden_states": change(kwargs["hidden_states"])}
+def hooked_at(site, place, change):
+    def change_copy(activation):
+        return change(activation.clone())
 
-    return hook
+    def change_stream(stream):
+        return place.write(stream, change_copy(place.read(stream)))
+
+    def before_block(_, args, kwargs):
+        if args:
+            return (change_stream(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": change_stream(kwargs["hidden_states"])}  # some models pass it by name
+
+    if site == "resid_pre":
+        return place.module.register_forward_pre_hook(before_block, with_kwargs=True)
+    if site == "resid_post":
+        return hooked(place.module, "output", change_stream)
+    return place.hooked(change_copy)
 
 
 class Probe:
     """Patching by hooks, one whole prompt at a time."""
 
     def __init__(self, model, places):
-        self.model, self.places, self.family = model, places, model.config.get_text_config().model_type
+        self.model = model
+        self.places = places
+        self.family = model.config.get_text_config().model_type
 
     def read(self, tokens, tap, changes=()):
         found = []
@@ -129,14 +134,16 @@ class Probe:
         if site in ("head", "neuron"):
             return self.restores(layer, [site], "attn_out" if site == "head" else "mlp_out")
         if site == "attn_out":  # it mixes tokens, joins the stream, and does not follow the MLP
-            is_late = (mlp := Tap("mlp_out", layer)) in self.places and self.moved(mlp, tap).any()
+            mlp = Tap("mlp_out", layer)
+            is_late = mlp in self.places and self.moved(mlp, tap).any()
             return (
                 not is_late
                 and self.moved(before, tap, tokens=2)[3:].any()
                 and self.moved(tap, after, tokens=2)[2].any()
             )
         if site == "mlp_out":  # it does not, once attention is held
-            held = [self.restore(mixer)] if (mixer := Tap("attn_out", layer)) in self.places else []
+            mixer = Tap("attn_out", layer)
+            held = [self.restore(mixer)] if mixer in self.places else []
             nudge = "resid_pre", self.places[before], lambda x: x.index_fill(0, torch.tensor([2]), 0.3)
             is_local = torch.allclose(self.read(CLEAN, tap, [nudge, *held])[3:], self.read(CLEAN, tap)[3:], 1e-3, 1e-5)
             return (is_local or self.family in SECOND_MIXER) and self.moved(tap, after, tokens=2)[2].any()
@@ -179,7 +186,9 @@ def check_family(family, sites=SITES, **settings):
             return None
     except Exception:
         return None
-    marks, failed, tokenizer = {}, set(), word_tokenizer()
+    marks = {}
+    failed = set()
+    tokenizer = word_tokenizer()
     for site in sites:
         try:
             marks[site], tiers = check_site(model, site, tokenizer)
@@ -218,7 +227,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--docs", action="store_true")
-    options, rows = parser.parse_args(), {}
+    options = parser.parse_args()
+    rows = {}
     if options.docs and len(options.types) < len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         parser.error("--docs writes the table of all types.")
     warnings.simplefilter("ignore")

@@ -23,7 +23,8 @@ def affine(module: nn.Module, like: Float[Tensor, "token in"]) -> tuple[Float[Te
     """In the dtype of `like`. An adapter, a quantized or an offloaded layer is asked for its value on each axis."""
     from transformers.pytorch_utils import Conv1D
 
-    weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+    weight = getattr(module, "weight", None)
+    bias = getattr(module, "bias", None)
     if type(module) in (nn.Linear, Conv1D) and type(weight) is nn.Parameter and not weight.is_meta:
         matrix = (weight.T if type(module) is Conv1D else weight).to(like.dtype)
         return matrix, matrix.new_zeros(len(matrix)) if bias is None else bias.to(like.dtype)
@@ -46,15 +47,15 @@ class Norm:
 
     @staticmethod
     def identity(like: Vectors) -> "Norm":
-        return Norm(like.new_ones(like.shape[-1]), like.new_zeros(like.shape[-1]), False, None)
+        return Norm(like.new_ones(like.shape[-1]), like.new_zeros(like.shape[-1]), centers=False, eps=None)
 
     @staticmethod
-    def of(module: nn.Module, given: Float[Tensor, "token width"], gave: Float[Tensor, "token width"]) -> "Norm | None":
+    def of(module: nn.Module, given: Vectors, gave: Vectors) -> "Norm | None":
         """None if that is not what the module does."""
         signs = given.new_ones(given.shape[1])
         signs[::2] = -1  # which has mean 0 and spread 1, so that it is its own standardized form
         bias, on_signs = module.forward(torch.stack([0 * signs, 1e4 * signs])[None])[0]
-        eps = next((value for name in ("eps", "variance_epsilon") if (value := getattr(module, name, None))), 1e-5)
+        eps = getattr(module, "eps", None) or getattr(module, "variance_epsilon", None) or 1e-5
         candidates = (Norm((on_signs - bias) * signs, bias, centers, eps) for centers in (False, True))
         shifted = given + given.std(-1, keepdim=True)  # some streams have a mean of zero anyway
         samples = (given, gave), (shifted, module.forward(shifted[None])[0])

@@ -1,8 +1,8 @@
-"""Taking a model for a sweep, and handing it and the process back as they were."""
+"""Taking a model for a sweep, quantized layers and all, and handing it and the process back as they were."""
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 
@@ -21,69 +21,74 @@ _TURN = threading.RLock()
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Outputs that a sweep does not read, and that a pass with skipped layers could not give.
 _PLAIN_OUTPUTS = {"return_dict": True, "output_router_logits": False, "output_hidden_states": False}
+# What a 4-bit layer of bitsandbytes changes in itself as it runs.
+_FOUR_BIT_SETTINGS = "support_avx512bf16_for_cpu", "compute_dtype", "compute_type_is_set"
 
 
 @contextmanager
 def borrowed(model: Model) -> Iterator[None]:
     """Switch off dropout, gradients and compilation."""
-    check_whole(model)
-    with _TURN:
-        modules = [(module, module.training, vars(module).get("forward")) for module in model.modules()]
-        weights = [(m._parameters, name, w) for m, *_ in modules for name, w in m._parameters.items() if w is not None]
-        trainable = [(owner, name) for owner, name, weight in weights if weight.requires_grad]
-        gpus = {weight.device.index for *_, weight in weights if weight.is_cuda}
-        try:
-            with (
-                _generators_kept(gpus),
-                _plain_outputs(model),
-                quantized_layers_kept(model),
-                torch.compiler.set_stance("force_eager"),  # compiled code would not see the hooks
-                torch.inference_mode(False),
-                torch.no_grad(),
-                sdpa_kernel(_ATTENTION_KERNELS),
-            ):
-                for module, *_ in modules:
-                    vars(module)["training"] = False  # `eval()` may also exchange a model's kernels
-                for owner, name in trainable:
-                    owner[name].requires_grad = False
-                yield
-        finally:
-            for owner, name in trainable:  # by name, because offloading replaces the parameter objects
-                with torch.inference_mode(owner[name].is_inference()):
-                    owner[name].requires_grad = True
-            for module, training, forward in modules:
-                vars(module)["training"] = training
-                restore(module, forward)  # Ctrl-C can land between placing a hook and arranging its removal
+    _check_whole(model)
+    with _TURN, ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
+        stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        for config in model.config, model.config.get_text_config():
+            own = _keep(config, _PLAIN_OUTPUTS, stack)
+            vars(config).update({key: _PLAIN_OUTPUTS[key] for key in own})
+        for layer in _quantized_layers(model, "Linear4bit"):
+            _unpack(layer, stack)
+        for layer in _quantized_layers(model, "Linear4bit", "Linear8bitLt"):
+            if layer.bias is not None:
+                _keep_bias(layer, stack)
+        with (
+            torch.compiler.set_stance("force_eager"),  # compiled code would not see the hooks
+            torch.inference_mode(False),
+            torch.no_grad(),
+            sdpa_kernel(_ATTENTION_KERNELS),
+            _frozen(model),
+        ):
+            yield
+
+
+def _keep(owner: object, names: Iterable[str], stack: ExitStack) -> dict[str, object]:
+    """Those of these attributes that it has. They are put back when `stack` closes."""
+    own = {name: vars(owner)[name] for name in names if name in vars(owner)}
+    stack.callback(vars(owner).update, own)
+    return own
 
 
 @contextmanager
-def _plain_outputs(model: Model) -> Iterator[None]:
-    configs = {id(config): vars(config) for config in (model.config, model.config.get_text_config())}.values()
-    before = [(config, {key: config[key] for key in _PLAIN_OUTPUTS if key in config}) for config in configs]
+def _frozen(model: Model) -> Iterator[None]:
+    """With no module in training mode, and no weight that takes a gradient."""
+    modules = [(module, module.training, vars(module).get("forward")) for module in model.modules()]
+    # By name, because offloading replaces the parameter objects.
+    trainable = [
+        (module._parameters, name)
+        for module, *_ in modules
+        for name, weight in module._parameters.items()
+        if weight is not None and weight.requires_grad
+    ]
     try:
-        for config, own in before:
-            config.update({key: _PLAIN_OUTPUTS[key] for key in own})
+        for module, *_ in modules:
+            vars(module)["training"] = False  # `eval()` may also exchange a model's kernels
+        for owner, name in trainable:
+            owner[name].requires_grad = False
         yield
     finally:
-        for config, own in before:
-            config.update(own)
+        for owner, name in trainable:
+            with torch.inference_mode(owner[name].is_inference()):
+                owner[name].requires_grad = True
+        for module, training, forward in modules:
+            vars(module)["training"] = training
+            restore(module, forward)  # Ctrl-C can land between placing a hook and arranging its removal
 
 
-@contextmanager
-def _generators_kept(gpus: set[int]) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def check_whole(model: Model) -> None:
+def _check_whole(model: Model) -> None:
     """A process would take its part of a layer for the whole, and wait for others that make other passes."""
     for name, module in model.named_modules():
-        if (cause := _split_by(module)) is not None:
+        if cause := _split_by(module):
             raise PatchkitError(
                 f"{name or 'The model'} is split among processes by {cause}, so each sees only a part of its weights "
                 'and activations. Load it whole: device_map="auto" spreads its layers over the GPUs of one process, '
@@ -107,63 +112,46 @@ def _split_by(module: nn.Module) -> str | None:
     return None
 
 
-_SETTINGS = "support_avx512bf16_for_cpu", "compute_dtype", "compute_type_is_set"
-
-
 def rounds_by_batch(model: Model) -> bool:
     """8-bit layers round their input too, but for the columns that hold an outlier anywhere in the call."""
-    return bool(_layers(model, "Linear8bitLt"))
+    return bool(_quantized_layers(model, "Linear8bitLt"))
 
 
 def compute_dtypes(model: Model) -> set[torch.dtype]:
     """What 4-bit layers multiply in, whatever the dtype of the model around them."""
-    return {vars(layer)["compute_dtype"] for layer in _layers(model, "Linear4bit")} - {None}
+    return {vars(layer)["compute_dtype"] for layer in _quantized_layers(model, "Linear4bit")} - {None}
 
 
-@contextmanager
-def quantized_layers_kept(model: Model) -> Iterator[None]:
-    four_bit = _layers(model, "Linear4bit")
-    with ExitStack() as stack:
-        for layer in four_bit:
-            stack.enter_context(_unpacked(layer))
-        for layer in four_bit + _layers(model, "Linear8bitLt"):
-            if layer.bias is not None:
-                stack.enter_context(_bias_kept(layer))
-        yield
-
-
-def _layers(model: Model, name: str) -> list[nn.Linear]:
-    def is_wanted(kind: type) -> bool:
-        return kind.__name__ == name and kind.__module__.startswith("bitsandbytes.")
-
-    kinds = {kind for kind in set(map(type, model.modules())) if any(map(is_wanted, kind.__mro__))}
+def _quantized_layers(model: Model, *names: str) -> list[nn.Linear]:
+    """Those of bitsandbytes' classes with these names, or of their subclasses."""
+    kinds = {
+        kind
+        for kind in set(map(type, model.modules()))
+        for base in kind.__mro__
+        if base.__name__ in names and base.__module__.startswith("bitsandbytes.")
+    }
     return [module for module in model.modules() if type(module) in kinds]
 
 
-@contextmanager
-def _unpacked(layer: nn.Linear) -> Iterator[None]:
+def _unpack(layer: nn.Linear, stack: ExitStack) -> None:
     """Some processors repack a weight at its first use, for a kernel that has only bfloat16 and no gradient."""
-    own, weight = vars(layer), vars(layer.weight)
-    settings = {name: own[name] for name in _SETTINGS if name in own}
-    data, state = layer.weight.data, weight["quant_state"]
-    try:
-        own["support_avx512bf16_for_cpu"] = False
-        if getattr(state, "packing_format_for_cpu", False):
-            from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse as unpack
+    weight = vars(layer.weight)
+    state = weight["quant_state"]
+    data = layer.weight.data
+    stack.callback(weight.update, quant_state=state)
+    stack.callback(lambda: setattr(layer.weight, "data", data))
+    _keep(layer, _FOUR_BIT_SETTINGS, stack)
+    vars(layer)["support_avx512bf16_for_cpu"] = False
+    if getattr(state, "packing_format_for_cpu", False):
+        from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse as unpack
 
-            plain = copy(state)
-            plain.original_nested = False  # or the scales would be quantized once more
-            plain.absmax = state.absmax.T.flatten().float()
-            layer.weight.data, weight["quant_state"] = unpack(data, plain)
-        yield
-    finally:
-        own.update(settings)
-        layer.weight.data = data
-        weight["quant_state"] = state
+        plain = copy(state)
+        plain.original_nested = False  # or the scales would be quantized once more
+        plain.absmax = state.absmax.T.flatten().float()
+        layer.weight.data, weight["quant_state"] = unpack(data, plain)
 
 
-@contextmanager
-def _bias_kept(layer: nn.Linear) -> Iterator[None]:
+def _keep_bias(layer: nn.Linear, stack: ExitStack) -> None:
     """Each call casts the bias for good, so one in half precision would round it for all that follow."""
     data = layer.bias.data
 
@@ -171,8 +159,5 @@ def _bias_kept(layer: nn.Linear) -> Iterator[None]:
         layer.bias.data = data
         return inputs
 
-    try:
-        with hooked(layer, "input", put_back):
-            yield
-    finally:
-        layer.bias.data = data
+    stack.callback(put_back, data)
+    stack.enter_context(hooked(layer, "input", put_back))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-ModuleName = str | tuple[str, ...]
+ModuleName = str | tuple[str, ...]  # or several, of which a block may have any
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,21 +3,23 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from patchkit.models.loading import Model
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 Change = Callable[[Tensor], Tensor]
-Config = Model  # transformers' own, likewise without importing it
 
 # Libraries whose hooks and modules treat each token alone, outside attention.
 _TRUSTED = {"torch", "transformers", "accelerate", "peft", "bitsandbytes"}
 
 
-class _Hook(partial[Any]):
+class _Hook(partial[object]):
     """Tells patchkit's hooks from the user's."""
 
 
@@ -25,14 +27,14 @@ def first(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def with_first(output: Any, tensor: Tensor) -> Any:
+def with_first(output: object, tensor: Tensor) -> Any:
     if isinstance(output, list):
         return [tensor, *output[1:]]
     return (tensor, *output[1:]) if isinstance(output, tuple) else tensor
 
 
 @contextmanager
-def shadowed(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def shadowed(replacements: Mapping[nn.Module, Callable[..., object]]) -> Iterator[None]:
     """Route each module's forward through `replacement(original, ...)`. The user's hooks stay around it."""
     own = [(module, vars(module).get("forward")) for module in replacements]
     try:
@@ -44,7 +46,7 @@ def shadowed(replacements: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[N
             _set_forward(module, forward)
 
 
-def restore(module: nn.Module, forward: Any) -> None:
+def restore(module: nn.Module, forward: object) -> None:
     """Put back a module's own `forward`, if it had one, and take off any hook of patchkit's."""
     _set_forward(module, forward)
     for hooks in (module._forward_hooks, module._forward_pre_hooks):
@@ -52,22 +54,24 @@ def restore(module: nn.Module, forward: Any) -> None:
             del hooks[key]
 
 
-def _set_forward(module: nn.Module, own: Any) -> None:
+def _set_forward(module: nn.Module, own: object) -> None:
     if own is None:
         vars(module).pop("forward", None)
     else:
         vars(module)["forward"] = own
 
 
-def hooked(module: nn.Module, side: str, change: Change) -> AbstractContextManager[Any]:
+def hooked(module: nn.Module, side: str, change: Change) -> AbstractContextManager[object]:
     """Pass a module's input, output, attention scores or pattern through `change`, after the user's own hooks."""
     if side == "input":
         return module.register_forward_pre_hook(_Hook(lambda _, args: with_first(args, change(args[0]))))
     if side == "output":
         return module.register_forward_hook(_Hook(lambda _, __, out: with_first(out, change(first(out)))))
 
-    def attend(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with (_OnScores if side == "scores" else OnPattern)(change):
+    mode = _OnScores if side == "scores" else OnPattern
+
+    def attend(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        with mode(change):
             return original(*args, **kwargs)
 
     return shadowed({module: attend})
@@ -83,18 +87,6 @@ def observed(module: nn.Module, observer: Callable[..., None]) -> Iterator[None]
         yield
 
 
-class _OnScores(TorchFunctionMode):
-    """Eager attention's scores, on their way into the softmax. A model with sinks has one more column."""
-
-    def __init__(self, change: Change) -> None:
-        self.change = change
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.softmax and args[0].ndim == 4:
-            args = with_first(args, self.change(args[0]))
-        return func(*args, **(kwargs or {}))
-
-
 class OnPattern(TorchFunctionMode):
     """No module outputs the pattern, but eager attention hands it to dropout just before it is used."""
 
@@ -102,7 +94,7 @@ class OnPattern(TorchFunctionMode):
         self.change = change
         self.unchanged: Tensor | None = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         # In transformers 5.23, Falcon has no dropout there, and multiplies the softmax's own output.
         if func is Tensor.matmul and self.unchanged is not None and args[0] is self.unchanged:
             args = with_first(args, self.change(self.unchanged))
@@ -110,8 +102,21 @@ class OnPattern(TorchFunctionMode):
         if func is nn.functional.softmax and result.ndim == 4:
             self.unchanged = result
         elif func is nn.functional.dropout and result.ndim == 4:
-            self.unchanged, result = None, self.change(result)
+            self.unchanged = None
+            return self.change(result)
         return result
+
+
+class _OnScores(TorchFunctionMode):
+    """Eager attention's scores, on their way into the softmax. A model with sinks has one more column."""
+
+    def __init__(self, change: Change) -> None:
+        self.change = change
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if func is nn.functional.softmax and args[0].ndim == 4:
+            args = with_first(args, self.change(args[0]))
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager
@@ -127,7 +132,7 @@ def attention_set_to(model: Model, implementation: str) -> Iterator[None]:
             own._attn_implementation = setting
 
 
-def _with_sub_configs(config: Config) -> Iterator[Config]:
+def _with_sub_configs(config: "PreTrainedConfig") -> Iterator["PreTrainedConfig"]:
     """Each before those inside it."""
     yield config
     for name in config.sub_configs:
@@ -143,16 +148,17 @@ def find_user_code(model: Model) -> list[str]:
     for name, module in model.named_modules():
         own = vars(module)
         code = [type(module).forward, *module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        code += [own[key] for key in ("forward", "_old_forward") if key in own]  # the latter is under accelerate's
-        if not all(map(_is_trusted, code)) or ("_hf_hook" in own and not _is_trusted(own["_hf_hook"])):
+        code += [own[key] for key in ("forward", "_old_forward", "_hf_hook") if key in own]  # two are accelerate's
+        if not all(map(_is_trusted, code)):
             found.append(name or "the model itself")
     return found
 
 
-def _is_trusted(code: Any) -> bool:
+def _is_trusted(code: object) -> bool:
     if isinstance(code, _Hook):
         return True
     while isinstance(code, partial):
         code = code.func
+    library = (getattr(code, "__module__", None) or "").partition(".")[0]
     chained = getattr(code, "hooks", ())  # accelerate's SequentialHook
-    return (getattr(code, "__module__", None) or "").partition(".")[0] in _TRUSTED and all(map(_is_trusted, chained))
+    return library in _TRUSTED and all(map(_is_trusted, chained))

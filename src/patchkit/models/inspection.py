@@ -1,10 +1,10 @@
 """Finding a model's sites, and checking them on one short forward pass."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from inspect import signature
 from math import prod
-from typing import Any, Literal
+from operator import attrgetter
 
 import torch
 from jaxtyping import Int
@@ -15,16 +15,19 @@ from patchkit.models.discovery import discover
 from patchkit.models.families import FAMILIES, Layout, ModuleName
 from patchkit.models.hooks import attention_set_to
 from patchkit.models.loading import Model
-from patchkit.models.sites import LAYOUT_HELP, Place, Sites
-from patchkit.models.tracing import StreamError, Trace
-from patchkit.sites import EMBEDDINGS, Tap
+from patchkit.models.sites import LAYOUT_HELP, SIDES, Place, Places, Sites
+from patchkit.models.tracing import FlowTrace, StreamError
+from patchkit.sites import EMBEDDINGS, SITES, Tap
 
-Places = dict[Tap, Place]
+# By their names in a block: the modules that are a whole MLP, and all those at which one may start.
+_WHOLE_MLPS = "mlp", "feed_forward"
+_MLP_STARTS = (*_WHOLE_MLPS, "block_sparse_moe", "fc1")
 
 
 def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequence[int]]) -> Sites:
     """The model sees one of `prompts`: the first whose length is no number of heads, if there is one."""
-    config, family = model.config.get_text_config(), model.config.model_type
+    config = model.config.get_text_config()
+    family = model.config.model_type
     if layout is not None and not isinstance(layout, Layout):
         raise PatchkitError(f"layout must be a patchkit.Layout, not {layout!r}. {LAYOUT_HELP}")
     named = layout or FAMILIES.get(config.model_type)
@@ -39,23 +42,24 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
     is_hidden = named is None and config._attn_implementation not in ("eager", "sdpa")
     try:
         with attention_set_to(model, "eager") if is_hidden else nullcontext():
-            trace = Trace(model, blocks, torch.tensor([prompt], device=input_device(model)))
+            trace = FlowTrace(model, blocks, torch.tensor([prompt], device=input_device(model)))
     except StreamError as cause:
         raise PatchkitError(
             f"The blocks of this {family!r} model do not each run once on a [batch, position, width] stream: "
             f"{cause}. {_remedy_for_blocks(model, layout, len(blocks))}"
         ) from None
 
-    places = {EMBEDDINGS: Place(model.get_input_embeddings(), "output", 1, trace.embedding_width)}
+    places = {EMBEDDINGS: Place(trace.embedding, "output", 1, trace.embedding_width)}
     for layer, run in trace.runs.items():
-        inside = described(trace, layer, named, heads) if named else discover(trace, layer)
-        stream = dict.fromkeys(("resid_pre", "resid_post"), Place(blocks[layer], "block", 1, run.width))
-        places |= {Tap(site, layer): place for site, place in (stream | inside).items()}
+        found = {site: Place(blocks[layer], side, 1, run.width) for site, side in SIDES.items() if side == "block"}
+        found |= _named_places(trace, layer, named, heads) if named else discover(trace, layer)
+        places |= {Tap(site, layer): place for site, place in found.items()}
     scale = float(getattr(config, "residual_multiplier", 1.0))
-    adds_up = _adds_up(trace, places, scale)
+    adds_up = all(trace.adds_up(places, layer, run.before, run.after, scale) for layer, run in trace.runs.items())
+    carries_input = all(run.output and run.output.is_stream for run in trace.runs.values())
     if layout is not None:
-        check_described(layout, places, adds_up=adds_up)
-    elif named is None and not adds_up and not all(run.output and run.output.is_stream for run in trace.runs.values()):
+        _check_layout(layout, places, adds_up=adds_up)
+    elif named is None and not adds_up and not carries_input:
         raise PatchkitError(
             f"A block of this {family!r} model does not carry its input on to its first output, so that is not "
             f"the residual stream. {_remedy_for_blocks(model, layout, len(blocks))}"
@@ -67,10 +71,10 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
         extra_outputs=[trace.runs.get(layer, trace.runs[0]).extra_outputs for layer in range(len(blocks))],
         residual_scale=scale if adds_up else None,
         mlp=_last_mlp(trace, places),
-        vocabulary=trace.vocabulary,
+        vocabulary=trace.logits.shape[-1],
         head_is_last=trace.head_is_last,
-        reads_token_ids=trace.reads_token_ids,
-        projection_is_last=frozenset(n for n in range(len(blocks)) if _projection_is_last(trace, places, n)),
+        reads_token_ids=trace.flow.reads_token_ids,
+        projection_is_last=frozenset(layer for layer in trace.runs if _projection_is_last(trace, places, layer)),
     )
 
 
@@ -90,7 +94,8 @@ def _find_blocks(model: Model, path: str | None) -> list[nn.Module]:
     config = model.config.get_text_config()
     decoder = set(model.get_decoder().modules())
     lists = {name: blocks for name, blocks in lists.items() if blocks in decoder} or lists
-    depth, own_configs = getattr(config, "num_hidden_layers", 0), (type(config), type(model.config))
+    depth = getattr(config, "num_hidden_layers", 0)
+    own_configs = type(config), type(model.config)
     # A tower for images or sound has a list of blocks too, and a config of another kind.
     candidates = [
         blocks
@@ -99,38 +104,29 @@ def _find_blocks(model: Model, path: str | None) -> list[nn.Module]:
     ] or list(lists.values())
     if not candidates:
         raise PatchkitError(f"The model has no list of blocks. {LAYOUT_HELP}")
-    return list(max(candidates, key=lambda blocks: (len(blocks) == depth, sum(w.numel() for w in blocks.parameters()))))
+    candidates = [blocks for blocks in candidates if len(blocks) == depth] or candidates
+    return list(max(candidates, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters())))
 
 
-def _last_mlp(trace: Trace, places: Places) -> nn.Module | None:
-    block = trace.blocks[-1]
-    mlp = getattr(block, "mlp", None) or getattr(block, "feed_forward", None)
-    if Tap("mlp_out", len(trace.blocks) - 1) not in places or mlp is None or (call := trace.once(mlp)) is None:
+def find_mlp(blocks: list[nn.Module], places: Places, layer: int, names: ModuleName = _MLP_STARTS) -> nn.Module | None:
+    """The module whose input is the MLP's, if the layer has one."""
+    return _module(blocks[layer], names) if ("mlp_out", layer) in places else None
+
+
+def _last_mlp(trace: FlowTrace, places: Places) -> nn.Module | None:
+    """The last block's, if it is a function of the stream alone."""
+    mlp = find_mlp(trace.blocks, places, len(trace.blocks) - 1, _WHOLE_MLPS)
+    if mlp is None or trace.shape(mlp, "input")[:-1] != (1, trace.length):
         return None
-    takes_stream = call.shapes["input"][:-1] == (1, trace.length) and len(signature(mlp.forward).parameters) == 1
-    return mlp if takes_stream else None
+    return mlp if len(signature(mlp.forward).parameters) == 1 else None
 
 
-def _projection_is_last(trace: Trace, places: Places, layer: int) -> bool:
-    if Tap("pattern", layer) not in places:
+def _projection_is_last(trace: FlowTrace, places: Places, layer: int) -> bool:
+    if ("pattern", layer) not in places:
         return False
-    attention, projection = (trace.once(places[Tap(site, layer)].module) for site in ("pattern", "head"))
+    attention = trace.once(places[Tap("pattern", layer)].module)
+    projection = trace.once(places[Tap("head", layer)].module)
     return bool(attention and projection and attention.extra_outputs == 1 and attention.output.equal(projection.output))
-
-
-def _adds_up(trace: Trace, places: Places, scale: float) -> bool:
-    """Whether each block's output is its input plus `scale` times its contributions, up to rounding."""
-    for layer, run in trace.runs.items():
-        modules = [places[tap].module for site in ("attn_out", "mlp_out") if (tap := Tap(site, layer)) in places]
-        terms = [run.before, run.after, *(call.output for module in modules if (call := trace.once(module)))]
-        if len({term.shape for term in terms}) > 1:
-            return False
-        precision = max(torch.finfo(term.dtype).eps for term in terms)
-        stacked = torch.stack([term.to(run.after.device) for term in terms]).cpu().double()
-        signed = stacked.new_tensor([1, -1, scale, scale])[: len(terms), None, None] * stacked
-        if not (signed.sum(0).norm(dim=-1) <= 2 * precision * signed.norm(dim=-1).sum(0)).all():
-            return False
-    return True
 
 
 def input_device(model: Model) -> torch.device:
@@ -140,23 +136,24 @@ def input_device(model: Model) -> torch.device:
     return next(module.parameters()).device if device is None else torch.device(device)
 
 
-_SIDES: dict[str, Literal["input", "output"]] = {
-    **dict.fromkeys(("attn_out", "mlp_out", "q", "k", "v"), "output"),
-    **dict.fromkeys(("head", "neuron"), "input"),
-}
-
-
-def described(trace: Trace, layer: int, layout: Layout, heads: int) -> dict[str, Place]:
-    """Those whose module runs once, with a shape that fits the site."""
-    places = {site: place for site in _SIDES if (place := _place(trace, layer, layout, site, heads)) is not None}
-    if "head" in places and (attention := _module(trace.blocks[layer], layout.pattern)) is not None:
-        places["pattern"] = Place(attention, "pattern", heads, 0, heads_first=True)
+def _named_places(trace: FlowTrace, layer: int, layout: Layout, heads: int) -> dict[str, Place]:
+    """The sites that a layout names, if their module runs once, with a shape that fits."""
+    places = {}
+    for site in SIDES:
+        module = _module(trace.blocks[layer], getattr(layout, site, ()))
+        if module is None:
+            continue
+        if site == "pattern":
+            if "head" in places:
+                places[site] = Place(module, SIDES[site], heads, 0, heads_first=True)
+        elif place := _fitted(trace, layer, layout, site, module, heads):
+            places[site] = place
     return places
 
 
-def check_described(layout: Layout, places: dict[Tap, Place], *, adds_up: bool) -> None:
-    for site in (*_SIDES, "pattern"):
-        if getattr(layout, site) and not any(tap.site == site for tap in places):
+def _check_layout(layout: Layout, places: Places, *, adds_up: bool) -> None:
+    for site in SIDES:
+        if getattr(layout, site, ()) and not any(tap.site == site for tap in places):
             raise PatchkitError(
                 f"The layout's {site}={getattr(layout, site)!r} is not a module that runs once in a block, "
                 "with a shape that fits the site (q, k, v and pattern also need head=). "
@@ -170,34 +167,35 @@ def check_described(layout: Layout, places: dict[Tap, Place], *, adds_up: bool) 
         )
 
 
-def _module(block: nn.Module, path: ModuleName) -> nn.Module | None:
-    for name in [path] if isinstance(path, str) else path:
-        module: Any = block
-        for step in name.split("."):
-            module = getattr(module, step, None)
-        if isinstance(module, nn.Module):
-            return module
+def _module(block: nn.Module, names: ModuleName) -> nn.Module | None:
+    """The first of these that the block has."""
+    for name in [names] if isinstance(names, str) else names:
+        with suppress(AttributeError):
+            if isinstance(module := attrgetter(name)(block), nn.Module):
+                return module
     return None
 
 
-def _place(trace: Trace, layer: int, layout: Layout, site: str, heads: int) -> Place | None:
-    block, side = trace.blocks[layer], _SIDES[site]
-    module = _module(block, getattr(layout, site))
-    if module is None or (call := trace.once(module)) is None or not (shape := call.shapes[side]):
+def _fitted(trace: FlowTrace, layer: int, layout: Layout, site: str, module: nn.Module, heads: int) -> Place | None:
+    """The site in this module, if the shape there fits it."""
+    side = SIDES[site]
+    shape = trace.shape(module, side)
+    if not shape:
         return None
     size = prod(shape) // trace.length
-    if site in ("attn_out", "mlp_out"):
+    if SITES[site].unit is None:
         return Place(module, side, 1, size) if size in (trace.runs[layer].width, trace.embedding_width) else None
-    if site == "neuron":
+    if SITES[site].unit == "neuron":
         return Place(module, side, size, 1) if size == shape[-1] else None
-    projection = trace.once(_module(block, layout.head))
-    if projection is None or not heads or not (merged := projection.shapes["input"]) or merged[-1] % heads:
+    merged = trace.shape(_module(trace.blocks[layer], layout.head), SIDES["head"])
+    if not merged or not heads or merged[-1] % heads:
         return None
     features = merged[-1] // heads
     units = size // features
     if site != "head" and layout.fused:
-        columns = _fused_columns(layout.fused, site, heads, (units - heads) // 2, features).to(call.output.device)
-        return Place(module, side, len(columns) // features, features, columns=columns)
+        columns = _fused_columns(layout.fused, site, heads, (units - heads) // 2, features)
+        device = trace.calls[module][0].output.device
+        return Place(module, side, len(columns) // features, features, columns=columns.to(device))
     if size % features or (units != heads if site in ("head", "q") else heads % units):
         return None
     return Place(module, side, units, features, heads_first=len(shape) == 4 and shape[1] == units)

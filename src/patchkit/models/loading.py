@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
@@ -13,15 +13,27 @@ from torch import Tensor
 
 from patchkit.errors import PatchkitError
 
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import PreTrainedConfig
+
 # Aliases, so that importing patchkit does not import transformers.
 Model = Any
 Tokenizer = Any
+LoadOptions = Mapping[str, object]  # arguments of from_pretrained
+EmbeddingRows = Float[Tensor, "token width"]
 
 _VERSION_OPTIONS = "revision", "subfolder"
 _HUB_OPTIONS = (*_VERSION_OPTIONS, "cache_dir", "token", "local_files_only")
+_CAUSAL_ONLY = "patchkit patches causal, decoder-only language models, such as GPT-2, Pythia or Llama."
+_NOT_IN_THE_LAYERS = {
+    "POLY": "it needs task ids beside the tokens",
+    "XLORA": "it runs the model twice, to weigh its adapters",
+    "SHADOW": "it carries a second stream beside the model's",
+}
 
 
-def load(name: str | os.PathLike[str], **from_pretrained_kwargs: Any) -> Model:
+def load(name: str | os.PathLike[str], **from_pretrained_kwargs: object) -> Model:
     """Load a plain transformers model, in float32 unless told and on the accelerator when there is one.
 
     Args:
@@ -31,14 +43,15 @@ def load(name: str | os.PathLike[str], **from_pretrained_kwargs: Any) -> Model:
     """
     from transformers import AutoConfig
 
-    name, options = os.fspath(name), from_pretrained_kwargs
+    name = os.fspath(name)
+    options = from_pretrained_kwargs
     source = _among(options, *_HUB_OPTIONS, "trust_remote_code")
     if "device" in options:
         raise PatchkitError(f"load takes no device=. Write device_map={str(options['device'])!r}.")
     try:
         config = AutoConfig.from_pretrained(name, **source)
     except (OSError, ValueError) as error:
-        if (adapter := adapter_config(name, _among(options, *_HUB_OPTIONS))) is not None:
+        if adapter := _adapter_config(name, _among(options, *_HUB_OPTIONS)):
             return _load_adapted(name, adapter, options)
         raise PatchkitError(
             f"No model loads from {name!r}. Give a name on the Hugging Face Hub that you can reach, or a "
@@ -51,7 +64,9 @@ def load(name: str | os.PathLike[str], **from_pretrained_kwargs: Any) -> Model:
         kind = torch.device(torch.accelerator.current_accelerator() or "cpu").type
         options.setdefault("device_map", f"{kind}:{os.environ.get('LOCAL_RANK', 0)}")
     model = _auto_class(config).from_pretrained(name, **options)
-    remember(model, source)
+    # For `tokenizer_of`: transformers keeps a model's name, but not its subfolder or revision.
+    model._patchkit_source = source
+    model._patchkit_adapters = dict(adapters_of(model))
     for weight in model.parameters():
         # Weights mapped from a file lie off the cache lines, which slows a CPU's products by a sixth.
         if weight.is_cpu and type(weight) is torch.nn.Parameter and weight.data_ptr() % 64:
@@ -59,11 +74,11 @@ def load(name: str | os.PathLike[str], **from_pretrained_kwargs: Any) -> Model:
     return model
 
 
-def _among(options: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+def _among(options: LoadOptions, *keys: str) -> LoadOptions:
     return {key: options[key] for key in keys if key in options}
 
 
-def _auto_class(config: Any) -> Any:
+def _auto_class(config: "PreTrainedConfig") -> type[Model]:
     import transformers
 
     is_remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
@@ -74,28 +89,28 @@ def _auto_class(config: Any) -> Any:
     raise PatchkitError(f"transformers has no causal language model of the type {config.model_type!r}. {_CAUSAL_ONLY}")
 
 
-def _load_adapted(name: str, adapter: Any, options: Mapping[str, Any]) -> Model:
+def _load_adapted(name: str, adapter: "PeftConfig", options: LoadOptions) -> Model:
     """The adapter on its base model. A revision or a subfolder is the adapter's."""
     from peft import PeftModel
+    from transformers.utils import cached_file
 
     if not adapter.base_model_name_or_path:
         raise PatchkitError(f"The adapter {name!r} names no base model. Load it with PeftModel.from_pretrained.")
     shared = {key: value for key, value in options.items() if key not in _VERSION_OPTIONS}
-    base = load(adapter.base_model_name_or_path, **shared, **{"revision": adapter.revision} if adapter.revision else {})
+    if adapter.revision:
+        shared["revision"] = adapter.revision
+    base = load(adapter.base_model_name_or_path, **shared)
     source = _among(options, *_HUB_OPTIONS)
-    has_tokenizer = _has_tokenizer(name, source)
-    if has_tokenizer and (tokens := len(tokenizer_at(name, source))) > base.get_input_embeddings().num_embeddings:
-        base.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter brings the new rows
-    model = PeftModel.from_pretrained(base, name, **source)
-    remember(base, source if has_tokenizer else base._patchkit_source, tokenizer_name=name if has_tokenizer else None)
-    return model
-
-
-def _has_tokenizer(name: str, source: Mapping[str, Any]) -> bool:
-    from transformers.utils import cached_file
-
     files = "tokenizer_config.json", "tokenizer.json"
-    return any(cached_file(name, file, _raise_exceptions_for_missing_entries=False, **source) for file in files)
+    if any(cached_file(name, file, _raise_exceptions_for_missing_entries=False, **source) for file in files):
+        base._patchkit_tokenizer_name = name
+        base._patchkit_source = source
+        size = len(_tokenizer_at(name, source))
+        if size > base.get_input_embeddings().num_embeddings:
+            base.resize_token_embeddings(size, mean_resizing=False)  # the adapter brings the new rows
+    model = PeftModel.from_pretrained(base, name, **source)
+    base._patchkit_adapters = dict(adapters_of(base))
+    return model
 
 
 def language_model(model: object) -> Model:
@@ -117,10 +132,10 @@ def language_model(model: object) -> Model:
     return inner
 
 
-def _unwrapped(model: Any) -> Model:
+def _unwrapped(model: Model) -> Model:
     """Without the wrappers of torch.compile and PEFT, which add nothing to what the model computes."""
     for adapter in adapters_of(model).values():
-        check_adapter(adapter)
+        _check_adapter(adapter)
     is_peft = any(kind.__module__.startswith("peft.") for kind in type(model).__mro__)
     if not is_peft and "_orig_mod" not in getattr(model, "_modules", ()):
         return model
@@ -129,15 +144,11 @@ def _unwrapped(model: Any) -> Model:
             f"The {type(model).__name__} around the model has a hook, which a sweep would not run. Register it on "
             "the transformers model inside."
         )
-    return _unwrapped(
-        next(model._modules[key] for key in ("_orig_mod", "base_model", "model") if key in model._modules)
-    )
+    inner = next(model._modules[key] for key in ("_orig_mod", "base_model", "model") if key in model._modules)
+    return _unwrapped(inner)
 
 
-_CAUSAL_ONLY = "patchkit patches causal, decoder-only language models, such as GPT-2, Pythia or Llama."
-
-
-def _check_causal(config: Any) -> None:
+def _check_causal(config: "PreTrainedConfig") -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
     encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", 0)
@@ -145,30 +156,20 @@ def _check_causal(config: Any) -> None:
         raise PatchkitError(f"{config.model_type!r} is an encoder or encoder-decoder model. {_CAUSAL_ONLY}")
 
 
-def tokenizer_of(model: Model) -> Tokenizer:
-    return own_tokenizer(_unwrapped(model))
-
-
-_NOT_IN_THE_LAYERS = {
-    "POLY": "it needs task ids beside the tokens",
-    "XLORA": "it runs the model twice, to weigh its adapters",
-    "SHADOW": "it carries a second stream beside the model's",
-}
-
-
-def adapters_of(model: Any) -> Mapping[str, Any]:
+def adapters_of(model: Model) -> Mapping[str, "PeftConfig"]:
     """Their configs by name. The model inside a `PeftModel` has them too, if its layers were changed."""
     return getattr(model, "peft_config", None) or {}
 
 
-def check_adapter(config: Any) -> None:
+def _check_adapter(config: "PeftConfig") -> None:
     """Most kinds replace layers, and need nothing from `PeftModel.forward`. The others would be dropped."""
     kind = getattr(config.peft_type, "value", config.peft_type)
     reason = _NOT_IN_THE_LAYERS.get(kind)
     if config.is_prompt_learning:
         reason = "it adds virtual tokens, which have no position in the prompt"
     elif getattr(config, "alora_invocation_tokens", None):
-        kind, reason = "activated LoRA", "it switches on at a place in the prompt, from outside the model"
+        kind = "activated LoRA"
+        reason = "it switches on at a place in the prompt, from outside the model"
     if reason:
         raise PatchkitError(
             f"patchkit cannot patch a model with a {kind} adapter: {reason}. Adapters that change the layers, such "
@@ -176,7 +177,7 @@ def check_adapter(config: Any) -> None:
         )
 
 
-def may_have_own_tokenizer(config: Any, base_name: str) -> bool:
+def _may_have_own_tokenizer(config: "PeftConfig", base_name: str) -> bool:
     """An adapter that was read from files, or one that learns embeddings."""
     learns_tokens = getattr(config, "modules_to_save", None) or getattr(config, "trainable_token_indices", None)
     # The one trace that is_trainable=True leaves: a new adapter holds the model's own string, and a read one a copy.
@@ -184,7 +185,7 @@ def may_have_own_tokenizer(config: Any, base_name: str) -> bool:
     return bool(was_read or learns_tokens)
 
 
-def adapter_config(name: str, source: Mapping[str, Any]) -> Any:
+def _adapter_config(name: str, source: LoadOptions) -> "PeftConfig | None":
     """None unless `name` holds an adapter."""
     from transformers.utils import find_adapter_config_file, is_peft_available
 
@@ -197,36 +198,30 @@ def adapter_config(name: str, source: Mapping[str, Any]) -> Any:
         raise PatchkitError(f"{name!r} holds a PEFT adapter. To load it, run: pip install peft")
     from peft import PeftConfig
 
-    check_adapter(config := PeftConfig.from_pretrained(name, **source))
+    config = PeftConfig.from_pretrained(name, **source)
+    _check_adapter(config)
     return config
 
 
-FileOptions = Mapping[str, Any]  # arguments of from_pretrained that say which files are meant
-EmbeddingRows = Float[Tensor, "token width"]  # of embeddings
-
-
-def remember(model: Any, source: FileOptions, *, tokenizer_name: str | None = None) -> None:
-    """Note where `load` took a model from, with the adapters that it has now."""
-    model._patchkit_source, model._patchkit_adapters = dict(source), dict(adapters_of(model))
-    model._patchkit_tokenizer_name = tokenizer_name
-
-
-def own_tokenizer(model: Any) -> Tokenizer:
+def tokenizer_of(model: Model) -> Tokenizer:
+    """The one that was published with the model."""
+    model = _unwrapped(model)
     if not model.name_or_path:
         raise PatchkitError("This model was not loaded by name, so its tokenizer is unknown. Pass tokenizer=.")
     known = getattr(model, "_patchkit_adapters", {})
     added = [config for key, config in adapters_of(model).items() if known.get(key) != config]
-    if any(may_have_own_tokenizer(config, model.name_or_path) for config in added):
+    if any(_may_have_own_tokenizer(config, model.name_or_path) for config in added):
         raise PatchkitError(
             "The model's adapter may have a tokenizer of its own, and PEFT does not record where an adapter came "
             "from. Pass tokenizer=, or load the adapter's folder with patchkit.load."
         )
     name = getattr(model, "_patchkit_tokenizer_name", None) or model.name_or_path
     sources = [model._patchkit_source] if hasattr(model, "_patchkit_source") else _possible_sources(model)
-    found, failure = [], None
+    found = []
+    failure = None
     for source in sources:
         try:
-            found.append(tokenizer_at(name, source))
+            found.append(_tokenizer_at(name, source))
         except PatchkitError as error:
             failure = error
     if failure and not found:
@@ -239,9 +234,9 @@ def own_tokenizer(model: Any) -> Tokenizer:
     return found[0]
 
 
-def tokenizer_at(name: str, source: FileOptions) -> Tokenizer:
+def _tokenizer_at(name: str, source: LoadOptions) -> Tokenizer:
     # A folder's files can change between calls; its modification times tell.
-    folder = Path(name, source.get("subfolder") or "")
+    folder = Path(name, str(source.get("subfolder") or ""))
     stamp = max((file.stat().st_mtime_ns for file in os.scandir(folder)), default=0) if folder.is_dir() else 0
     try:
         return _load_tokenizer(name, stamp, **source)
@@ -250,7 +245,7 @@ def tokenizer_at(name: str, source: FileOptions) -> Tokenizer:
 
 
 @lru_cache(maxsize=8)
-def _load_tokenizer(name: str, stamp: int, **source: Any) -> Tokenizer:
+def _load_tokenizer(name: str, stamp: int, **source: object) -> Tokenizer:
     from transformers import AutoTokenizer
 
     # Mistral's own backend for tekken.json has no character offsets.
@@ -260,7 +255,7 @@ def _load_tokenizer(name: str, stamp: int, **source: Any) -> Tokenizer:
     return tokenizer
 
 
-def _possible_sources(model: Any) -> list[FileOptions]:
+def _possible_sources(model: Model) -> list[LoadOptions]:
     """The folders on this machine that the model can have been read from; by its weights, where those tell."""
     from huggingface_hub import constants
 
@@ -268,13 +263,15 @@ def _possible_sources(model: Any) -> list[FileOptions]:
     cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
     is_folder = os.path.isdir(name)
     roots = {Path(name): {}} if is_folder else {root: {"revision": root.name} for root in cached.glob("*")}
-    sources: dict[Path, FileOptions] = {}
+    sources: dict[Path, LoadOptions] = {}
     for root, revision in roots.items():
-        for config in (file for depth in range(3) for file in sorted(root.glob("*/" * depth + "config.json"))):
-            subfolder = config.parent.relative_to(root).as_posix()
-            sources[config.parent] = revision if config.parent == root else {**revision, "subfolder": subfolder}
-    matching = [folder for folder in sources if len(sources) > 1 and _holds_embeddings(folder, model, torch.equal)]
-    plausible = matching or [folder for folder in sources if is_folder or _may_hold_model(folder, model)]
+        for pattern in "config.json", "*/config.json", "*/*/config.json":
+            for config in sorted(root.glob(pattern)):
+                subfolder = config.parent.relative_to(root).as_posix()
+                sources[config.parent] = revision if config.parent == root else {**revision, "subfolder": subfolder}
+    weight: Any = getattr(model.get_input_embeddings(), "weight", None)
+    matching = [folder for folder in sources if len(sources) > 1 and _holds_embeddings(folder, weight, torch.equal)]
+    plausible = matching or [folder for folder in sources if is_folder or _may_hold_model(folder, weight)]
     if not plausible and not is_folder:
         raise PatchkitError(
             f"No revision of {name!r} in the Hub's default cache holds this model's embeddings, and transformers does "
@@ -283,11 +280,11 @@ def _possible_sources(model: Any) -> list[FileOptions]:
     return [sources[folder] for folder in plausible] or [{}]
 
 
-def _may_hold_model(folder: Path, model: Any) -> bool:
+def _may_hold_model(folder: Path, weight: Tensor) -> bool:
     """Whether the embeddings there are the model's, but for some training. Any weights do if they cannot be read."""
-    if any(folder.glob("*.safetensors")) and _is_readable(model.get_input_embeddings().weight):
-        return _holds_embeddings(folder, model, _point_alike)
-    return any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
+    if not any(folder.glob("*.safetensors")):
+        return any(folder.glob("*.bin"))
+    return not _is_readable(weight) or _holds_embeddings(folder, weight, _point_alike)
 
 
 def _point_alike(saved: EmbeddingRows, own: EmbeddingRows) -> bool:
@@ -299,10 +296,9 @@ def _is_readable(weight: Tensor) -> bool:
     return type(weight) is torch.nn.Parameter and not weight.is_meta
 
 
-def _holds_embeddings(folder: Path, model: Any, agree: Callable[[EmbeddingRows, EmbeddingRows], bool]) -> bool:
+def _holds_embeddings(folder: Path, weight: Tensor, agree: Callable[[EmbeddingRows, EmbeddingRows], bool]) -> bool:
     from safetensors import SafetensorError, safe_open
 
-    weight = model.get_input_embeddings().weight
     if not _is_readable(weight):
         return False
     rows = slice(len(weight) // 2, len(weight) // 2 + 8)

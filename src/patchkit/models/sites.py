@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal, Self
 
 from einops import rearrange
 from jaxtyping import Float, Int
@@ -14,6 +14,22 @@ from patchkit.models.hooks import hooked
 from patchkit.sites import SITES, Tap
 
 Activation = Float[Tensor, "token unit feature"]
+ModuleSide = Literal["input", "output", "block", "pattern"]
+Exchange = Callable[[nn.Module], nn.Module]
+
+# The sites that one module holds, and where. The engine reaches "block" itself, as it runs the blocks.
+SIDES: dict[str, ModuleSide] = {
+    "resid_pre": "block",
+    "resid_post": "block",
+    "attn_out": "output",
+    "mlp_out": "output",
+    "q": "output",
+    "k": "output",
+    "v": "output",
+    "head": "input",
+    "neuron": "input",
+    "pattern": "pattern",  # after "head", without which it is not looked for
+}
 
 LAYOUT_HELP = """Describe the model and pass it to the sweep as layout= (print(model) shows the names):
 
@@ -27,10 +43,14 @@ LAYOUT_HELP = """Describe the model and pass it to the sweep as layout= (print(m
 
 @dataclass(frozen=True)
 class Place:
-    """The tensor that holds a tap."""
+    """The tensor that holds a tap.
+
+    For an activation that is no module's input or output, make a subclass with its own `hooked`. If that keeps
+    further modules, it needs its own `with_modules` too.
+    """
 
     module: nn.Module
-    side: Literal["input", "output", "block", "pattern"]
+    side: ModuleSide
     units: int
     features: int  # 0 for a pattern, which has one per key
     heads_first: bool = False
@@ -61,6 +81,12 @@ class Place:
             return activation.reshape(raw.shape)
         return raw.index_copy(-1, self.columns, activation.reshape(*raw.shape[:-1], -1))
 
+    def with_modules(self, exchange: Exchange) -> Self:
+        return replace(self, module=exchange(self.module))
+
+
+Places = dict[Tap, Place]
+
 
 @dataclass(frozen=True)
 class Sites:
@@ -68,7 +94,7 @@ class Sites:
 
     family: str
     blocks: list[nn.Module]
-    places: dict[Tap, Place]
+    places: Places
     extra_outputs: list[int | None]  # how many values follow the stream in a block's tuple, if it has one
     residual_scale: float | None  # the factor on attn_out and mlp_out; None if they are not simply added
     mlp: nn.Module | None  # the last block's MLP, if it is a function of the stream alone
@@ -81,11 +107,12 @@ class Sites:
     def width(self) -> int:
         return self.places[Tap("resid_pre", 0)].features
 
-    def with_modules(self, exchange: Callable[[nn.Module], nn.Module]) -> "Sites":
+    def with_modules(self, exchange: Exchange) -> Self:
+        """A copy with a stand-in for every module, such as a weak reference."""
         return replace(
             self,
             blocks=[exchange(block) for block in self.blocks],
-            places={tap: replace(place, module=exchange(place.module)) for tap, place in self.places.items()},
+            places={tap: place.with_modules(exchange) for tap, place in self.places.items()},
             mlp=None if self.mlp is None else exchange(self.mlp),
         )
 
@@ -100,7 +127,7 @@ class Sites:
             )
         return found
 
-    def place(self, site: str, layer: Any) -> Place:
+    def place(self, site: str, layer: int) -> Place:
         if is_integer(layer) and (site, layer) in self.places:
             return self.places[Tap(site, layer)]
         found = self.layers(site)

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,15 +12,21 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from patchkit.errors import PatchkitError
-from patchkit.models.hooks import first, observed, shadowed
+from patchkit.models.hooks import observed, shadowed
 from patchkit.models.loading import Model
+from patchkit.models.sites import Places
+from patchkit.sites import Tap
 
+TokenRows = Float[Tensor, "token feature"]
+
+_NO_ROWS = torch.empty(0, 0)  # in place of what is not kept, or is no tensor with a row for each token
+_UNWATCHED = nn.Dropout, nn.Identity, torch.jit.ScriptModule
 _PRODUCT = re.compile(r"linear|matmul|mm|einsum|conv\d")
 _ROTATIONS = {"neg", "__neg__", "view_as_complex"}
 _READS_NO_VALUES = re.compile(r"new_|.*_like$")
@@ -51,9 +58,11 @@ class TracedTensor:
 
     def ancestors(self, stop: Callable[["TracedTensor"], bool]) -> list["TracedTensor"]:
         """Itself and what it is computed from, back to the values at which to `stop`."""
-        found, pending = {self: None}, [self]
+        found = {self: None}
+        pending = [self]
         while pending:
-            if not stop(value := pending.pop()):
+            value = pending.pop()
+            if not stop(value):
                 pending += [parent for parent in value.parents if parent not in found]
                 found |= dict.fromkeys(value.parents)
         return list(found)
@@ -66,15 +75,17 @@ class Flow(TorchFunctionMode):
     """Follows the stream through a block, and the token ids through the whole model."""
 
     def __init__(self, tokens: Tensor, forwards: Collection[CodeType | None]) -> None:
-        self.length, self.forwards = tokens.shape[-1], forwards
+        self.length = tokens.shape[-1]
+        self.forwards = forwards  # the code of the model's own modules
         self.values = WeakIdKeyDictionary()
         self.ids = WeakIdKeyDictionary({tokens: True})  # and the integers that are computed from them
         self.running: list[nn.Module] = []
         self.is_embedding = False
         self.reads_token_ids = False
 
-    def begin(self, stream: Tensor) -> None:
-        self.values = WeakIdKeyDictionary({stream: TracedTensor([], is_stream=True)})
+    def traced(self, nested: object) -> list[TracedTensor]:
+        """What is known of the tensors in it."""
+        return [self.values[tensor] for tensor in _tensors_in(nested) if tensor in self.values]
 
     def derive(
         self, parents: list[TracedTensor], *, is_projected: bool = False, module: nn.Module | None = None
@@ -87,15 +98,15 @@ class Flow(TorchFunctionMode):
             value.scored = value.scored or parent.scored
         return value
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        outputs = list(tensors_in(args[0] if name == "__setitem__" else result))
+        outputs = _tensors_in(args[0] if name == "__setitem__" else result)
         if not outputs or _READS_NO_VALUES.match(name):
             return result
-        inputs = list(tensors_in((args, kwargs)))[: 1 if name in _READS_FIRST_ALONE else None]
+        inputs = _tensors_in((args, kwargs))[: 1 if name in _READS_FIRST_ALONE else None]
         self._follow_ids(name, inputs, outputs)
-        if parents := [self.values[tensor] for tensor in inputs if tensor in self.values]:
+        if parents := self.traced(inputs):
             value = self._computed(name, parents, inputs, outputs[0])
             self.values.update((out, value) for out in outputs if out.is_floating_point() or out.is_complex())
         return result
@@ -110,7 +121,9 @@ class Flow(TorchFunctionMode):
         elif is_product and len(parents) > 1 and min(inputs[-2].ndim, inputs[-1].ndim) > 2:
             left, right = inputs[-2:]
             if value.is_pattern:
-                value.attended, value.scored, value.is_pattern = (*value.scored, self._heads(right)), (), False
+                value.attended = *value.scored, self._heads(right)
+                value.scored = ()
+                value.is_pattern = False
             elif output.shape[-2:] == (self.length, self.length):
                 value.scored = self._heads(left), self._heads(right, transposed=True)
         return value
@@ -137,35 +150,31 @@ class Flow(TorchFunctionMode):
         return frame.f_code in self.forwards or frame.f_globals.get("__name__", "").startswith(("transformers", "peft"))
 
 
-def tensors_in(nested: Any) -> Iterator[Tensor]:
+def _tensors_in(nested: object) -> list[Tensor]:
     if isinstance(nested, Tensor):
-        yield nested
-    elif isinstance(nested, tuple | list | dict):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from tensors_in(item)
-
-
-TokenRows = Float[Tensor, "token feature"]  # at the first and the last token, which keeps a long prompt's trace small
-
-_UNWATCHED = nn.Dropout, nn.Identity, torch.jit.ScriptModule
+        return [nested]
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    return [tensor for item in nested for tensor in _tensors_in(item)] if isinstance(nested, tuple | list) else []
 
 
 class StreamError(Exception):
     """Says how the blocks depart from running once each on one residual stream."""
 
 
-@dataclass(frozen=True)
-class Call:
-    """A module's input and first output, after the user's hooks."""
+class Call(NamedTuple):
+    """A module's input and first output, from outside the user's hooks."""
 
-    shapes: dict[str, tuple[int, ...]]  # by side
+    shapes: dict[str, Sequence[int]]  # by side
+    input: TokenRows
     output: TokenRows
     extra_outputs: int | None  # how many values follow the first in a tuple, if it is in one
 
 
-@dataclass(frozen=True)
-class BlockRun:
-    shape: tuple[int, ...]
+class BlockRun(NamedTuple):
+    """The stream before and after a block, from inside the user's hooks."""
+
+    shape: Sequence[int]
     before: TokenRows
     after: TokenRows
     output: TracedTensor | None
@@ -177,118 +186,164 @@ class BlockRun:
 
 
 class Trace:
-    def __init__(self, model: Model, blocks: list[nn.Module], tokens: Tensor) -> None:
-        self.blocks, self.length = blocks, tokens.shape[-1]
+    """What the embeddings, each block and each module in a block were given, and gave, in one pass."""
+
+    in_full = True  # or else it keeps only outputs, at the first and the last token, so that a long prompt's is small
+
+    def __init__(self, model: Model, blocks: list[nn.Module], tokens: Int[Tensor, "1 token"]) -> None:
+        self.model = model
+        self.blocks = blocks
+        self.tokens = tokens
+        self.length = tokens.shape[-1]
+        self.embedding = model.get_input_embeddings()
+        self.calls: defaultdict[nn.Module | None, list[Call]] = defaultdict(list)
+        inner = {module for block in blocks for module in block.modules() if not isinstance(module, _UNWATCHED)}
+        self._watched = {self.embedding, *blocks, *inner}
+        with ExitStack() as stack:
+            for module in self._watched:
+                stack.enter_context(observed(module, self._note))
+            self.logits = self.run()
+
+    def run(self) -> Float[Tensor, "1 token vocabulary"]:
+        return self.model(self.tokens, use_cache=False, return_dict=True).logits
+
+    def once(self, module: nn.Module | None) -> Call | None:
+        """A module's call, if it has one in the whole pass, and so can hold a site."""
+        calls = self.calls[module]
+        return calls[0] if len(calls) == 1 and len(calls[0].output) else None
+
+    def shape(self, module: nn.Module | None, side: str) -> Sequence[int]:
+        """Of a module's input or output. Empty unless it runs once."""
+        call = self.once(module)
+        return call.shapes[side] if call else ()
+
+    def adds_up(self, places: Places, layer: int, before: TokenRows, after: TokenRows, scale: float) -> bool:
+        """Whether `after` is `before` plus `scale` times what attention and the MLP add, up to rounding."""
+        taps = Tap("attn_out", layer), Tap("mlp_out", layer)
+        added = [scale * self.calls[places[tap].module][-1].output for tap in taps if tap in places]
+        terms = [before, *added, -after]
+        if any(term.shape != after.shape for term in terms):
+            return False
+        precision = max(torch.finfo(term.dtype).eps for term in terms)
+        stacked = torch.stack([term.to(after.device) for term in terms])
+        if stacked.itemsize < 4:  # or the check would add as much rounding of its own
+            stacked = stacked.float()
+        return bool((stacked.sum(0).norm(dim=-1) <= 2 * precision * stacked.norm(dim=-1).sum(0)).all())
+
+    def _note(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object], output: object) -> None:
+        given = args[0] if args else kwargs.get("hidden_states")
+        gave = _first_tensor(output)
+        call = Call(
+            shapes={"input": getattr(given, "shape", ()) if args else (), "output": getattr(gave, "shape", ())},
+            input=self._rows(given if self.in_full else None),
+            output=self._rows(gave),
+            extra_outputs=_extra_outputs(output),
+        )
+        self.calls[module].append(call)
+
+    def _rows(self, value: object) -> TokenRows:
+        if not isinstance(value, Tensor) or not value.numel() or value.numel() % self.length:
+            return _NO_ROWS
+        rows = value.reshape(self.length, -1)
+        kept = rows if self.in_full else rows[:: max(self.length - 1, 1)]
+        return kept.clone()  # Falcon adds in place
+
+
+class FlowTrace(Trace):
+    """A trace that also knows what each tensor in a block is computed from, and that the blocks share one stream."""
+
+    in_full = False
+
+    def run(self) -> Tensor:
         self.runs: dict[int, BlockRun] = {}  # by layer; one that attends to images alone does not run on text
-        self._calls: dict[nn.Module, list[Call | None]] = {}
-        self._outputs: dict[nn.Module, TracedTensor] = {}  # of modules whose hooks have yet to run
-        forwards = {getattr(unwrap(type(module).forward), "__code__", None) for module in model.modules()}
-        self._flow = Flow(tokens, forwards)
-        self._run(model, tokens)
-        self.reads_token_ids = self._flow.reads_token_ids
+        self._unhooked: dict[nn.Module, TracedTensor] = {}  # the outputs of modules whose hooks have yet to run
+        forwards = {getattr(unwrap(type(module).forward), "__code__", None) for module in self.model.modules()}
+        self.flow = Flow(self.tokens, forwards)
+        shadows = {module: partial(self._run_module, module) for module in self._watched}
+        shadows |= {block: partial(self._run_block, layer) for layer, block in enumerate(self.blocks)}
+        shadows[self.embedding] = partial(self._run_embedding)
+        unembedded = []  # each output of the head, and a copy that no later step can change
+        with (
+            shadowed(shadows),
+            observed(self.model.get_output_embeddings(), lambda *call: unembedded.append((call[-1], call[-1].clone()))),
+            self.flow,
+        ):
+            logits = super().run()
+        if not self.calls[self.embedding] or not unembedded:
+            raise PatchkitError(
+                "The model's forward does not call its input and output embeddings, so it cannot be read."
+            )
+        embedded = self.calls[self.embedding][0].shapes["output"]
+        if embedded[:-1] != (1, self.length):
+            raise PatchkitError("The model does not embed each token as one vector, so it cannot be patched.")
         if 0 not in self.runs:
             raise StreamError("block 0 does not run")
         if list(self.runs) != sorted(self.runs):
             raise StreamError("they do not run in their order")
-
-    def once(self, module: nn.Module | None) -> Call | None:
-        """A module's call, if it has one in the whole pass, and so can hold a site."""
-        calls = self._calls.get(module, []) if module is not None else []
-        return calls[0] if len(calls) == 1 else None
-
-    def _run(self, model: Model, tokens: Tensor) -> None:
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        inner = {m for block in self.blocks for m in block.modules() if m is not block}
-        shadows: dict[nn.Module, Callable[..., Any]] = {
-            **{module: partial(self._run_module, module) for module in inner if not isinstance(module, _UNWATCHED)},
-            **{block: partial(self._run_block, layer) for layer, block in enumerate(self.blocks)},
-            embedding: self._run_embedding,
-        }
-        unembedded: list[tuple[Tensor, Tensor]] = []
-        with shadowed(shadows), ExitStack() as stack:
-            for module in shadows:
-                stack.enter_context(observed(module, self._note))
-            stack.enter_context(observed(head, lambda *call: unembedded.append((call[-1], call[-1].clone()))))
-            with self._flow:
-                logits = model(tokens, use_cache=False, return_dict=True).logits
-        if embedding not in self._calls or not unembedded:
-            raise PatchkitError(
-                "The model's forward does not call its input and output embeddings, so it cannot be read."
-            )
-        embedded, (head_output, copy) = self._calls[embedding][0], unembedded[0]
-        if embedded is None or embedded.shapes["output"][:-1] != (1, self.length):
-            raise PatchkitError("The model does not embed each token as one vector, so it cannot be patched.")
-        self.embedding_width, self.vocabulary = embedded.shapes["output"][-1], logits.shape[-1]
+        self.embedding_width = embedded[-1]
+        head_output, copy = unembedded[0]
         self.head_is_last = head_output.data_ptr() == logits.data_ptr() and copy.equal(logits)
+        return logits
 
-    def _run_embedding(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._flow.is_embedding = True
+    def _run_embedding(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        self.flow.is_embedding = True
         output = original(*args, **kwargs)
-        self._flow.is_embedding = False
+        self.flow.is_embedding = False
         return output
 
-    def _run_block(self, layer: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        stream = args[0] if args else kwargs.get("hidden_states") if _takes_stream_first(original) else None
+    def _run_block(self, layer: int, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        stream = args[0] if args else kwargs.get("hidden_states")
         if layer in self.runs:
             raise StreamError(f"block {layer} runs more than once")
-        if not isinstance(stream, Tensor):
+        # A reversible block, such as Reformer's, takes another stream before it.
+        takes_another_first = not args and "hidden_states" in list(signature(original).parameters)[1:]
+        if takes_another_first or not isinstance(stream, Tensor):
             raise StreamError(f"the first argument of block {layer} is not the residual stream")
         if stream.shape[1:-1] == (1, self.length) and len(stream) > 1:
             raise StreamError(f"block {layer} takes {len(stream)} streams, stacked before the batch axis")
         if stream.shape[:-1][:2] != (1, self.length):
             raise StreamError(f"block {layer} takes the shape {list(stream.shape)} for {self.length} tokens")
-        before = self._edges(stream)
-        self._flow.begin(stream)
+        before = self._rows(stream)
+        self.flow.values = WeakIdKeyDictionary({stream: TracedTensor([], is_stream=True)})
         output = original(*args, **kwargs)
-        if not isinstance(after := first(output), Tensor) or after.shape != stream.shape:
+        after = _first_tensor(output)
+        if after is None or after.shape != stream.shape:
             raise StreamError(f"the first output of block {layer} does not have the shape of its input")
-        value = self._flow.values.get(after)
-        self.runs[layer] = BlockRun(stream.shape, before, self._edges(after), value, _extra_outputs(output))
+        traced = self.flow.values.get(after)
+        self.runs[layer] = BlockRun(stream.shape, before, self._rows(after), traced, _extra_outputs(output))
         return output
 
-    def _run_module(self, module: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        flow = self._flow
-        inputs = [flow.values[tensor] for tensor in tensors_in((args, kwargs)) if tensor in flow.values]
+    def _run_module(
+        self, module: nn.Module, original: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        flow = self.flow
+        inputs = flow.traced((args, kwargs))
         flow.running.append(module)
         output = original(*args, **kwargs)
-        inside = flow.values.get(tensor) if (tensor := _first_tensor(output)) is not None else None
-        # A projection counts as one step, whatever adapter or quantized kernel does its work.
-        is_projected = _is_projection(module)
+        inside = flow.traced(_first_tensor(output))
+        # A linear layer or GPT-2's Conv1D counts as one step, whatever adapter or quantized kernel does its work.
+        is_projected = hasattr(module, "in_features") or hasattr(module, "nf")
         # A fused kernel hides its steps too. But rotary angles, made from buffers alone, ignore their input.
-        is_hidden = inside is None and (bool(module._parameters) or not module._buffers)
-        if parents := inputs if is_projected or is_hidden else [inside] if inside else []:
-            self._outputs[module] = flow.derive(parents, is_projected=is_projected, module=module)
+        is_hidden = not inside and (module._parameters or not module._buffers)
+        parents = inputs if is_projected or is_hidden else inside
+        if parents:
+            self._unhooked[module] = flow.derive(parents, is_projected=is_projected, module=module)
         flow.running.pop()
         return output
 
-    def _note(self, module: nn.Module, args: Sequence[Any], _: Any, output: Any) -> None:
+    def _note(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object], output: object) -> None:
         """Whatever the user's hooks have made of an output is still the module's."""
-        value, tensor, call = self._outputs.pop(module, None), _first_tensor(output), None
-        if tensor is not None and value is not None and tensor.is_floating_point():
-            self._flow.values[tensor] = value
-        if tensor is not None and tensor.numel() and tensor.numel() % self.length == 0:
-            shapes = {"input": getattr(args[0], "shape", ()) if args else (), "output": tensor.shape}
-            call = Call(shapes, self._edges(tensor), _extra_outputs(output))
-        self._calls.setdefault(module, []).append(call)
-
-    def _edges(self, tensor: Tensor) -> TokenRows:
-        return tensor.reshape(self.length, -1)[:: max(self.length - 1, 1)].clone()  # Falcon adds in place
+        traced = self._unhooked.pop(module, None)
+        tensor = _first_tensor(output)
+        if traced and tensor is not None and tensor.is_floating_point():
+            self.flow.values[tensor] = traced
+        super()._note(module, args, kwargs, output)
 
 
-def _takes_stream_first(forward: Callable[..., Any]) -> bool:
-    """A reversible block, such as Reformer's, takes another stream before it."""
-    return "hidden_states" not in list(signature(forward).parameters)[1:]
-
-
-def _first_tensor(output: Any) -> Tensor | None:
+def _first_tensor(output: object) -> Tensor | None:
     found = output[0] if isinstance(output, tuple | list) and output else output
     return found if isinstance(found, Tensor) else None
 
 
-def _extra_outputs(output: Any) -> int | None:
-    return None if isinstance(output, Tensor) else len(output) - 1
-
-
-def _is_projection(module: nn.Module) -> bool:
-    """Linear layers, GPT-2's Conv1D, and what adapters and quantizers put in their place."""
-    return hasattr(module, "in_features") or hasattr(module, "nf")
+def _extra_outputs(output: object) -> int | None:
+    return len(output) - 1 if isinstance(output, tuple | list) else None
