@@ -1,16 +1,15 @@
-"""The built-in tasks."""
+"""The built-in tasks: indirect objects, greater-than, arithmetic and factual recall."""
 
 import operator
 from collections.abc import Callable
 from functools import lru_cache, partial
 from random import Random
-from typing import Any
 
 from patchkit.errors import PatchkitError, check_choice, check_count
-from patchkit.tasks.encoding import Encoded, Search, attempt, overlaps, together
+from patchkit.tasks.encoding import Encoded, Search, TaskRow, attempt, overlaps, together
 from patchkit.tasks.example import Example
 from patchkit.tasks.pairing import Row, paired
-from patchkit.tasks.tables import answer_cell, cell, convert, leading_spaces, meta_of, records
+from patchkit.tasks.tables import DataTable, TableRow, answer_cell, cell, leading_spaces, meta_of
 from patchkit.tasks.task import DrawnTask, OnlyCorrect, Task
 from patchkit.tasks.text import ExampleError, fill, locate, occurrences
 from patchkit.tasks.tokenizing import Encoder
@@ -20,12 +19,12 @@ _ATTEMPTS = 1000
 Propose = Callable[[Random, int, Encoder | None], Example | None]
 
 
-def random_task(kind: str, propose: Propose, only_correct: OnlyCorrect, *, sign: str = "", **settings: int) -> Task:
+def _random_task(kind: str, propose: Propose, only_correct: OnlyCorrect, *, sign: str = "", **settings: int) -> Task:
     """A task that asks `propose(rng, index, encoder)` again until it returns an example that fits."""
     arguments = ", ".join(f"{key}={value}" for key, value in settings.items())
     name = f"{kind}({sign!r}, {arguments})" if sign else f"{kind}({arguments})"
 
-    def find(index: int, encoder: Encoder | None) -> Search[Example | Encoded]:
+    def find(index: int, encoder: Encoder | None) -> Search[TaskRow]:
         rng = Random(f"{settings['seed']} {index}")  # its own, so that a longer task begins with the shorter one
         for example in filter(None, (propose(rng, index, encoder) for _ in range(_ATTEMPTS))):
             if encoder is None:
@@ -38,7 +37,7 @@ def random_task(kind: str, propose: Propose, only_correct: OnlyCorrect, *, sign:
             "Widen the task's ranges, or write the examples with Task([...])."
         )
 
-    def draw(encoder: Encoder | None) -> list[Example | Encoded]:
+    def draw(encoder: Encoder | None) -> list[TaskRow]:
         return together((find(index, encoder) for index in range(settings["n"])), encoder)
 
     task = DrawnTask(name, settings["n"], draw, only_correct=only_correct)
@@ -49,7 +48,8 @@ def random_task(kind: str, propose: Propose, only_correct: OnlyCorrect, *, sign:
     return task
 
 
-_TEMPLATES = (
+# Indirect object identification (Wang et al.).
+_IOI_TEMPLATES = (
     "When {names} went to the {place}, {S2} gave a {thing} to",
     "After {names} arrived at the {place}, {S2} handed a {thing} to",
     "While {names} were waiting at the {place}, {S2} gave a {thing} to",
@@ -79,7 +79,7 @@ def ioi(n: int = 500, seed: int = 0, *, only_correct: OnlyCorrect = False) -> Ta
 
     def propose(rng: Random, index: int, encoder: Encoder | None) -> Example:
         receiver, giver = rng.sample(_NAMES, 2)
-        template = rng.choice(_TEMPLATES).replace("{names}", "{S1} and {IO}" if index % 2 else "{IO} and {S1}")
+        template = rng.choice(_IOI_TEMPLATES).replace("{names}", "{S1} and {IO}" if index % 2 else "{IO} and {S1}")
         words = {"IO": receiver, "S1": giver, "place": rng.choice(_PLACES), "thing": rng.choice(_THINGS)}
         prompt, spans = fill(template, {**words, "S2": giver})
         counterfactual = template.format(**words, S2=receiver)
@@ -88,10 +88,11 @@ def ioi(n: int = 500, seed: int = 0, *, only_correct: OnlyCorrect = False) -> Ta
         meta["S"] = meta.pop("S1")
         return Example(prompt, receiver, counterfactual=counterfactual, foil=giver, spans=spans, meta=meta)
 
-    return random_task("ioi", propose, only_correct, n=n, seed=seed)
+    return _random_task("ioi", propose, only_correct, n=n, seed=seed)
 
 
-_TEMPLATE = "The {event} lasted from the year {century}{year} to the year {end}"
+# Greater-than (Hanna et al.), as in Appendix E of Zhang and Nanda.
+_YEAR_TEMPLATE = "The {event} lasted from the year {century}{year} to the year {end}"
 _EVENTS = """war siege dynasty reign famine feud rebellion voyage treaty alliance occupation dispute expedition
 friendship drought truce marriage campaign trial migration""".split()  # noqa: SIM905
 _CENTURIES = range(11, 18)
@@ -113,24 +114,25 @@ def greater_than(n: int = 300, seed: int = 0, *, only_correct: OnlyCorrect = Fal
 
     def propose(rng: Random, index: int, encoder: Encoder | None) -> Example | None:
         centuries = _centuries(encoder)
-        century, year = rng.choice(list(centuries)), rng.choice(_YEARS[2:99])
+        century = rng.choice(list(centuries))
+        year = rng.choice(_YEARS[2:99])
         endings = centuries[century]
         later = [ending for ending in endings if ending > year]
         if year not in endings or "01" not in endings or not later:
             return None
         words = {"event": rng.choice(_EVENTS), "century": century, "end": century}
-        prompt, spans = fill(_TEMPLATE, {**words, "year": year})
+        prompt, spans = fill(_YEAR_TEMPLATE, {**words, "year": year})
         return Example(
             prompt,
             later,
-            counterfactual=_TEMPLATE.format(**words, year="01"),
+            counterfactual=_YEAR_TEMPLATE.format(**words, year="01"),
             foil=[ending for ending in endings if ending <= year],
             spans={**spans, "key": spans["year"]},
             separator="",
             meta={"event": words["event"], "century": century, "year": int(year)},
         )
 
-    return random_task("greater_than", propose, only_correct, n=n, seed=seed)
+    return _random_task("greater_than", propose, only_correct, n=n, seed=seed)
 
 
 @lru_cache(maxsize=1)
@@ -138,11 +140,15 @@ def _centuries(encoder: Encoder | None) -> dict[int, list[str]]:
     """The centuries in which about the most years split after two digits, each with those years."""
     if encoder is not None:
         encoder.prepare(f"year {century}{year}" for century in _CENTURIES for year in _YEARS)
-    found = {c: [y for y in _YEARS if encoder is None or encoder.tail(f"year {c}", y)] for c in _CENTURIES}
+    found = {
+        century: [year for year in _YEARS if encoder is None or encoder.tail(f"year {century}", year)]
+        for century in _CENTURIES
+    }
     most = max(map(len, found.values()))
     return {century: years for century, years in found.items() if len(years) >= 0.9 * most}
 
 
+# Few-shot arithmetic, as in Appendix C of Zhang and Nanda.
 _OPERATORS = {"+": (operator.add, 250), "-": (operator.sub, 250), "*": (operator.mul, 23)}
 _SPELLINGS = {"−": "-", "–": "-", "×": "*", "x": "*"}
 
@@ -178,7 +184,8 @@ def arithmetic(
 
     def operands(rng: Random) -> tuple[int, int]:
         while True:
-            left, right = rng.randint(1, top), rng.randint(1, top)
+            left = rng.randint(1, top)
+            right = rng.randint(1, top)
             if compute(left, right) >= 0:
                 return left, right
 
@@ -191,9 +198,10 @@ def arithmetic(
 
         solved = "".join(f"{a} {sign} {b} = {compute(a, b)}\n" for a, b in (operands(rng) for _ in range(shots)))
         pair = operands(rng)
-        result, counts = compute(*pair), sizes(*pair)
+        result = compute(*pair)
+        counts = sizes(*pair)
         redrawn = (operands(rng) for _ in range(5000))
-        other = next((o for o in redrawn if compute(*o) != result and sizes(*o) == counts), None)
+        other = next((new for new in redrawn if compute(*new) != result and sizes(*new) == counts), None)
         if other is None:
             return None
         template = solved + "{left} {operator} {right} ="
@@ -207,11 +215,12 @@ def arithmetic(
             meta={"operator": sign, "left": pair[0], "right": pair[1], "result": result},
         )
 
-    return random_task("arithmetic", propose, only_correct, sign=sign, n=n, shots=shots, seed=seed, largest=top)
+    return _random_task("arithmetic", propose, only_correct, sign=sign, n=n, shots=shots, seed=seed, largest=top)
 
 
+# Factual recall, in the format of the known facts of Meng et al.
 # Model-written common knowledge: a prompt, then subject=attribute pairs.
-_BUILT_IN = {
+_FACTS = {
     "{} is located in the city of": """The Eiffel Tower=Paris; The Louvre=Paris; The Colosseum=Rome;
         The Space Needle=Seattle; The Brandenburg Gate=Berlin; The British Museum=London; The Kremlin=Moscow;
         The Acropolis=Athens; The Golden Gate Bridge=San Francisco; The Empire State Building=New York;
@@ -229,7 +238,7 @@ _BUILT_IN = {
 
 
 def facts(
-    rows: Any = None,
+    rows: object = None,
     seed: int = 0,
     *,
     only_correct: OnlyCorrect = True,
@@ -252,8 +261,8 @@ def facts(
         skip_invalid: As for `Task`.
         align: As for `Task`.
     """
-    table = records(_built_in_rows() if rows is None else rows)
-    filled = convert(table.rows, partial(_fact, is_spaced=table.is_spaced("prompt")), skip=skip_invalid)
+    table = DataTable(_fact_rows() if rows is None else rows)
+    filled = table.convert(partial(_fact, is_spaced=table.is_spaced("prompt")), skip=skip_invalid)
     name = f"facts({'built-in' if rows is None else 'own'} rows, seed={seed})"
     task = DrawnTask(
         name,
@@ -268,15 +277,15 @@ def facts(
     return task
 
 
-def _built_in_rows() -> list[dict[str, Any]]:
+def _fact_rows() -> list[TableRow]:
     return [
         {"prompt": prompt.format(subject), "subject": subject, "attribute": attribute, "relation_id": prompt}
-        for prompt, pairs in _BUILT_IN.items()
+        for prompt, pairs in _FACTS.items()
         for subject, attribute in (pair.strip().split("=") for pair in pairs.split(";"))
     ]
 
 
-def _fact(row: dict[str, Any], *, is_spaced: bool) -> Row:
+def _fact(row: TableRow, *, is_spaced: bool) -> Row:
     prompt, subject, relation = (str(cell(row, name)) for name in ("prompt", "subject", "relation_id"))
     if is_spaced:
         prompt = leading_spaces(str(row["prompt"])) + prompt

@@ -12,6 +12,7 @@ from patchkit.tasks.text import WORD, ExampleError, Range, composed, lookalikes_
 from patchkit.tasks.tokenizing import Speller, Word
 
 Match = tuple[int, int]  # a word's number in each of two prompts
+Pair = tuple[int, int]  # a position in the prompt, and one in the counterfactual
 
 _LONGEST_NAME = 10  # in words
 _ENDS_CLAUSE = regex.compile(r"[\n.,;?!。，；？！]\Z|\A<.+>\Z|\A\[.+\]\Z")  # the last two are special tokens
@@ -23,21 +24,21 @@ def shared_lead(ours: Sequence[object], theirs: Sequence[object]) -> int:
 
 
 def shared_words(ours: list[str], theirs: list[str]) -> list[Match]:
-    """The unchanged words, in order."""
+    """The unchanged words. They keep their order, so words that swap places count as changed."""
     if len(ours) != len(theirs):
         return _from_the_end(ours, theirs)
     changed = [number for number, word in enumerate(ours) if word != theirs[number]]
     in_place = [(number, number) for number, word in enumerate(ours) if word == theirs[number]]
     if {ours[number] for number in changed}.isdisjoint(theirs[number] for number in changed):
         return in_place
-    moved = _from_the_end(ours, theirs)
+    shifted = _from_the_end(ours, theirs)
     # Numbers recur by chance, and "May June July" against "June July August" has three changed words.
-    is_value = _is_name_or_number if adds_or_drops_words(moved, len(ours), len(theirs)) else _is_number
-    gained = sum(not is_value(ours[here]) for here, _ in set(moved) - set(in_place))
-    lost = sum(not is_value(ours[here]) for here, _ in set(in_place) - set(moved))
+    is_value = _is_name_or_number if adds_or_drops_words(shifted, len(ours), len(theirs)) else _is_number
+    gained = sum(not is_value(ours[here]) for here, _ in set(shifted) - set(in_place))
+    lost = sum(not is_value(ours[here]) for here, _ in set(in_place) - set(shifted))
     is_chance = len(changed) > gained * (2 * _LONGEST_NAME + 1)
     # Words that keep their places among changed ones, as the commas of a list do, are the stronger evidence.
-    return moved if gained > 2 * lost and not is_chance else in_place
+    return shifted if gained > 2 * lost and not is_chance else in_place
 
 
 def gaps(shared: list[Match], our_count: int, their_count: int) -> Iterator[tuple[slice, slice]]:
@@ -138,9 +139,6 @@ def _from_backwards(matches: list[Match], our_count: int, their_count: int) -> l
     return [(our_count - 1 - here, their_count - 1 - there) for here, there in reversed(matches)]
 
 
-Pair = tuple[int, int]  # a position in the prompt, and one in the counterfactual
-
-
 class Link(NamedTuple):
     """The tokens of a word in each prompt, or of changed words that differ in number. One side may be empty."""
 
@@ -160,21 +158,20 @@ class Counterparts:
     """Two prompts cut into links, which cover both in order."""
 
     def __init__(self, ours: Ids, theirs: Ids, speller: Speller) -> None:
-        self._ours, self._theirs = ours, theirs
-        self._our_blanks, self._their_blanks = (
-            {position for position, piece in enumerate(speller.pieces(ids)) if piece.isspace()}
-            for ids in (ours, theirs)
-        )
-        our_words, their_words = speller.words(ours), speller.words(theirs)
-        shared = _shared(our_words, their_words)
+        self._ours = ours
+        self._theirs = theirs
+        self._our_blanks = _blanks(ours, speller)
+        self._their_blanks = _blanks(theirs, speller)
+        our_words = speller.words(ours)
+        their_words = speller.words(theirs)
+        shared = shared_words([word.text for word in our_words], [word.text for word in their_words])
+        self.has_shifted = any(our_words[here].tokens.stop != their_words[there].tokens.stop for here, there in shared)
         self._unchanged = {position for here, _ in shared for position in our_words[here].tokens}
         self.links = list(_links(our_words, their_words, shared))
         self._link_at = [link for link in self.links for _ in link.ours]
-        self.partner = {
-            here: there
-            for link in self.links
-            for here, there in reversed(list(zip(reversed(link.ours), reversed(link.theirs), strict=False)))
-        }
+        self.partner: dict[int, int] = {}
+        for link in self.links:  # whose tokens pair from the end
+            self.partner.update(zip(link.ours[::-1], link.theirs[::-1], strict=False))
 
     def pairs(self, positions: Sequence[int]) -> list[Pair]:
         """The positions that have a partner, each with it."""
@@ -216,8 +213,10 @@ class Counterparts:
 
     def _inside(self, link: Link, cut: int) -> tuple[int, bool]:
         """A cut within a link is clear if the tokens on one side of it are unchanged, as in 17|45 and 17|0|1."""
-        ours, theirs = [self._ours[p] for p in link.ours], [self._theirs[p] for p in link.theirs]
-        before, after = cut - link.ours.start, link.ours.stop - cut
+        ours = self._ours[link.ours.start : link.ours.stop]
+        theirs = self._theirs[link.theirs.start : link.theirs.stop]
+        before = cut - link.ours.start
+        after = link.ours.stop - cut
         from_the_end = max(link.theirs.stop - after, link.theirs.start)
         if not theirs or after <= shared_lead(ours[::-1], theirs[::-1]):
             return from_the_end, True
@@ -226,34 +225,34 @@ class Counterparts:
         return from_the_end, False
 
 
+def _blanks(tokens: Ids, speller: Speller) -> set[int]:
+    return {position for position, piece in enumerate(speller.pieces(tokens)) if piece.isspace()}
+
+
 def _first_seen(tokens: range, blanks: set[int]) -> int:
     """A word's first token past its space, where that is a token of its own."""
     return next((position for position in tokens if position not in blanks), tokens.start)
 
 
 def changed_tokens(ours: Ids, theirs: Ids) -> Ids:
-    """The positions at which two prompts of one token count differ."""
-    return tuple([position for position, token in enumerate(ours) if token != theirs[position]])
+    """Where a prompt differs from another. With unequal lengths, that is all between their shared start and end."""
+    if len(ours) == len(theirs):
+        return tuple([position for position, token in enumerate(ours) if token != theirs[position]])
+    start = shared_lead(ours, theirs)
+    return tuple(range(start, len(ours) - shared_lead(ours[start:][::-1], theirs[start:][::-1])))
 
 
 def shifted_tokens(ours: Ids, theirs: Ids, speller: Speller) -> range:
-    """From the first changed token to the last, if the counts are equal but unchanged words have moved."""
+    """From the first changed token to the last, if the lengths are equal but unchanged words have shifted."""
     if len(ours) != len(theirs):
         return range(0)
     changed = changed_tokens(ours, theirs)
-    old, new = ({piece.strip(" ") for piece in speller.pieces([ids[p] for p in changed])} for ids in (ours, theirs))
-    # A word at the very start is split in its own way, so its tokens may not recur.
-    if len(changed) < 2 or (old.isdisjoint(new) and changed[0] > 1):
-        return range(0)
-    our_words, their_words = speller.words(ours), speller.words(theirs)
-    for here, there in _shared(our_words, their_words):
-        if our_words[here].tokens.stop != their_words[there].tokens.stop:
-            return range(changed[0], changed[-1] + 1)
+    old, new = ({piece.strip(" ") for piece in speller.pieces([ids[at] for at in changed])} for ids in (ours, theirs))
+    # A shifted word's tokens recur, unless it is at the very start, where it is split in its own way.
+    may_have_shifted = len(changed) > 1 and (old & new or changed[0] <= 1)
+    if may_have_shifted and Counterparts(ours, theirs, speller).has_shifted:
+        return range(changed[0], changed[-1] + 1)
     return range(0)
-
-
-def _shared(ours: list[Word], theirs: list[Word]) -> list[Match]:
-    return shared_words([word.text for word in ours], [word.text for word in theirs])
 
 
 def _links(ours: list[Word], theirs: list[Word], shared: list[Match]) -> Iterator[Link]:
@@ -269,7 +268,7 @@ def _links(ours: list[Word], theirs: list[Word], shared: list[Match]) -> Iterato
             yield Link(ours[old.stop].tokens, theirs[new.stop].tokens)
 
 
-def differing_words(prompt: str, counterfactual: str) -> list[Range]:
+def changed_words(prompt: str, counterfactual: str) -> list[Range]:
     """The changed words of the prompt."""
     found = list(WORD.finditer(prompt))
     ours = [word[0] for word in found]
@@ -284,7 +283,8 @@ def differing_words(prompt: str, counterfactual: str) -> list[Range]:
 
 def refuse_unseen_difference(prompt: str, counterfactual: str) -> None:
     """Refuse two prompts in which an unchanged word, or a space beside one, is typed in two ways."""
-    ours, theirs = (list(WORD.finditer(text)) for text in (prompt, counterfactual))
+    ours = list(WORD.finditer(prompt))
+    theirs = list(WORD.finditer(counterfactual))
     for here, there in shared_words([composed(word[0]) for word in ours], [composed(word[0]) for word in theirs]):
         our_parts = _with_neighbours(prompt, *ours[here].span())
         their_parts = _with_neighbours(counterfactual, *theirs[there].span())

@@ -6,25 +6,26 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Bool
 
 from patchkit.errors import PatchkitError, excerpt, is_integer
+from patchkit.facts import PositionName as Position
 from patchkit.planning.ragged import Ids
 from patchkit.tasks.counterparts import (
     Counterparts,
     Pair,
     changed_tokens,
     refuse_unseen_difference,
-    shared_lead,
     shifted_tokens,
 )
-from patchkit.tasks.example import Example, Invalid, TextOrTokens, both_answer_and_foil, same_as_prompt
+from patchkit.tasks.example import Example, Invalid, both_answer_and_foil, same_as_prompt
 from patchkit.tasks.text import (
     ExampleError,
     Range,
+    TextOrTokens,
     Tokens,
     continuation,
     locate,
@@ -35,6 +36,12 @@ from patchkit.tasks.text import (
 )
 from patchkit.tasks.tokenizing import Encoder, Speller
 
+T = TypeVar("T")
+# Work that pauses to name the texts that it is about to tokenize.
+Search = Generator[list[str], None, T]
+Alternatives = tuple[Ids, ...]
+
+_BATCH = 128  # searches whose texts are tokenized at once
 _ENDS = "first", "last", "next"
 
 
@@ -45,7 +52,7 @@ def _end_of(span: Sequence[int], end: str, count: int) -> Sequence[int]:
     return span[:1] if end == "first" else span[-1:]
 
 
-def example_name(index: int, prompt: str) -> str:
+def _name(index: int, prompt: str) -> str:
     return f"Example {index} ({excerpt(prompt)})"
 
 
@@ -58,18 +65,18 @@ class Encoded:
     prompt: str  # the text to show
     tokens: Ids
     counterfactual: Ids | None
-    answers: tuple[Ids, ...]
-    foils: tuple[Ids, ...]
+    answers: Alternatives
+    foils: Alternatives
     spans: dict[str, Ids]
-    shifted: range  # tokens that do not correspond to the counterfactual's
+    shifted: range  # where the counterfactual has as many tokens, but words have moved
     merged: int  # alternatives left out because they merge with the prompt
     lookalikes: tuple[str, ...]  # "no-break spaces" or "decomposed accents", if they change either prompt's tokens
     speller: Speller = field(repr=False)
-    align: bool = False
+    align: bool = False  # the task's option
 
     @property
     def name(self) -> str:
-        return example_name(self.index, self.prompt)
+        return _name(self.index, self.prompt)
 
     @property
     def has_equal_lengths(self) -> bool:
@@ -84,21 +91,21 @@ class Encoded:
     def counterparts(self) -> Counterparts:
         return Counterparts(self.tokens, self._other, self.speller)
 
-    def mask(self, at: Any) -> Bool[np.ndarray, " position"]:
+    def mask(self, at: Position) -> Bool[np.ndarray, " position"]:
         mask = np.zeros(len(self.tokens), dtype=bool)
         mask[list(self.positions(at))] = True
         return mask
 
-    def splits_shift(self, at: Any) -> bool:
+    def splits_shift(self, at: Position) -> bool:
         """Whether `at` takes some of the shifted tokens but not all. The last token is the last in any prompt."""
         inside = self.mask(at)[self.shifted]
         return at != "last" and bool(inside.any() and not inside.all())
 
-    def positions(self, at: Any) -> Sequence[int]:
+    def positions(self, at: Position) -> Sequence[int]:
         """`at` in the prompt, counted from 0 and ascending."""
         count = len(self.tokens)
         if is_integer(at):
-            if not -count <= at < count:
+            if not -count <= int(at) < count:
                 raise PatchkitError(
                     f"{self.name} has no position {at}. Its {count} tokens are 0 to {count - 1}, or -1 "
                     f"to -{count} from the end."
@@ -113,7 +120,8 @@ class Encoded:
                 return self.spans[at]
             span, _, end = at.rpartition(".")
             if span in self.spans and end in _ENDS:
-                if not (found := _end_of(self.spans[span], end, count)):
+                found = _end_of(self.spans[span], end, count)
+                if not found:
                     raise PatchkitError(f"{self.name} has no token after the span {span!r}. Choose another position.")
                 return found
         raise PatchkitError(
@@ -122,33 +130,37 @@ class Encoded:
             "Example(..., spans={name: text}); 'key' must be declared where no counterfactual gives it."
         )
 
-    def counterfactual_positions(self, at: Any) -> Sequence[int]:
+    def counterfactual_positions(self, at: Position) -> Sequence[int]:
         """`at` in the counterfactual by itself. A span may have another token count there, or none under `align`."""
-        ours, size = self.positions(at), len(self._other)
+        ours = self.positions(at)
+        size = len(self._other)
         if at == "all":
             return range(size)
         if self.lines_up:
             return ours
-        if at == "last" or is_integer(at):
+        if at == "last" or not isinstance(at, str):
             return [there for _, there in self.pairs(at)]
         span, _, end = (at, "", "") if at in self.spans else at.rpartition(".")
         if self._holds_every_change(span):
             return ours
         theirs, clear_first, clear_last = self.counterparts.carry(self.spans[span])
-        if not self.align and not ((clear_first or end in ("last", "next")) and (clear_last or end == "first")):
+        is_clear = (clear_first or end in ("last", "next")) and (clear_last or end == "first")
+        if not self.align and not is_clear:
             raise self._unclear(at, "the span begins or ends in the midst of changed words")
         if not self.align and not theirs:
             raise self._unclear(at, "the counterfactual has no words in the span's place")
         return _end_of(theirs, end, size) if end else theirs
 
-    def pairs(self, at: Any) -> Sequence[Pair]:
+    def pairs(self, at: Position) -> Sequence[Pair]:
         """The positions of `at` that have a partner in the counterfactual, each with it, ascending."""
-        ours, surplus = self.positions(at), len(self._other) - len(self.tokens)
+        ours = self.positions(at)
+        surplus = len(self._other) - len(self.tokens)
         by_number = at == "all" or is_integer(at)
         if self.lines_up or (self.has_equal_lengths and by_number and not self.align):
             return list(zip(ours, ours, strict=True))
-        if at == "last" or (is_integer(at) and at < 0):
-            if (there := ours[0] + surplus) < 0 and not self.align:
+        if at == "last" or (is_integer(at) and int(at) < 0):
+            there = ours[0] + surplus
+            if there < 0 and not self.align:
                 raise self._unclear(at, "the counterfactual is too short for it")
             return [(ours[0], there)] if there >= 0 else []
         cause = "prompt and counterfactual have unequal token counts"
@@ -157,7 +169,7 @@ class Encoded:
             if not theirs:
                 return []
             sizes = [(len(ours), len(theirs))]
-            if at in self.spans and not self._holds_every_change(at):
+            if at in self.spans and not self._holds_every_change(str(at)):
                 # Two names that swap places have as many tokens together, and yet not each.
                 parts = self.counterparts.parts(ours)
                 sizes += [(len(part), len(self.counterparts.carry(part).positions)) for part in parts]
@@ -180,7 +192,7 @@ class Encoded:
             raise PatchkitError(f"{self.name} has no counterfactual to pair its positions with. Add counterfactual=.")
         return self.counterfactual
 
-    def _unclear(self, at: Any, cause: str) -> PatchkitError:
+    def _unclear(self, at: Position, cause: str) -> PatchkitError:
         return PatchkitError(
             f"{self.name}: it is unclear what {at!r} pairs with, since {cause}.\n"
             f"  prompt ({len(self.tokens)}): {self.speller.spelled(self.tokens)}\n"
@@ -199,11 +211,7 @@ class EncodedTask:
     merged_alternatives: int
 
 
-T = TypeVar("T")
-# Work that pauses to name the texts that it is about to tokenize.
-Search = Generator[list[str], None, T]
-
-_BATCH = 128
+TaskRow = Example | Encoded | Invalid
 
 
 def together(searches: Iterable[Search[T]], encoder: Encoder | None) -> list[T]:
@@ -226,7 +234,7 @@ def together(searches: Iterable[Search[T]], encoder: Encoder | None) -> list[T]:
     return [found[number] for number in range(len(found))]
 
 
-def resolve_all(rows: Sequence[Example | Encoded | Invalid], encoder: Encoder) -> list[Encoded | Invalid]:
+def resolve_all(rows: Sequence[TaskRow], encoder: Encoder) -> list[Encoded | Invalid]:
     searches = (attempt(row, index, encoder) for index, row in enumerate(rows) if isinstance(row, Example))
     resolved = iter(together(searches, encoder))
     return [next(resolved) if isinstance(row, Example) else row for row in rows]
@@ -234,36 +242,45 @@ def resolve_all(rows: Sequence[Example | Encoded | Invalid], encoder: Encoder) -
 
 def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | Invalid]:
     """The example as tokens, or why it cannot be scored."""
-    text, other = example.text, example.counterfactual_text
+    text = example.text
+    other = example.counterfactual_text
     prompt = example.prompt if isinstance(example.prompt, str) else encoder.decode(example.prompt.ids)
     try:
-        answers, foils = example.answers, example.foils
+        answers = example.answers
+        foils = example.foils
         if isinstance(text, Tokens):
             text = prompt
-            answers, foils = (_after_tokens(prompt, options, example.separator) for options in (answers, foils))
+            answers = _after_tokens(prompt, answers, example.separator)
+            foils = _after_tokens(prompt, foils, example.separator)
         wholes = [text + ending for ending in ("", *answers, *foils) if isinstance(ending, str)]
         yield [*wholes, other] if isinstance(other, str) else wholes
-        scored, merged = _alternatives(text, answers, foils, encoder)
-        tokens, counterfactual = _ids(example.text, encoder), None if other is None else _ids(other, encoder)
+        right, merged_answers = _tails(text, answers, encoder)
+        wrong, merged_foils = _tails(text, foils, encoder)
+        right, wrong = _scored(right, wrong, encoder)
+        tokens = _ids(example.text, encoder)
+        counterfactual = None if other is None else _ids(other, encoder)
         lookalikes = _lookalikes(example, encoder)
         spans = _spans(example, text, encoder)
         shifted = shifted_tokens(tokens, counterfactual or (), encoder.speller)
         has_ids = isinstance(example.text, Tokens) or isinstance(other, Tokens)
-        if counterfactual is not None and has_ids and (key := _differing_tokens(tokens, counterfactual)):
-            spans.setdefault("key", key)
+        if counterfactual and has_ids:
+            if counterfactual == tokens:
+                raise same_as_prompt()
+            if key := changed_tokens(tokens, counterfactual):
+                spans.setdefault("key", key)
     except ExampleError as error:
-        return Invalid(error.reason, f"{example_name(index, prompt)}: {error}")
+        return Invalid(error.reason, f"{_name(index, prompt)}: {error}")
     return Encoded(
         index=index,
         example=example,
         prompt=prompt,
         tokens=tokens,
         counterfactual=counterfactual,
-        answers=scored[0],
-        foils=scored[1],
+        answers=right,
+        foils=wrong,
         spans=spans,
         shifted=shifted,
-        merged=merged,
+        merged=merged_answers + merged_foils,
         lookalikes=lookalikes,
         speller=encoder.speller,
     )
@@ -271,7 +288,7 @@ def attempt(example: Example, index: int, encoder: Encoder) -> Search[Encoded | 
 
 def overlaps(example: Encoded) -> bool:
     """Whether an answer's tokens begin a foil's, or the reverse."""
-    return any(_extends(ours, theirs) for ours, theirs in _both_ways(example.answers, example.foils))
+    return bool(_extends(example.answers, example.foils) or _extends(example.foils, example.answers))
 
 
 def _lookalikes(example: Example, encoder: Encoder) -> tuple[str, ...]:
@@ -289,15 +306,6 @@ def _ids(text: TextOrTokens, encoder: Encoder) -> Ids:
     return encoder.tokens(text) if isinstance(text, str) else text.ids
 
 
-def _differing_tokens(ours: Ids, theirs: Ids) -> Ids:
-    if ours == theirs:
-        raise same_as_prompt()
-    if len(ours) == len(theirs):
-        return changed_tokens(ours, theirs)
-    start = shared_lead(ours, theirs)
-    return tuple(range(start, len(ours) - shared_lead(ours[start:][::-1], theirs[start:][::-1])))
-
-
 def _after_tokens(prompt: str, options: list[TextOrTokens], separator: str | None) -> list[TextOrTokens]:
     """Join text to a decoded prompt. A space at its end cannot move to the answer, since its ids are fixed."""
     if all(isinstance(option, Tokens) for option in options):
@@ -311,19 +319,17 @@ def _after_tokens(prompt: str, options: list[TextOrTokens], separator: str | Non
     return [continuation(prompt, option, separator) if isinstance(option, str) else option for option in options]
 
 
-def _alternatives(
-    prompt: str, answers: list[TextOrTokens], foils: list[TextOrTokens], encoder: Encoder
-) -> tuple[tuple[tuple[Ids, ...], tuple[Ids, ...]], int]:
-    """The answers and foils to score, and how many are left out because they merge with the prompt."""
-    (right, merged_answers), (wrong, merged_foils) = _tails(prompt, answers, encoder), _tails(prompt, foils, encoder)
+def _scored(right: Alternatives, wrong: Alternatives, encoder: Encoder) -> tuple[Alternatives, Alternatives]:
+    """The answers and foils that count."""
     if shared := set(right).intersection(wrong):
         raise both_answer_and_foil(encoder.decode(min(shared)))
     if len(right) > 1 or len(wrong) > 1:
-        right, wrong = (_shortest(own, others, encoder) for own, others in _both_ways(right, wrong))
-    return (right, wrong), merged_answers + merged_foils
+        return _shortest(right, wrong, encoder), _shortest(wrong, right, encoder)
+    return right, wrong
 
 
-def _tails(prompt: str, options: list[TextOrTokens], encoder: Encoder) -> tuple[tuple[Ids, ...], int]:
+def _tails(prompt: str, options: list[TextOrTokens], encoder: Encoder) -> tuple[Alternatives, int]:
+    """The tokens that each option adds, and how many are left out because they merge with the prompt."""
     tails = [encoder.tail(prompt, option) if isinstance(option, str) else option.ids for option in options]
     if options and not any(tails):
         raise ExampleError(
@@ -336,10 +342,11 @@ def _tails(prompt: str, options: list[TextOrTokens], encoder: Encoder) -> tuple[
     return tuple(dict.fromkeys(filter(None, tails))), tails.count(None)
 
 
-def _shortest(options: tuple[Ids, ...], others: tuple[Ids, ...], encoder: Encoder) -> tuple[Ids, ...]:
+def _shortest(options: Alternatives, others: Alternatives, encoder: Encoder) -> Alternatives:
     """An alternative that another one begins adds nothing, since the shorter one's probability includes it."""
     included = _extends(options, options)
-    if nested := included and _extends(included, _extends(others, options)):
+    nested = included and _extends(included, _extends(others, options))
+    if nested:
         raise ExampleError(
             f"the tokens {encoder.pieces(nested[0])} begin with both an answer and a foil, so it is unclear which "
             "they count for. End the alternatives with what follows them, such as a full stop.",
@@ -354,18 +361,17 @@ def _extends(options: Sequence[Ids], prefixes: Sequence[Ids]) -> list[Ids]:
     return [option for option in options if option[1:] and any(option[:n] in known for n in range(1, len(option)))]
 
 
-def _both_ways(first: T, second: T) -> tuple[tuple[T, T], tuple[T, T]]:
-    return (first, second), (second, first)
-
-
 def _spans(example: Example, text: str, encoder: Encoder) -> dict[str, Ids]:
     if isinstance(example.prompt, str):
         offsets = encoder.offsets(text)
         return {name: _covered(name, ranges, offsets) for name, ranges in example.ranges.items()}
-    ids, spans = example.prompt.ids, {}
+    ids = example.prompt.ids
+    spans = {}
     for name, parts in example.declared.items():
-        found = (_word_tokens(name, p, ids, text, encoder) if isinstance(p, str) else range(*p) for p in parts)
-        spans[name] = tuple(sorted(set().union(*found)))
+        found: set[int] = set()
+        for part in parts:
+            found.update(_word_tokens(name, part, ids, text, encoder) if isinstance(part, str) else range(*part))
+        spans[name] = tuple(sorted(found))
     return spans
 
 
@@ -383,7 +389,8 @@ def _word_tokens(name: str, words: str, ids: Ids, decoded: str, encoder: Encoder
 def _covered(name: str, ranges: list[Range], offsets: list[Range]) -> Ids:
     found: set[int] = set()
     for start, stop in ranges:
-        found.update(range(bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, (stop,))))
+        first = bisect_right(offsets, start, key=itemgetter(1))
+        found.update(range(first, bisect_left(offsets, (stop,))))
     if not found:
         raise ExampleError(
             f"the span {name!r} covers no token. Give a range that holds more than spaces.", "span covers no token"

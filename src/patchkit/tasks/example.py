@@ -3,19 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from torch import Tensor
 
 from patchkit.errors import PatchkitError, check_choice, excerpt, is_integer
-from patchkit.tasks.counterparts import differing_words
+from patchkit.tasks.counterparts import changed_words
 from patchkit.tasks.text import (
+    UNSEEN,
     ExampleError,
     Range,
+    TextOrTokens,
     Tokens,
     continuation,
-    hidden_lead,
     locate,
     plain,
     plain_form,
@@ -23,9 +24,12 @@ from patchkit.tasks.text import (
     trimmed,
 )
 
-TextOrTokens = str | Tokens
 Answer = TextOrTokens | int | Sequence[TextOrTokens | int]
 Span = str | Range | Sequence[str | Range]
+MetaValue = str | int | float | bool | None
+
+EMPTY_ROW = "empty row"
+_ROWS_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Example:
     foil: Answer | None = None
     spans: Mapping[str, Span] | None = field(default=None, hash=False)
     separator: str | None = None
-    meta: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    meta: Mapping[str, object] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         _check_text("An example's prompt", self.prompt)
@@ -60,10 +64,11 @@ class Example:
         try:
             self._check()
         except ExampleError as error:
-            raise ExampleError(f"Example {quoted(self.prompt)}: {error}", error.reason) from None
+            quoted = excerpt(self.prompt) if isinstance(self.prompt, str) else excerpt(repr(self.prompt))[1:-1]
+            raise ExampleError(f"Example {quoted}: {error}", error.reason) from None
 
     def _check(self) -> None:
-        object.__setattr__(self, "meta", plain_meta(self.meta))
+        object.__setattr__(self, "meta", _plain_meta(self.meta))
         for role, given in ("answer", self.answer), ("foil", self.foil):
             if isinstance(given, Tensor):
                 raise ExampleError(f"the {role} is a tensor. Write Tokens(ids) for token ids, or give text.")
@@ -74,7 +79,7 @@ class Example:
             raise same_as_prompt()
         if shared := set(self.answers).intersection(self.foils):
             raise both_answer_and_foil(min(shared, key=str))
-        _ = self.declared
+        _ = self.declared  # which refuses a span that is not there
 
     @cached_property
     def text(self) -> TextOrTokens:
@@ -103,16 +108,15 @@ class Example:
     @property
     def ranges(self) -> dict[str, list[Range]]:
         """The declared spans, and the key where two texts give it."""
-        ours, theirs = self.text, self.counterfactual_text
-        if "key" not in self.declared and isinstance(ours, str) and isinstance(theirs, str):
-            key = differing_words(ours, theirs)
-            return {**self.declared, "key": key} if key else self.declared
-        return self.declared
+        if "key" in self.declared or not (isinstance(self.text, str) and isinstance(self.counterfactual_text, str)):
+            return self.declared
+        key = changed_words(self.text, self.counterfactual_text)
+        return {**self.declared, "key": key} if key else self.declared
 
     def _trimmed(self, prompt: TextOrTokens) -> TextOrTokens:
         return trimmed(prompt, self.separator) if isinstance(prompt, str) else prompt
 
-    def _continuations(self, role: str, given: Any) -> list[TextOrTokens]:
+    def _continuations(self, role: str, given: Answer) -> list[TextOrTokens]:
         options = given if isinstance(given, list | tuple | range) else [given]
         if not options or not all(isinstance(option, TextOrTokens) or is_integer(option) for option in options):
             raise ExampleError(
@@ -127,11 +131,12 @@ class Example:
             return str(option)
         return continuation(self.prompt, str(option), self.separator)
 
-    def _range(self, name: str, part: Any) -> Range | str:
+    def _range(self, name: str, part: object) -> Range | str:
         prompt = self.prompt
         if isinstance(part, str):
             return locate(self.text, name, part) if isinstance(self.text, str) else part
-        size, unit = (len(prompt), "character") if isinstance(prompt, str) else (len(prompt.ids), "token")
+        size = len(prompt if isinstance(prompt, str) else prompt.ids)
+        unit = "character" if isinstance(prompt, str) else "token"
         if not (is_range(part) and 0 <= part[0] < part[1] <= size):
             raise ExampleError(
                 f"the span {name!r}, {part!r}, must be text or a {unit} range (start, stop) within the "
@@ -147,12 +152,8 @@ class Example:
                 "or give the span's words.",
                 "span covers no token",
             )
-        lead = hidden_lead(prompt)
+        lead = len(prompt) - len(prompt.lstrip(UNSEEN))  # invisible characters, which are trimmed
         return max(start - lead, 0), stop - lead
-
-
-def quoted(prompt: TextOrTokens) -> str:
-    return excerpt(prompt) if isinstance(prompt, str) else excerpt(repr(prompt))[1:-1]
 
 
 def check_separator(separator: object) -> None:
@@ -185,19 +186,16 @@ def _check_text(what: str, value: object) -> None:
     raise ExampleError(f"{what} must be text that is not empty, not {value!r}. {remedy}", "not text")
 
 
-def is_range(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2 and is_integer(value[0]) and is_integer(value[1])
+def is_range(value: object) -> TypeGuard[Range]:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(map(is_integer, value))
 
 
-def span_parts(span: Any) -> Sequence[Any]:
+def span_parts(span: object) -> Sequence[object]:
     span = plain(span)
     return span if isinstance(span, list | tuple) and span and not is_range(span) else [span]
 
 
-MetaValue = str | int | float | bool | None
-
-
-def plain_meta(meta: object) -> dict[str, MetaValue]:
+def _plain_meta(meta: object) -> dict[str, MetaValue]:
     if meta is None:
         return {}
     if not isinstance(meta, Mapping) or not all(isinstance(column, str) for column in meta):
@@ -218,10 +216,6 @@ def plain_value(value: Any) -> MetaValue:
         return value
     text = str(value)
     return None if text in ("<NA>", "NaT") and not isinstance(value, str) else text
-
-
-EMPTY_ROW = "empty row"
-_ROWS_LISTED = 5
 
 
 class Invalid(NamedTuple):
@@ -250,7 +244,8 @@ def _report(faults: dict[int, Invalid], total: int) -> str:
         by_reason.setdefault(fault.reason, []).append(index)
     lines = [f"{len(faults):,} of {total:,} rows cannot be used. Rows count from 0."]
     for reason, indices in by_reason.items():
-        first = ", ".join(map(str, indices[:_ROWS_LISTED])) + ", …" * (len(indices) > _ROWS_LISTED)
-        lines += [f"- {reason}: {len(indices):,} ({'rows' if indices[1:] else 'row'} {first})"]
-        lines += [f"  {faults[indices[0]].message}"]
+        first = ", ".join(map(str, indices[:_ROWS_LISTED]))
+        more = ", …" if len(indices) > _ROWS_LISTED else ""
+        lines.append(f"- {reason}: {len(indices):,} ({'rows' if indices[1:] else 'row'} {first}{more})")
+        lines.append(f"  {faults[indices[0]].message}")
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from functools import cached_property
 from random import Random
 
 from patchkit.tasks.counterparts import shifted_tokens
-from patchkit.tasks.encoding import Encoded, Search, attempt, overlaps, resolve_all, together
+from patchkit.tasks.encoding import Encoded, Search, TaskRow, attempt, overlaps, resolve_all, together
 from patchkit.tasks.example import Example, Invalid
 from patchkit.tasks.text import ExampleError, trimmed
 from patchkit.tasks.tokenizing import Encoder
@@ -16,6 +16,8 @@ from patchkit.tasks.tokenizing import Encoder
 
 @dataclass(frozen=True, eq=False)
 class Row:
+    """An example that still needs a partner."""
+
     prompt: str
     example: Example
     key: Hashable  # partners differ in this
@@ -31,7 +33,7 @@ Rewrite = Callable[[Row, Row], str]
 
 def paired(
     rows: Sequence[Row | Invalid], encoder: Encoder | None, seed: int, rewrite: Rewrite | None = None
-) -> list[Example | Encoded | Invalid]:
+) -> list[TaskRow]:
     """Each row's example. Its counterfactual is its partner's prompt, or else `rewrite(row, partner)`."""
     given = [row.example if isinstance(row, Row) else row for row in rows]
     alone = given if encoder is None else resolve_all(given, encoder)
@@ -40,7 +42,8 @@ def paired(
     }
     rng = Random(int(seed))
     partners = _Partners(rng.sample(list(valid), len(valid)), valid, encoder, rewrite)
-    found = iter(together((partners.find(row, rng.randrange(partners.count(row))) for row in valid), encoder))
+    searches = (partners.find(row, rng.randrange(partners.count(row))) for row in valid)
+    found = iter(together(searches, encoder))
     return [own if isinstance(own, Invalid) else next(found) for own in alone]
 
 
@@ -72,12 +75,13 @@ class _Circle:
 
 
 class _Partners:
-    """A row takes the first partner whose tokens line up, or else of its token count, or else the first of all."""
+    """A row takes the first partner that lines up, or else the first of equal length, or else the first of all."""
 
     def __init__(
         self, shuffled: list[Row], alone: dict[Row, Example | Encoded], encoder: Encoder | None, rewrite: Rewrite | None
     ) -> None:
-        self._encoder, self._rewrite = encoder, rewrite
+        self._encoder = encoder
+        self._rewrite = rewrite
         self._encoded = {row: own for row, own in alone.items() if isinstance(own, Encoded)}
         self._groups: dict[Hashable, _Circle] = defaultdict(_Circle)
         self._by_length: dict[Hashable, _Circle] = defaultdict(_Circle)
@@ -94,7 +98,8 @@ class _Partners:
 
     def find(self, row: Row, start: int) -> Search[Example | Encoded]:
         everyone = self._contrasts(row, self._groups[row.group], start)
-        if (encoder := self._encoder) is None:
+        encoder = self._encoder
+        if encoder is None:
             return next(filter(None, (self._pair(row, other) for other in everyone)), row.example)
         own = self._encoded[row]
         # A rewritten prompt's length is not known until it is tokenized.
@@ -119,7 +124,7 @@ class _Partners:
         return self._rewrite(row, other) if self._rewrite else other.prompt
 
     def _fits(self, row: Row, other: Row, encoder: Encoder, *, exactly: bool) -> Search[bool]:
-        """Whether the counterfactual has the prompt's token count and, if `exactly`, no shifted words."""
+        """Whether the counterfactual has the prompt's length and, if `exactly`, lines up with it."""
         prompts = row.prompt, self._counterfactual(row, other)
         texts = [trimmed(prompt, row.example.separator) for prompt in prompts]
         yield texts
@@ -136,7 +141,8 @@ class _Partners:
         """The pair with the first of these rows whose answers can be told from this one's."""
         own = self._encoded[row]
         for other in others:
-            if (example := self._pair(row, other)) is None:
+            example = self._pair(row, other)
+            if example is None:
                 continue
             found = yield from attempt(example, own.index, encoder)
             may_merge = own.merged or self._encoded[other].merged

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import zip_longest
 
+from patchkit.tasks.counterparts import changed_tokens
 from patchkit.tasks.encoding import Encoded, EncodedTask
 
 _Piece = tuple[str, bool]  # a token's text, and whether it is marked
@@ -16,11 +17,11 @@ class Preview:
     def __init__(self, task: EncodedTask, shown: int) -> None:
         examples = task.examples
         self.examples = [example.example for example in examples]
-        self._sections = {f"Example {e.index}": list(_lines(e)) for e in examples[:shown]}
-        unaligned = sum(not example.has_equal_lengths for example in examples)
+        self._sections = {f"Example {example.index}": list(_lines(example)) for example in examples[:shown]}
+        unequal = sum(not example.has_equal_lengths for example in examples)
         self._footer = f"{len(self._sections)} of {len(examples)} examples shown."
-        if unaligned:
-            self._footer += f" Without a counterfactual of the prompt's token count: {unaligned}."
+        if unequal:
+            self._footer += f" Without a counterfactual of the prompt's token count: {unequal}."
         left_out = Counter(task.invalid.values())
         left_out["alternatives that merge with the prompt"] = task.merged_alternatives
         if counts := ", ".join(f"{reason} ({count})" for reason, count in left_out.items() if count):
@@ -49,7 +50,7 @@ class Preview:
 
 def visible(text: str) -> str:
     """Text with its line breaks and control characters spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return "".join(mark if mark.isprintable() else repr(mark)[1:-1] for mark in text)
 
 
 def _token_html(text: str, marked: bool) -> str:
@@ -73,16 +74,14 @@ def _lines(example: Encoded) -> Iterator[tuple[str, list[_Piece]]]:
         return [(visible(text), index in marked) for index, text in enumerate(example.speller.spelled(tokens))]
 
     yield f"prompt ({len(example.tokens)})", pieces(example.tokens, example.spans.get("key", ()))
-    if (other := example.counterfactual) is not None:
-        changed = [index for index, token in enumerate(other) if example.tokens[index : index + 1] != (token,)]
-        if not example.lines_up:
-            same = {
-                there for here, there in example.counterparts.partner.items() if example.tokens[here] == other[there]
-            }
-            changed = [index for index in range(len(other)) if index not in same]
-        yield f"counterfactual ({len(other)})", pieces(other, changed)
-        if not example.lines_up:
-            yield "pairs" if example.align else "pairs if align=True", list(_pairs(example, other))
+    other = example.counterfactual
+    if other is not None and example.lines_up:
+        yield f"counterfactual ({len(other)})", pieces(other, changed_tokens(other, example.tokens))
+    elif other is not None:
+        partners = example.counterparts.partner.items()
+        same = {there for here, there in partners if example.tokens[here] == other[there]}
+        yield f"counterfactual ({len(other)})", pieces(other, [at for at in range(len(other)) if at not in same])
+        yield "pairs" if example.align else "pairs if align=True", list(_pairs(example, other))
     for role, options in ("answer", example.answers), ("foil", example.foils):
         for option in options[:3]:
             yield role, pieces(option)

@@ -1,12 +1,11 @@
 """Examples from the rows of a table, as files and spreadsheets leave them."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
-from itertools import chain, product
+from itertools import chain, filterfalse, product
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +15,6 @@ from patchkit.tasks.example import (
     EMPTY_ROW,
     Example,
     Invalid,
-    MetaValue,
     check_separator,
     is_range,
     plain_value,
@@ -27,6 +25,7 @@ from patchkit.tasks.pairing import Row
 from patchkit.tasks.text import (
     FORMATTER,
     SPACES,
+    STRAY_END,
     UNSEEN,
     WRITTEN_LIST,
     ExampleError,
@@ -39,12 +38,35 @@ from patchkit.tasks.text import (
 )
 
 T = TypeVar("T")
+TableRow = Mapping[str, object]
+Tidy = Callable[[str], str]
+
+_NOTHING = ("None", "nan", "<NA>", "NaT", "[]", "()")
+_BRACES = 'Write a column as {name}, and double any other brace, as in \'{{"city": "{name}"}}\'.'
 
 
-@dataclass(frozen=True)
 class DataTable:
-    rows: list[dict[str, Any]]
-    padded_names: Set[str] = frozenset()  # the columns whose names were typed after a space
+    """Rows as dicts, from anything that users keep rows in."""
+
+    def __init__(self, rows: object) -> None:
+        kind = type(rows).__name__
+        if hasattr(rows, "iterrows") and hasattr(rows, "to_dict"):
+            rows = rows.to_dict("records")
+        typed = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) else None
+        if typed == []:
+            raise PatchkitError(f"This {kind} has no rows. Check the file, and any filter that was applied to it.")
+        if not typed or not all(isinstance(row, Mapping) for row in typed):
+            raise PatchkitError(
+                f"rows must be a list of dicts, a DataFrame or one split of a dataset, not this {kind}. Read a file "
+                "first, as with pandas.read_csv or json.load."
+            )
+        names = {column: _column_name(column) for column in set().union(*typed)}
+        self.rows = [{names[column]: value for column, value in row.items()} for row in typed]
+        # The columns whose names were typed after a space.
+        self._padded = {name for column, name in names.items() if str(column).lstrip(UNSEEN).startswith(tuple(SPACES))}
+
+    def has(self, column: str) -> bool:
+        return any(column in row for row in self.rows)
 
     def texts(self, column: str) -> list[str]:
         """The texts in a column as they were typed, without the empty ones."""
@@ -53,57 +75,34 @@ class DataTable:
 
     def is_spaced(self, column: str) -> bool:
         """Whether a leading space is part of the data. A file with a space after each comma has it in the name too."""
-        return column not in self.padded_names and {text[0] for text in self.texts(column)} == {" "}
+        return column not in self._padded and {text[0] for text in self.texts(column)} == {" "}
+
+    def check(self, columns: Iterable[str], remedy: str) -> None:
+        """Refuse a column that no row has. That is a fault of the call or the header, and not one to skip."""
+        names = list(self.rows[0])
+        for column in filterfalse(self.has, columns):
+            close = [name for name in names if name.lower() == column.lower()] or get_close_matches(column, names)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise PatchkitError(f"There is no column {column!r} among {names}.{hint} {remedy}")
+
+    def convert(self, make: Callable[[TableRow], T], *, skip: bool) -> list[T | Invalid]:
+        """Make something of every row. The rows that fail are refused together, or with `skip` marked."""
+        made: list[T | Invalid] = []
+        for index, row in enumerate(self.rows):
+            try:
+                made.append(make(row))
+            except ExampleError as error:
+                reason = EMPTY_ROW if all(map(_is_empty, row.values())) else error.reason
+                made.append(Invalid(reason, f"Row {index}: {error}"))
+        screen(made, skip=skip)
+        return made
 
 
-def records(rows: Any) -> DataTable:
-    """Rows as dicts, from anything that users keep rows in."""
-    kind = type(rows).__name__
-    if hasattr(rows, "iterrows"):
-        rows = rows.to_dict("records")
-    is_sequence = isinstance(rows, Iterable) and not isinstance(rows, str | Mapping)
-    typed = list(rows) if is_sequence else []
-    if is_sequence and not typed:
-        raise PatchkitError(f"This {kind} has no rows. Check the file, and any filter that was applied to it.")
-    if not typed or not all(isinstance(row, Mapping) for row in typed):
-        raise PatchkitError(
-            f"rows must be a list of dicts, a DataFrame or one split of a dataset, not this {kind}. Read a file "
-            "first, as with pandas.read_csv or json.load."
-        )
-    names = {column: column_name(column) for column in set().union(*typed)}
-    padded = {name for column, name in names.items() if str(column).lstrip(UNSEEN).startswith(tuple(SPACES))}
-    return DataTable([{names[column]: value for column, value in row.items()} for row in typed], padded)
-
-
-def column_name(column: object) -> str:
+def _column_name(column: object) -> str:
     return stripped(str(column))
 
 
-def check_columns(table: list[dict[str, Any]], columns: Iterable[str], remedy: str) -> None:
-    """Refuse a column that no row has. That is a fault of the call or the header, and not one to skip."""
-    for column in columns:
-        if not any(column in row for row in table):
-            close = [name for name in table[0] if name.lower() == column.lower()] or get_close_matches(column, table[0])
-            hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise PatchkitError(f"There is no column {column!r} among {list(table[0])}.{hint} {remedy}")
-
-
-def convert(table: list[dict[str, Any]], make: Callable[[dict[str, Any]], T], *, skip: bool) -> list[T | Invalid]:
-    """Make something of every row. The rows that fail are refused together, or with `skip` marked."""
-
-    def attempt(index: int, row: dict[str, Any]) -> T | Invalid:
-        try:
-            return make(row)
-        except ExampleError as error:
-            reason = EMPTY_ROW if all(map(_is_empty, row.values())) else error.reason
-            return Invalid(reason, f"Row {index}: {error}")
-
-    made = [attempt(index, row) for index, row in enumerate(table)]
-    screen(made, skip=skip)
-    return made
-
-
-def cell(row: Mapping[str, Any], column: str, tidy: Callable[[str], str] = stripped) -> Any:
+def cell(row: TableRow, column: str, tidy: Tidy = stripped) -> Any:
     """A cell's value, by default without stray spaces; a list if it holds alternatives."""
     if column not in row:
         raise ExampleError(f"there is no column {column!r}. Add it, or use one of {list(row)}.", "missing column")
@@ -115,43 +114,41 @@ def leading_spaces(text: str) -> str:
     return text[: len(text) - len(text.lstrip(" "))]
 
 
-def unpadded_end(prompt: str) -> str:
+def _unpadded_end(prompt: str) -> str:
     """A final line break is the prompt's own, and spaces after it may be an indent. Other spaces at its end go."""
-    stem = prompt.rstrip(SPACES + UNSEEN + "\r")
+    stem = prompt.rstrip(STRAY_END)
     return prompt if stem.endswith("\n") and prompt[len(stem) :] != " " else stem
 
 
-def plain_breaks(text: str) -> str:
+def _plain_breaks(text: str) -> str:
     return text.replace("\r\n", "\n")
 
 
-def answer_cell(row: Mapping[str, Any], column: str, prompt: str, tidy: Callable[[str], str] = stripped) -> Any:
-    if isinstance(value := cell(row, column, tidy), str):
+def answer_cell(row: TableRow, column: str, prompt: str, tidy: Tidy = stripped) -> Any:
+    value = cell(row, column, tidy)
+    if isinstance(value, str):
         refuse_written_list(stripped(value), prompt)
     return value
 
 
-def meta_of(row: Mapping[str, Any]) -> dict[str, Any]:
+def meta_of(row: TableRow) -> TableRow:
     """A row's columns, with text and numbers read as `cell` reads them."""
     return {column: _tidy_value(plain_value(value)) for column, value in row.items()}
 
 
-def _tidy_value(value: MetaValue) -> MetaValue:
+def _tidy_value(value: object) -> object:
     return (stripped(value) or None) if isinstance(value, str) else _tidy_number(value)
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return not stripped(value) if isinstance(value, str) else repr(plain(value)) in _NOTHING
 
 
-_NOTHING = ("None", "nan", "<NA>", "NaT", "[]", "()")
-
-
-def _cleaned(value: Any, column: str, tidy: Callable[[str], str]) -> Any:
+def _cleaned(value: object, column: str, tidy: Tidy) -> object:
     value = plain(value)
     if isinstance(value, list | tuple | range) and value:
         return [_cleaned(item, column, tidy) for item in value]
@@ -166,51 +163,50 @@ def _cleaned(value: Any, column: str, tidy: Callable[[str], str]) -> Any:
     return _tidy_number(value)
 
 
-def _tidy_number(value: Any) -> Any:
+def _tidy_number(value: object) -> object:
     if isinstance(value, float) and len(repr(value)) > 16 and abs(value) < 1e30 and float(np.float32(value)) == value:
         value = float(str(np.float32(value)))  # a float32 column hands over 0.1 as 0.10000000149011612
     # One gap in a column, or a spreadsheet, turns its integers into floats.
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-_Cells = Mapping[str, Any]
-
-
-class Columns:
+class PairColumns:
     """Which column holds each part of an example, and how its cells are read."""
 
     def __init__(
         self,
-        prompt: Any,
-        counterfactual: Any,
-        answer: Any,
-        foil: Any,
-        spans: Any,
+        prompt: object,
+        counterfactual: object,
+        answer: object,
+        foil: object,
+        spans: object,
         token_ids: bool,
         separator: str | None,
     ) -> None:
         check_separator(separator)
-        self.token_ids, self.separator = token_ids, separator
-        self.prompt = column_name(prompt)
-        self.counterfactual = None if counterfactual is None else column_name(counterfactual)
-        self.answers, self.foils = _names(answer), _names(foil)
+        self.token_ids = token_ids
+        self.separator = separator
+        self.prompt = _column_name(prompt)
+        self.counterfactual = None if counterfactual is None else _column_name(counterfactual)
+        self.answers = _names(answer)
+        self.foils = _names(foil)
         if not self.answers:
             raise PatchkitError("answer= must name a column, or a list of them.")
         named = spans if isinstance(spans, Mapping) else {column: column for column in _names(spans)}
-        self.spans = {span: column_name(column) for span, column in named.items()}
+        self.spans = {span: _column_name(column) for span, column in named.items()}
         self._spaced: set[str] = set()  # the columns whose leading spaces are data
 
-    def read(self, rows: Any, *, skip: bool) -> list[Example | Invalid]:
-        table = records(rows)
+    def read(self, rows: object, *, skip: bool) -> list[Example | Invalid]:
+        table = DataTable(rows)
         prompts = [column for column in (self.prompt, self.counterfactual) if column is not None]
         remedy = "Give the names of columns. If the header was misread, set sep= or skiprows= in pandas.read_csv."
-        check_columns(table.rows, [*prompts, *self.answers, *self.foils, *self.spans.values()], remedy)
+        table.check([*prompts, *self.answers, *self.foils, *self.spans.values()], remedy)
         self._spaced = set(filter(table.is_spaced, self.answers + self.foils))
         if all(map(table.is_spaced, prompts)):
             self._spaced.update(prompts)
-        return convert(table.rows, self._example, skip=skip)
+        return table.convert(self._example, skip=skip)
 
-    def _example(self, row: _Cells) -> Example:
+    def _example(self, row: TableRow) -> Example:
         prompt = self._prompt(row, self.prompt)
         return Example(
             prompt,
@@ -222,13 +218,13 @@ class Columns:
             meta=meta_of(row),
         )
 
-    def _prompt(self, row: _Cells, column: str) -> Any:
+    def _prompt(self, row: TableRow, column: str) -> Any:
         value = cell(row, column, partial(self._tidy_prompt, column=column))
         if self.token_ids and (not isinstance(value, str) or WRITTEN_LIST.fullmatch(value.lstrip(" "))):
             return _tokens(_parsed(value))
         return _as_text(value, column)
 
-    def _answer(self, row: _Cells, columns: list[str], prompt: str) -> Any:
+    def _answer(self, row: TableRow, columns: list[str], prompt: str) -> Any:
         if self.token_ids:
             options = [_tokens(ids) for column in columns for ids in listed(_parsed(cell(row, column)))]
         else:
@@ -236,8 +232,8 @@ class Columns:
             options = [_as_text(option, column) for column, value in cells.items() for option in listed(value)]
         return options[0] if len(options) == 1 else options
 
-    def _span(self, row: _Cells, column: str, prompt: Any) -> list[Any]:
-        def moved(index: int) -> int:
+    def _span(self, row: TableRow, column: str, prompt: object) -> list[Any]:
+        def after_tidying(index: int) -> int:
             """A range counts the characters of the cell as it was typed."""
             typed = row[self.prompt]
             if not (isinstance(prompt, str) and isinstance(typed, str) and 0 <= index <= len(typed)):
@@ -245,29 +241,29 @@ class Columns:
             return min(len(self._tidy_start(typed[:index], self.prompt)), len(prompt))
 
         parts = span_parts(cell(row, column))
-        return [tuple(map(moved, part)) if is_range(part) else _as_text(part, column) for part in parts]
+        return [tuple(map(after_tidying, part)) if is_range(part) else _as_text(part, column) for part in parts]
 
     def _tidy_start(self, text: str, column: str) -> str:
         if self.separator == "":
-            return plain_breaks(text)
+            return _plain_breaks(text)
         lead = leading_spaces(text) if column in self._spaced else ""
-        return lead + plain_breaks(text.lstrip(SPACES + UNSEEN))
+        return lead + _plain_breaks(text.lstrip(SPACES + UNSEEN))
 
     def _tidy_prompt(self, text: str, column: str) -> str:
         text = self._tidy_start(text, column)
-        return text if self.separator == "" else unpadded_end(text)
+        return text if self.separator == "" else _unpadded_end(text)
 
     def _tidy_answer(self, text: str, column: str) -> str:
         text = self._tidy_start(text, column)
         # A line break may begin an answer, so it is left for Example to judge.
-        return text if self.separator == "" else stripped(text) and text.rstrip(SPACES + UNSEEN + "\r")
+        return text if self.separator == "" else stripped(text) and text.rstrip(STRAY_END)
 
 
-def _names(columns: Any) -> list[str]:
-    return [] if columns is None else [column_name(column) for column in listed(columns)]
+def _names(columns: object) -> list[str]:
+    return [] if columns is None else [_column_name(column) for column in listed(columns)]
 
 
-def _as_text(value: Any, column: str) -> Any:
+def _as_text(value: object, column: str) -> Any:
     if isinstance(value, bool):
         raise ExampleError(
             f"the column {column!r} holds the truth value {value}, which a file may spell in several ways. Give "
@@ -277,60 +273,69 @@ def _as_text(value: Any, column: str) -> Any:
     return str(value) if isinstance(value, float) or is_integer(value) else value
 
 
-def _parsed(value: Any) -> Any:
+def _parsed(value: Any) -> object:
     """Ids that a CSV file wrote as text. `Tokens` refuses whatever else it is."""
     with suppress(TypeError, ValueError):
         return json.loads(value, parse_float=lambda number: int(number.removesuffix(".0")))
     return value
 
 
-def _tokens(ids: Any) -> Tokens:
+def _tokens(ids: object) -> Tokens:
     return ids if isinstance(ids, Tokens) else Tokens(_parsed(ids))
 
 
-_BRACES = 'Write a column as {name}, and double any other brace, as in \'{{"city": "{name}"}}\'.'
-
-
-def _template_columns(template: str, table: list[dict[str, Any]]) -> list[str]:
+def _template_columns(template: str, table: DataTable) -> list[str]:
     try:
-        columns = [*dict.fromkeys(c.strip() for _, c, _, _ in FORMATTER.parse(template) if c is not None)]
+        columns = [column.strip() for _, column, *_ in FORMATTER.parse(template) if column is not None]
     except (TypeError, ValueError) as error:
         raise PatchkitError(f"The template {template!r} is not a format string ({error}). {_BRACES}") from None
     if "" in columns:
         raise PatchkitError(f"The template {excerpt(template)} has braces with no column's name in them. {_BRACES}")
-    check_columns(table, columns, f"The template {excerpt(template)} asks for it. {_BRACES}")
-    return columns
+    table.check(columns, f"The template {excerpt(template)} asks for it. {_BRACES}")
+    return list(dict.fromkeys(columns))
 
 
 def fill_rows(
-    prompt: str, answer: str | Sequence[str], rows: Any, key: str | Sequence[str], separator: str | None, *, skip: bool
+    prompt: str,
+    answer: str | Sequence[str],
+    rows: object,
+    key: str | Sequence[str],
+    separator: str | None,
+    *,
+    skip: bool,
 ) -> list[Row | Invalid]:
+    """Each row written into the templates of the prompt and the answer."""
     check_separator(separator)
-    table = records(rows)
+    table = DataTable(rows)
     keys = list(key) if isinstance(key, Iterable) and not isinstance(key, str) else [key]
-    if not (columns := _template_columns(prompt, table.rows)):
+    columns = _template_columns(prompt, table)
+    if not columns:
         raise PatchkitError(f"The template {excerpt(prompt)} has no column in single braces. {_BRACES}")
     for name in keys or [""]:
         check_choice("key among the prompt's columns:", name, columns)
     if "key" in columns and keys != ["key"]:
         raise PatchkitError("The prompt has a column named 'key' that is not the key. Rename the column.")
-    endings = {form: _template_columns(form, table.rows) for form in listed(answer)}
-    if bare := [form for form in endings if any(form.strip() in row for row in table.rows)]:
+    endings = {form: _template_columns(form, table) for form in listed(answer)}
+    if bare := [form for form in endings if table.has(form.strip())]:
         raise PatchkitError(f"The answer {bare[0]!r} is a column's name. Write '{{{bare[0].strip()}}}'.")
     spaced = set(filter(table.is_spaced, chain(columns, *endings.values())))
     # A line break in one cell of many is a slip, unless the prompt would begin or end with it, as in from_pairs.
     fields = [(literal, (column or "").strip()) for literal, column, *_ in FORMATTER.parse(prompt)]
-    opens_line = {c for c in columns if fields[0] == ("", c) or all(text[0] in "\r\n" for text in table.texts(c))}
-    ends_line = {c for c in columns if fields[-1][1] == c or all(text[-1] == "\n" for text in table.texts(c))}
+    opens_line = {
+        name for name in columns if fields[0] == ("", name) or all(text[0] in "\r\n" for text in table.texts(name))
+    }
+    ends_line = {
+        name for name in columns if fields[-1][1] == name or all(text[-1] == "\n" for text in table.texts(name))
+    }
 
     def margins(column: str, typed: object) -> Margins:
         if not isinstance(typed, str):
             return Margins()
-        before, _, after = unpadded_end(plain_breaks(typed.lstrip(SPACES + UNSEEN))).partition(_inner(typed))
+        before, _, after = _unpadded_end(_plain_breaks(typed.lstrip(SPACES + UNSEEN))).partition(_inner(typed))
         lead = leading_spaces(typed) if column in spaced else ""
         return Margins(lead + before if column in opens_line else lead, after if column in ends_line else "")
 
-    def filled(row: dict[str, Any]) -> Row:
+    def filled(row: TableRow) -> Row:
         values = {column: cell(row, column, _inner) for column in columns}
         if several := [column for column in columns if isinstance(values[column], list)]:
             raise ExampleError(f"the prompt's column {several[0]!r} holds a list. Give each its own row.", "not text")
@@ -342,16 +347,14 @@ def fill_rows(
         others = tuple(str(values[column]) for column in columns if column not in keys)
         return Row(text, example, key=tuple(str(values[name]) for name in keys), group=others)
 
-    return convert(table.rows, filled, skip=skip)
+    return table.convert(filled, skip=skip)
 
 
 def _inner(text: str) -> str:
-    return plain_breaks(stripped(text))
+    return _plain_breaks(stripped(text))
 
 
-def _filled_answers(
-    template: str, columns: list[str], row: Mapping[str, Any], prompt: str, spaced: set[str]
-) -> list[str]:
+def _filled_answers(template: str, columns: list[str], row: TableRow, prompt: str, spaced: set[str]) -> list[str]:
     options = [listed(answer_cell(row, column, prompt, _inner)) for column in columns]
     margins = {column: Margins(" ") for column in spaced}
     return [fill(template, dict(zip(columns, choice, strict=True)), margins)[0] for choice in product(*options)]

@@ -9,21 +9,22 @@ from weakref import WeakKeyDictionary
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
 from patchkit.facts import TaskFacts
 from patchkit.models.loading import Tokenizer, tokenizer_of
-from patchkit.tasks.encoding import Encoded, EncodedTask, resolve_all
+from patchkit.tasks.encoding import Encoded, EncodedTask, TaskRow, resolve_all
 from patchkit.tasks.example import Example, Invalid, screen
 from patchkit.tasks.pairing import paired
 from patchkit.tasks.preview import Preview
-from patchkit.tasks.tables import Columns, fill_rows
+from patchkit.tasks.tables import PairColumns, fill_rows
 from patchkit.tasks.text import plain
 from patchkit.tasks.tokenizing import Encoder
 
 OnlyCorrect = bool | Literal["over_foil"]
-Draw = Callable[[Encoder | None], Sequence[Example | Encoded | Invalid]]
+Draw = Callable[[Encoder | None], Sequence[TaskRow]]
+_Rows = tuple[Example | Invalid, ...]
 
 
 class _Remembered(NamedTuple):
     state: object  # of the tokenizer, and of skip_invalid and align
-    rows: tuple[Example | Invalid, ...]
+    rows: _Rows
     encoded: EncodedTask
 
 
@@ -46,8 +47,6 @@ class Task:
             words pair with themselves, changed words from their ends, and a token with no partner is not patched.
     """
 
-    skip_invalid = align = False  # for a task that was pickled without them
-
     def __init__(
         self,
         examples: Iterable[Example],
@@ -57,7 +56,7 @@ class Task:
         skip_invalid: bool = False,
         align: bool = False,
     ) -> None:
-        self._given: tuple[Example | Invalid, ...] = tuple(examples) if isinstance(examples, Iterable) else (examples,)
+        self._given: _Rows = tuple(examples) if isinstance(examples, Iterable) else (examples,)
         if not self._given:
             raise PatchkitError("A task needs at least one example. Pass a list of Example(prompt, answer).")
         for index, example in enumerate(self._given):
@@ -87,11 +86,13 @@ class Task:
         check_choice("only_correct", only_correct, (False, True, "over_foil"))
         check_choice("align", align, (False, True))
         self.align = bool(align)
-        self.only_correct, self.skip_unaligned, self.skip_invalid = only_correct, skip_unaligned, skip_invalid
+        self.only_correct = only_correct
+        self.skip_unaligned = skip_unaligned
+        self.skip_invalid = skip_invalid
 
     @staticmethod
     def from_pairs(
-        rows: Any,
+        rows: object,
         *,
         prompt: str,
         counterfactual: str | None,
@@ -122,7 +123,7 @@ class Task:
             skip_invalid: As for `Task`.
             align: As for `Task`.
         """
-        columns = Columns(prompt, counterfactual, answer, foil, spans, token_ids, separator)
+        columns = PairColumns(prompt, counterfactual, answer, foil, spans, token_ids, separator)
         examples: list[Any] = columns.read(rows, skip=skip_invalid)
         task = Task(
             examples, only_correct=only_correct, skip_unaligned=skip_unaligned, skip_invalid=skip_invalid, align=align
@@ -134,7 +135,7 @@ class Task:
     def from_template(
         prompt: str,
         answer: str | Sequence[str],
-        rows: Any,
+        rows: object,
         *,
         key: str | Sequence[str],
         seed: int = 0,
@@ -175,9 +176,9 @@ class Task:
     @property
     def examples(self) -> tuple[Example, ...]:
         """The examples. Those of a built-in or template task follow the tokenizer of its latest sweep or `show`."""
-        return _valid(self._rows())
+        return tuple(row for row in self._rows() if isinstance(row, Example))
 
-    def _rows(self) -> tuple[Example | Invalid, ...]:
+    def _rows(self) -> _Rows:
         return self._given
 
     def _resolve(self, encoder: Encoder) -> Sequence[Encoded | Invalid]:
@@ -188,13 +189,15 @@ class Task:
         if not len(self):
             raise PatchkitError(f"{self.name} has no examples. Choose at least one row.")
         remembered = _REMEMBERED.setdefault(self, WeakKeyDictionary())
-        tokenizer, state = encoder.tokenizer, (encoder.state(), self.skip_invalid, self.align)
+        tokenizer = encoder.tokenizer
+        state = encoder.state(), self.skip_invalid, self.align
         if tokenizer not in remembered or remembered[tokenizer].state != state:
             rows = self._resolve(Encoder(tokenizer))  # the given encoder may know texts from before a change
             examples = [row for row in rows if isinstance(row, Encoded)]
             if self.align:
                 examples = [replace(example, align=True) for example in examples]
-            encoded = EncodedTask(examples, screen(rows, skip=self.skip_invalid), sum(e.merged for e in examples))
+            merged = sum(example.merged for example in examples)
+            encoded = EncodedTask(examples, screen(rows, skip=self.skip_invalid), merged)
             remembered[tokenizer] = _Remembered(state, self._given, encoded)
         _, self._given, encoded = remembered[tokenizer]
         return encoded
@@ -213,8 +216,9 @@ class Task:
         return iter(self.examples)
 
     def __getitem__(self, index: Any) -> Any:
-        if not is_integer(index := plain(index)):
-            rows, label = chosen_rows(index, len(self))
+        index = plain(index)
+        if not is_integer(index):
+            rows, label = _chosen_rows(index, len(self))
             part = self._part(rows)
             part._name = f"{self.name}[{label}]"
             part.facts = self.facts | {"is_part": True}
@@ -257,7 +261,7 @@ class DrawnTask(Task):
         self._set_name(name)
         self._set_rules(only_correct, skip_unaligned, skip_invalid, align)
 
-    def _rows(self) -> tuple[Example | Invalid, ...]:
+    def _rows(self) -> _Rows:
         if not self._given:
             self._draw(None)
         return self._given
@@ -265,7 +269,7 @@ class DrawnTask(Task):
     def _resolve(self, encoder: Encoder) -> Sequence[Encoded | Invalid]:
         return resolve_all(self._draw(encoder), encoder)
 
-    def _draw(self, encoder: Encoder | None) -> Sequence[Example | Encoded | Invalid]:
+    def _draw(self, encoder: Encoder | None) -> Sequence[TaskRow]:
         rows = self._drawer(encoder)
         self._given = tuple(row.example if isinstance(row, Encoded) else row for row in rows)
         return rows
@@ -274,30 +278,27 @@ class DrawnTask(Task):
         """The whole is drawn, since a row's partner may lie outside the part."""
         whole = self._drawer
 
-        def draw(encoder: Encoder | None) -> list[Example | Encoded | Invalid]:
+        def draw(encoder: Encoder | None) -> list[TaskRow]:
             drawn = whole(encoder)
             chosen = enumerate(drawn[row] for row in rows)
             return [replace(row, index=index) if isinstance(row, Encoded) else row for index, row in chosen]
 
         part = super()._part(rows)
-        part._size, part._drawer = len(rows), draw
+        part._size = len(rows)
+        part._drawer = draw
         return part
 
     def __len__(self) -> int:
         return self._size
 
 
-def _valid(rows: Iterable[Example | Invalid]) -> tuple[Example, ...]:
-    return tuple(row for row in rows if isinstance(row, Example))
-
-
-def chosen_rows(index: Any, size: int) -> tuple[list[int], str]:
+def _chosen_rows(index: object, size: int) -> tuple[list[int], str]:
     """The rows that a slice, a list of indices or a mask chooses, and how a task's name says so."""
     rows = range(size)
     if isinstance(index, slice):
-        bounds = index.start, index.stop, *([] if index.step is None else [index.step])
+        bounds = (index.start, index.stop) if index.step is None else (index.start, index.stop, index.step)
         return list(rows[index]), ":".join("" if bound is None else str(bound) for bound in bounds)
-    items = list(map(plain, index)) if isinstance(index, list | tuple | range) else [index]
+    items = [plain(item) for item in (index if isinstance(index, list | tuple | range) else [index])]
     if items and all(isinstance(item, bool) for item in items):
         if len(items) != size:
             raise PatchkitError(

@@ -1,7 +1,7 @@
 """The texts of an example: the seam between prompt and answer, and where words and spans lie."""
 
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import Formatter
 from typing import Any, NamedTuple
@@ -12,9 +12,6 @@ from patchkit.errors import PatchkitError, excerpt, is_integer
 
 Range = tuple[int, int]
 
-FORMATTER = Formatter()
-_BREAKS = tuple(" \t\n.,:;?!)\"'")
-
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WORD_CHARACTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
 # ASCII comes first because it is quicker to tell.
@@ -22,7 +19,7 @@ WORD = regex.compile(rf"(?:[a-zA-Z0-9]++|(?=[^\x00-\x7f]){_WORD_CHARACTER})+(?:(
 SPACES = " \t\xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 UNSEEN = "\ufeff\u200b"  # the byte-order marks and zero-width spaces that files and web pages leave
 _BLANK = SPACES + UNSEEN + "\n\v\f\r\x85\u2028\u2029"
-_STRAY_END = SPACES + UNSEEN + "\r"  # splitting a CRLF file at "\n" leaves the "\r"
+STRAY_END = SPACES + UNSEEN + "\r"  # splitting a CRLF file at "\n" leaves the "\r"
 _SPACE_RUN = regex.compile(r"\p{Zs}+")
 _TAKES_SPACE = regex.compile(rf"(?![{_UNSPACED}])[\p{{L}}\p{{M}}=:,?!]")
 _STARTS_WORD = regex.compile(rf"{_WORD_CHARACTER}|[-−]")
@@ -37,6 +34,9 @@ _CLOSES = regex.compile(
 )
 _QUOTED = r"""(?:'[^']*'|"[^"]*")"""
 WRITTEN_LIST = regex.compile(rf"[\[({{]\s*{_QUOTED}(?:[,\s]+{_QUOTED})*,?\s*[\])}}]|\[\s*-?\d+(?:[,\s]+-?\d+)*\s*\]")
+_NO_BREAK = dict.fromkeys(map(ord, "\xa0\u2007\u202f"), " ")
+FORMATTER = Formatter()
+_BREAKS = tuple(" \t\n.,:;?!)\"'")
 
 
 class ExampleError(PatchkitError):
@@ -57,7 +57,7 @@ class Tokens:
 
     ids: tuple[int, ...]
 
-    def __init__(self, ids: Any) -> None:
+    def __init__(self, ids: object) -> None:
         listed = plain(ids)
         listed = listed if isinstance(listed, Sequence) and not isinstance(listed, bytes) else [listed]
         if len(listed) == 1 and isinstance(listed[0], list):  # a tokenizer's batch of one
@@ -74,7 +74,10 @@ class Tokens:
         return f"Tokens({list(self.ids)})"
 
 
-def plain(value: Any) -> Any:
+TextOrTokens = str | Tokens
+
+
+def plain(value: object) -> Any:
     """An array, Series or tensor as a list, and a NumPy number as Python's."""
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -88,14 +91,19 @@ def composed(text: str) -> str:
     return min(text, unicodedata.normalize("NFC", text), key=len)
 
 
-def hidden_lead(prompt: str) -> int:
-    """How many invisible characters stand before the prompt."""
-    return len(prompt) - len(prompt.lstrip(UNSEEN))
+def plain_form(text: str) -> str:
+    return text if text.isascii() else composed(text).translate(_NO_BREAK)
+
+
+def lookalikes_in(text: str) -> list[str]:
+    """Which kinds of character in a text look like plain ones, but may give other tokens."""
+    found = {"no-break spaces": text.translate(_NO_BREAK) != text, "decomposed accents": composed(text) != text}
+    return [kind for kind, is_there in found.items() if is_there]
 
 
 def trimmed(prompt: str, separator: str | None) -> str:
     """The prompt without invisible marks at its edges, and without the space that belongs to the answer."""
-    return prompt.lstrip(UNSEEN).rstrip("\r" if separator == "" else _STRAY_END)
+    return prompt.lstrip(UNSEEN).rstrip("\r" if separator == "" else STRAY_END)
 
 
 def continuation(prompt: str, answer: str, separator: str | None) -> str:
@@ -107,8 +115,10 @@ def continuation(prompt: str, answer: str, separator: str | None) -> str:
         )
     if separator == "":
         return answer.rstrip("\r") or answer
-    prompt, answer = prompt.lstrip(UNSEEN), answer.lstrip(UNSEEN)
-    stem, unspaced = trimmed(prompt, separator), answer.lstrip(SPACES)
+    prompt = prompt.lstrip(UNSEEN)
+    answer = answer.lstrip(UNSEEN)
+    stem = trimmed(prompt, separator)
+    unspaced = answer.lstrip(SPACES)
     body = _tidied(unspaced, prompt)
     if separator is not None:
         return separator + body
@@ -182,14 +192,14 @@ def locate(prompt: str, name: str, text: str) -> Range:
 
 
 def occurrences(prompt: str, text: str) -> list[Range]:
-    places = ((start, start + len(text)) for start in _starts(prompt, text))
-    return [(start, stop) for start, stop in places if not splits_word(prompt, start) and not splits_word(prompt, stop)]
-
-
-def _starts(prompt: str, text: str) -> Iterator[int]:
+    """Where `text` stands as whole words."""
+    found = []
     start = -1
     while (start := prompt.find(text, start + 1)) >= 0:
-        yield start
+        stop = start + len(text)
+        if not splits_word(prompt, start) and not splits_word(prompt, stop):
+            found.append((start, stop))
+    return found
 
 
 class Margins(NamedTuple):
@@ -200,7 +210,7 @@ class Margins(NamedTuple):
 
 
 def fill(
-    template: str, values: Mapping[str, Any], margins: Mapping[str, Margins] | None = None
+    template: str, values: Mapping[str, object], margins: Mapping[str, Margins] | None = None
 ) -> tuple[str, dict[str, list[Range]]]:
     """The filled template, and where each field landed. A margin gives way where the template has its own break."""
     text = after = ""
@@ -222,16 +232,3 @@ def fill(
             spans.setdefault(name, []).append((len(text), len(text) + len(piece)))
             text += piece
     return text + after, spans
-
-
-_NO_BREAK = dict.fromkeys(map(ord, "\xa0\u2007\u202f"), " ")
-
-
-def plain_form(text: str) -> str:
-    return text if text.isascii() else composed(text).translate(_NO_BREAK)
-
-
-def lookalikes_in(text: str) -> list[str]:
-    """The kinds of them that a text holds, in words."""
-    found = {"no-break spaces": text.translate(_NO_BREAK) != text, "decomposed accents": composed(text) != text}
-    return [kind for kind, is_there in found.items() if is_there]

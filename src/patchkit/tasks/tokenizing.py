@@ -11,6 +11,8 @@ from patchkit.planning.ragged import Ids
 from patchkit.tasks.text import ExampleError, Range, splits_word
 
 _MOST_FRAGMENTS = 8  # of bytes, before they are taken to spell no character
+_CONTENT = "\ue000"  # a private character, which no template writes
+_REMEMBERED_CHARACTERS = 1_000_000
 
 
 class Word(NamedTuple):
@@ -36,7 +38,10 @@ class Speller:
 
     def spelled(self, tokens: Sequence[int]) -> list[str]:
         """Each token of a text. Where several share a character, the first shows it and the others a dotted line."""
-        return [piece for text, place in self._whole_characters(tokens) for piece in [text, *"⋯" * len(place[1:])]]
+        pieces = ["⋯"] * len(tokens)
+        for text, place in self._whole_characters(tokens):
+            pieces[place.start] = text
+        return pieces
 
     def _whole_characters(self, tokens: Sequence[int]) -> Iterator[tuple[str, range]]:
         """The text of each token, or of the few tokens that share the bytes of a character."""
@@ -72,9 +77,6 @@ class Speller:
         return lead, len(self.decode(lead))
 
 
-_CONTENT = "\ue000"  # a private character, which no template writes
-
-
 class ChatFrame(NamedTuple):
     """What a template writes before the first message, and after the user's."""
 
@@ -97,9 +99,6 @@ def chat_frames(tokenizer: Tokenizer) -> list[ChatFrame]:
     return [frame for frame in frames if frame.opening]
 
 
-_REMEMBERED_CHARACTERS = 1_000_000
-
-
 class Encoder:
     """A tokenizer, used the one way that patchkit tokenizes."""
 
@@ -111,6 +110,8 @@ class Encoder:
             )
         self.tokenizer = tokenizer
         self.speller = Speller(tokenizer.backend_tokenizer)
+        self.pieces = self.speller.pieces
+        self.decode = self.speller.decode
         self._known: dict[str, tuple[Ids, Any, int]] = {}  # the ids, their encoding, and where in it they start
         self._characters = 0
 
@@ -135,7 +136,8 @@ class Encoder:
     def tokens(self, text: str) -> Ids:
         if text not in self._known:
             self.prepare([text])
-        if not (ids := self._known[text][0]):
+        ids = self._known[text][0]
+        if not ids:
             raise ExampleError(f"the tokenizer gives no tokens for {excerpt(text)}. Check tokenizer=.", "no tokens")
         return ids
 
@@ -147,10 +149,12 @@ class Encoder:
 
     def prepare(self, texts: Iterable[str]) -> None:
         """Tokenize many texts in one call, which is several times faster."""
-        if not (texts := [text for text in dict.fromkeys(texts) if text not in self._known]):
+        texts = [text for text in dict.fromkeys(texts) if text not in self._known]
+        if not texts:
             return
         backend = self.tokenizer.backend_tokenizer
-        padding, truncation = backend.padding, backend.truncation
+        padding = backend.padding
+        truncation = backend.truncation
         try:
             backend.no_padding()
             backend.no_truncation()
@@ -168,7 +172,8 @@ class Encoder:
 
     def _own_tokens(self, text: str, ids: list[int], sequence: list[int | None]) -> Range:
         """Chat text has a BOS only if it brings one, and an added end-of-text token would stand before the answer."""
-        if not (typed := sequence.count(0)):
+        typed = sequence.count(0)
+        if not typed:
             return 0, 0
         first = sequence.index(0)
         if first and (ids[first] in ids[:first] or any(frame.frames(text) for frame in self._chat_frames)):
@@ -182,15 +187,11 @@ class Encoder:
     def make_room(self) -> None:
         """Forget the texts seen so far, if they have grown many."""
         if self._characters > _REMEMBERED_CHARACTERS:
-            self._known, self._characters = {}, 0
+            self._known = {}
+            self._characters = 0
 
     def tail(self, prompt: str, continuation: str) -> Ids | None:
         """The tokens that a continuation adds, or None if it changes the prompt's own."""
-        own, whole = self.tokens(prompt), self.tokens(prompt + continuation)
+        own = self.tokens(prompt)
+        whole = self.tokens(prompt + continuation)
         return whole[len(own) :] if whole[: len(own)] == own and len(whole) > len(own) else None
-
-    def pieces(self, tokens: Sequence[int]) -> list[str]:
-        return self.speller.pieces(tokens)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.speller.decode(tokens)
