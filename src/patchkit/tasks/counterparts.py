@@ -23,7 +23,7 @@ def shared_lead(ours: Sequence[object], theirs: Sequence[object]) -> int:
     return next((position for position in range(size) if ours[position] != theirs[position]), size)
 
 
-def shared_words(ours: list[str], theirs: list[str]) -> list[Match]:
+def _shared_words(ours: list[str], theirs: list[str]) -> list[Match]:
     """The unchanged words. They keep their order, so words that swap places count as changed."""
     if len(ours) != len(theirs):
         return _from_the_end(ours, theirs)
@@ -33,7 +33,7 @@ def shared_words(ours: list[str], theirs: list[str]) -> list[Match]:
         return in_place
     shifted = _from_the_end(ours, theirs)
     # Numbers recur by chance, and "May June July" against "June July August" has three changed words.
-    is_value = _is_name_or_number if adds_or_drops_words(shifted, len(ours), len(theirs)) else _is_number
+    is_value = _is_name_or_number if _adds_or_drops_words(shifted, len(ours), len(theirs)) else _is_number
     gained = sum(not is_value(ours[here]) for here, _ in set(shifted) - set(in_place))
     lost = sum(not is_value(ours[here]) for here, _ in set(in_place) - set(shifted))
     is_chance = len(changed) > gained * (2 * _LONGEST_NAME + 1)
@@ -41,15 +41,15 @@ def shared_words(ours: list[str], theirs: list[str]) -> list[Match]:
     return shifted if gained > 2 * lost and not is_chance else in_place
 
 
-def gaps(shared: list[Match], our_count: int, their_count: int) -> Iterator[tuple[slice, slice]]:
+def _gaps(shared: list[Match], our_count: int, their_count: int) -> Iterator[tuple[slice, slice]]:
     """The changed words of each prompt before each shared word, and after the last. There may be none."""
     for (last_here, last_there), (here, there) in pairwise([(-1, -1), *shared, (our_count, their_count)]):
         yield slice(last_here + 1, here), slice(last_there + 1, there)
 
 
-def adds_or_drops_words(shared: list[Match], our_count: int, their_count: int) -> bool:
+def _adds_or_drops_words(shared: list[Match], our_count: int, their_count: int) -> bool:
     """Whether some changed words have none in their place in the other prompt."""
-    return any((old.start == old.stop) != (new.start == new.stop) for old, new in gaps(shared, our_count, their_count))
+    return any((old.start == old.stop) != (new.start == new.stop) for old, new in _gaps(shared, our_count, their_count))
 
 
 def _is_number(word: str) -> bool:
@@ -108,7 +108,7 @@ def _middle(ours: list[str], theirs: list[str]) -> list[Match]:
         return _from_the_end(ours[:-size], theirs[:-size]) + _from_backwards(between, len(ours), len(theirs))
     # The words between names come first, or a long name that moved would be taken for what stayed.
     shared = _longest_runs(ours, theirs, _is_name_or_number)
-    for old, new in list(gaps(shared, len(ours), len(theirs))):
+    for old, new in list(_gaps(shared, len(ours), len(theirs))):
         if ours[old] and theirs[new]:
             shared += _offset(_longest_runs(ours[old], theirs[new]), old.start, new.start)
     return sorted(shared)
@@ -164,7 +164,7 @@ class Counterparts:
         self._their_blanks = _blanks(theirs, speller)
         our_words = speller.words(ours)
         their_words = speller.words(theirs)
-        shared = shared_words([word.text for word in our_words], [word.text for word in their_words])
+        shared = _shared_words([word.text for word in our_words], [word.text for word in their_words])
         self.has_shifted = any(our_words[here].tokens.stop != their_words[there].tokens.stop for here, there in shared)
         self._unchanged = {position for here, _ in shared for position in our_words[here].tokens}
         self.links = list(_links(our_words, their_words, shared))
@@ -247,7 +247,8 @@ def shifted_tokens(ours: Ids, theirs: Ids, speller: Speller) -> range:
     if len(ours) != len(theirs):
         return range(0)
     changed = changed_tokens(ours, theirs)
-    old, new = ({piece.strip(" ") for piece in speller.pieces([ids[at] for at in changed])} for ids in (ours, theirs))
+    old = {piece.strip(" ") for piece in speller.pieces([ours[at] for at in changed])}
+    new = {piece.strip(" ") for piece in speller.pieces([theirs[at] for at in changed])}
     # A shifted word's tokens recur, unless it is at the very start, where it is split in its own way.
     may_have_shifted = len(changed) > 1 and (old & new or changed[0] <= 1)
     if may_have_shifted and Counterparts(ours, theirs, speller).has_shifted:
@@ -256,8 +257,9 @@ def shifted_tokens(ours: Ids, theirs: Ids, speller: Speller) -> range:
 
 
 def _links(ours: list[Word], theirs: list[Word], shared: list[Match]) -> Iterator[Link]:
-    our_cuts, their_cuts = ([0, *(word.tokens.stop for word in words)] for words in (ours, theirs))
-    for old, new in gaps(shared, len(ours), len(theirs)):
+    our_cuts = [0, *(word.tokens.stop for word in ours)]
+    their_cuts = [0, *(word.tokens.stop for word in theirs)]
+    for old, new in _gaps(shared, len(ours), len(theirs)):
         if len(ours[old]) == len(theirs[new]):
             yield from (Link(word.tokens, other.tokens) for word, other in zip(ours[old], theirs[new], strict=True))
         else:
@@ -273,9 +275,9 @@ def changed_words(prompt: str, counterfactual: str) -> list[Range]:
     found = list(WORD.finditer(prompt))
     ours = [word[0] for word in found]
     theirs = WORD.findall(counterfactual)
-    shared = shared_words(ours, theirs)
+    shared = _shared_words(ours, theirs)
     unchanged = {here for here, _ in shared}
-    if len(ours) == len(theirs) and adds_or_drops_words(shared, len(ours), len(theirs)):
+    if len(ours) == len(theirs) and _adds_or_drops_words(shared, len(ours), len(theirs)):
         # "one two three" against "two three four" differs in every place, and not only in "one".
         unchanged = {number for number, word in enumerate(ours) if word == theirs[number]}
     return [word.span() for number, word in enumerate(found) if number not in unchanged and word[0] != "\n"]
@@ -285,7 +287,7 @@ def refuse_unseen_difference(prompt: str, counterfactual: str) -> None:
     """Refuse two prompts in which an unchanged word, or a space beside one, is typed in two ways."""
     ours = list(WORD.finditer(prompt))
     theirs = list(WORD.finditer(counterfactual))
-    for here, there in shared_words([composed(word[0]) for word in ours], [composed(word[0]) for word in theirs]):
+    for here, there in _shared_words([composed(word[0]) for word in ours], [composed(word[0]) for word in theirs]):
         our_parts = _with_neighbours(prompt, *ours[here].span())
         their_parts = _with_neighbours(counterfactual, *theirs[there].span())
         for old, new in zip(our_parts, their_parts, strict=True):

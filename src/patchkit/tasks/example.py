@@ -116,7 +116,7 @@ class Example:
     def _trimmed(self, prompt: TextOrTokens) -> TextOrTokens:
         return trimmed(prompt, self.separator) if isinstance(prompt, str) else prompt
 
-    def _continuations(self, role: str, given: Answer) -> list[TextOrTokens]:
+    def _continuations(self, role: str, given: Any) -> list[TextOrTokens]:
         options = given if isinstance(given, list | tuple | range) else [given]
         if not options or not all(isinstance(option, TextOrTokens) or is_integer(option) for option in options):
             raise ExampleError(
