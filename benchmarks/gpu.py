@@ -22,7 +22,7 @@ GPT2_XL = {"n_layer": 48, "n_embd": 1600, "n_head": 25}
 LLAMA_3_8B = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8}
 MLP, RESIDUAL = pk.SingleLayer(), pk.SingleLayer("resid_pre", "each")
 AT_KEY_AND_LAST = pk.SingleLayer("resid_pre", ["key", "last"])
-COLUMNS = "first call, s", "later calls, s", "peak GiB", "shortcuts that failed"
+COLUMNS = "first call, s", "later calls, s", "peak GiB", "tier"
 
 
 def word_tokenizer():
@@ -67,7 +67,7 @@ def measure(options, call, peers=None):
             np.testing.assert_allclose(values, result.effect, atol=0.01 * np.abs(result.effect).max())
     seconds, _ = race({"patchkit": call, **(peers or {})}, options.runs)
     own = seconds.pop("patchkit")
-    cells = first, own, memory, ", ".join(result.info["shortcuts_failed"]) or "none"
+    cells = first, own, memory, result.info["tier"]
     return cells, [taken / own for taken in seconds.values()]
 
 

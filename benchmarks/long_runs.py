@@ -15,7 +15,7 @@ from common import GN, GPT2, HEADS, LD, STR, header, peak_gib, race, row, sums, 
 from torch.profiler import ProfilerActivity, profile
 
 import patchkit as pk
-from patchkit.jobs.ledger import Decision
+from patchkit.jobs.stage import Decision
 
 PYTHIA, SMOL = "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-360M"
 

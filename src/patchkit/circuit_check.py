@@ -98,7 +98,7 @@ def check_circuit(
     *,
     leave_out: int = 32,
     **options: Unpack[verbs.Options],
-) -> CircuitReport:
+) -> CircuitReport[Result]:
     """Test whether a circuit explains a task, and whether that depends on how the test is made.
 
     A circuit costs about one forward pass of the task for each corruption. Four are run under every corruption.

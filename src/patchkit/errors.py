@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from inspect import signature
 from itertools import islice
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import TypeGuard, TypeVar
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ class StopsEarlyError(PatchkitError):
     """A patch stops at the prompt's last token, and the answer is decided only after that."""
 
 
-def check_choice(what: str, value: object, choices: Collection[Any]) -> None:
+def check_choice(what: str, value: object, choices: Collection[object]) -> None:
     if value in list(choices):
         return
     close = get_close_matches(str(value), [str(choice) for choice in choices], n=1)
@@ -26,11 +26,11 @@ def check_choice(what: str, value: object, choices: Collection[Any]) -> None:
     raise PatchkitError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(map(repr, choices))}.")
 
 
-def is_integer(value: object) -> bool:
+def is_integer(value: object) -> TypeGuard[int]:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def check_count(what: str, value: Any, least: int = 1, *, most: int | None = None) -> None:
+def check_count(what: str, value: object, least: int = 1, *, most: int | None = None) -> None:
     if not is_integer(value) or value < least:
         raise PatchkitError(f"{what} must be a whole number of at least {least}, not {value!r}.")
     if most is not None and value > most:
@@ -44,8 +44,10 @@ def at_most(count: int, items: Iterable[T], what: str) -> list[T]:
     return listed
 
 
-def takes(function: Any, count: int) -> bool:
+def takes(function: object, count: int) -> bool:
     """Whether `function` can be called with `count` arguments."""
+    if not callable(function):
+        return False
     try:
         signature(function).bind(*range(count))
     except TypeError:

@@ -2,10 +2,6 @@
 
 from dataclasses import fields, is_dataclass
 from functools import partial
-from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 from patchkit.ablations import Ablation
 from patchkit.bases import Basis, Together
@@ -14,14 +10,14 @@ from patchkit.tasks.task import Task
 from patchkit.values import Array, Value
 
 
-def describe(part: Any, *, brief: bool = False) -> str:
+def describe(part: object, *, brief: bool = False) -> str:
     """Name a part with its settings; `brief` leaves out the settings that are at their default."""
     if part is None:
         return "None"
     if isinstance(part, partial):
         settings = [*map(_setting, part.args), *(f"{k}={_setting(v)}" for k, v in part.keywords.items())]
         return f"{describe(part.func)}({', '.join(settings)})"
-    if isinstance(part, Tensor | np.ndarray):
+    if isinstance(part, Array):
         return f"tensor{list(part.shape)}"
     if not is_dataclass(part) or isinstance(part, type):
         return getattr(part, "__name__", type(part).__name__)
@@ -34,14 +30,14 @@ def describe(part: Any, *, brief: bool = False) -> str:
     return type(part).__name__ + (f"({', '.join(settings)})" if settings or not brief else "")
 
 
-def describe_value(value: Any) -> str:
+def describe_value(value: object) -> str:
     """Name what a patch writes."""
     if isinstance(value, Value):
-        return " from ".join(map(describe_value, value.parts)) or "None"
+        return " from ".join(map(describe_value, value.written)) or "None"
     return str(value) if isinstance(value, str | None) else describe(value, brief=True)
 
 
-def _setting(value: Any) -> str:
+def _setting(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_setting(own)}" for key, own in value.items()) + "}"
     if isinstance(value, Task):
@@ -50,9 +46,5 @@ def _setting(value: Any) -> str:
     return describe(value) if callable(value) or isinstance(value, Basis | Together | Array | Ablation) else repr(value)
 
 
-def _brief_setting(value: Any) -> str:
-    return (
-        describe(value, brief=True)
-        if isinstance(value, Tensor | np.ndarray) or is_dataclass(value)
-        else _setting(value)
-    )
+def _brief_setting(value: object) -> str:
+    return describe(value, brief=True) if isinstance(value, Array) or is_dataclass(value) else _setting(value)

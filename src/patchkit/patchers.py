@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import TypeGuard, cast
 
 from patchkit.bases import Basis
 from patchkit.errors import PatchkitError, at_most, check_choice, check_count, is_integer, takes
+from patchkit.facts import Label
 from patchkit.models.sites import Sites
 from patchkit.planning.where import Position, Where, slice_name
 from patchkit.sites import SITES, UNIT_AXIS
@@ -58,22 +59,22 @@ class Patch:
             object.__setattr__(self, "onward", bool(self.onward))
 
 
-def _plain(given: Any) -> Any:
+def _plain(given: object) -> object:
     """Python's own numbers and lists in place of those of NumPy, pandas or torch."""
     return given.tolist() if hasattr(given, "tolist") else given
 
 
-def _is_list(given: object) -> bool:
+def _is_list(given: object) -> TypeGuard[Iterable[object]]:
     return isinstance(given, Iterable) and not isinstance(given, str)
 
 
-def _together(positions: Any, what: str) -> Any:
-    """One position, or a flat tuple of several."""
+def _together(positions: object, what: str) -> Positions:
+    """One position, or a flat tuple of several. Whether each is one is checked later, against the prompts."""
     positions = _plain(positions)
     if isinstance(positions, slice):
         return slice_name(positions)
     if not _is_list(positions):
-        return positions
+        return cast(Position, positions)
     items = [_together(item, what) for item in at_most(_MOST_LISTED, positions, what)]
     if not items:
         raise PatchkitError(f"{what} is empty. List at least one position.")
@@ -90,7 +91,7 @@ class Grid:
         name: What a cell does, in words for titles and `methods()`. By default the name of your function.
     """
 
-    coords: Mapping[str, Iterable[Any]] = field(repr=False)
+    coords: Mapping[str, Iterable[Label]] = field(repr=False)
     cell: Callable[..., Iterable[Patch]]
     name: str | None = field(default=None, metadata=_OPTIONAL)
 
@@ -122,7 +123,7 @@ class Shape:
         """How many heads or neurons a site has."""
         return self._sites.place(site, self._from_zero(layer)).units
 
-    def _from_zero(self, layer: Any) -> Any:
+    def _from_zero(self, layer: int) -> int:
         depth = len(self._sites.blocks)
         return layer + depth if is_integer(layer) and -depth <= layer < 0 else layer
 
@@ -145,7 +146,7 @@ class SingleLayer:
     """Patch one layer at a time, and one head or neuron at a time where the site has them.
 
     Attributes:
-        site: `resid_pre`, `resid_post`, `attn_out`, `mlp_out`, `head`, `q`, `k`, `v`, `pattern` or `neuron`.
+        site: One of the [sites](models.md), such as `"resid_pre"`, `"mlp_out"`, `"head"` or `"neuron"`.
         at: One set of positions (see `Patch`), or a position axis: a list of such sets, or `"each"`.
         layers: The layers to sweep. By default, all that have the site. Negative ones count from the end.
         units: `Directions` or `Features` of the site's whole activation, in place of its heads or neurons.
@@ -199,59 +200,66 @@ def window(layer: int, width: int) -> range:
 
 
 def _window_grid(patcher: SingleLayer | SlidingWindow, width: int, shape: Shape) -> Grid:
-    site, basis = patcher.site, patcher.units
+    site = patcher.site
+    basis = patcher.units
     value_of = _layer_values(patcher, shape)
-    layers = list(value_of) if patcher.layers is None else _listed_layers(patcher.layers, shape)
-    unit_axis = _unit_axis(site, layers, basis, shape)
+    layers = list(value_of) if patcher.layers is None else listed_layers(patcher.layers, shape)
+    unit_axis = unit_axis_of(site, layers, basis, shape)
     members = {layer: [own for own in shape.layers(site) if own in window(layer, width)] for layer in layers}
     if lacking := {own for layer in layers for own in members[layer]} - value_of.keys():
         raise PatchkitError(f"value= has no entry for layer {min(lacking)}. Add one, or choose other layers=.")
-    positions = _position_axis(patcher.at, shape)
-    only_position = None if positions else _together(patcher.at, "at=")
+    positions = position_axis(patcher.at, shape)
 
-    def cell(layer: int, *labels: Any) -> list[Patch]:
-        at = positions[labels[0]] if positions else only_position
-        unit = labels[-1] if unit_axis and basis is None else None
+    def cell(layer: int, position: Position | None = None, unit: int | None = None) -> list[Patch]:
         patches = []
         for member in members[layer]:
-            value = value_of[member] if basis is None else Component(basis, labels[-1], value_of[member])
-            patches.append(Patch(site, member, at=at, unit=unit, value=value, onward=patcher.onward))  # type: ignore[arg-type]
+            value = value_of[member]
+            if basis is not None and unit is not None:
+                value = Component(basis, unit, value)
+            own_unit = unit if basis is None else None
+            patches.append(
+                Patch(site, member, at=positions[position], unit=own_unit, value=value, onward=patcher.onward)
+            )
         return patches
 
-    return Grid({"layer": layers, **({"position": list(positions)} if positions else {}), **unit_axis}, cell)
+    if None in positions:
+        return Grid({"layer": layers, **unit_axis}, lambda layer, *unit: cell(layer, None, *unit))
+    return Grid({"layer": layers, "position": [label for label in positions if label is not None], **unit_axis}, cell)
 
 
-def _listed_layers(layers: Any, shape: Shape) -> list[int]:
+def listed_layers(layers: object, shape: Shape) -> list[int]:
     layers = _plain(layers)
     listed = at_most(_MOST_LISTED, layers, "layers=") if _is_list(layers) else [layers]
     if not listed:
         raise PatchkitError("layers= is empty. List at least one, or leave it out for all.")
-    return [shape._from_zero(_plain(layer)) for layer in listed]
+    return [shape._from_zero(cast(int, _plain(layer))) for layer in listed]
 
 
-def _layer_values(patcher: SingleLayer | SlidingWindow, shape: Shape) -> dict[int, Any]:
+def _layer_values(patcher: SingleLayer | SlidingWindow, shape: Shape) -> dict[int, PatchValue]:
     if not isinstance(patcher.value, Mapping):
         return dict.fromkeys(shape.layers(patcher.site), patcher.value)
     if not patcher.value:
         raise PatchkitError("value= is an empty dict. Give a value for each layer, as in {8: vector}.")
-    layers = _listed_layers(list(patcher.value), shape)
+    layers = listed_layers(list(patcher.value), shape)
     if len(set(layers)) < len(layers):
         raise PatchkitError(f"value= names one layer twice among {list(patcher.value)}. Keep one entry for each.")
     return dict(zip(layers, patcher.value.values(), strict=True))
 
 
-def _position_axis(at: Any, shape: Shape) -> dict[Position, Any]:
-    """Each label with its positions; empty if there is no such axis."""
+def position_axis(at: object, shape: Shape) -> dict[Position | None, Positions]:
+    """Each label with its positions. If there is no such axis, the one set of positions is under None."""
     at = _plain(at)
+    if at == "each":
+        return {position: position for position in shape.positions()}
     if not _is_list(at):
-        return {position: position for position in shape.positions()} if at == "each" else {}
+        return {None: _together(at, "at=")}
     entries = [_together(entry, "An entry of at=") for entry in at_most(_MOST_LISTED, at, "at=")]
-    labels = [" + ".join(map(str, entry)) if isinstance(entry, tuple) else entry for entry in entries]
+    labels = [" + ".join(map(str, entry)) if isinstance(entry, tuple) else cast(Position, entry) for entry in entries]
     check_labels("position", labels)
     return dict(zip(labels, entries, strict=True))
 
 
-def _unit_axis(site: str, layers: list[int], basis: Basis | None, shape: Shape) -> dict[str, range]:
+def unit_axis_of(site: str, layers: list[int], basis: Basis | None, shape: Shape) -> dict[str, range]:
     counts = {shape.units(site, layer) for layer in layers}
     if isinstance(basis, Basis):
         return {basis.axis: range(min(shape._count(basis, site, layer) for layer in layers))}
@@ -267,7 +275,7 @@ def _unit_axis(site: str, layers: list[int], basis: Basis | None, shape: Shape) 
 
 
 def check_labels(dim: str, labels: Sequence[object]) -> None:
-    if not labels or not all(isinstance(label, str | int | float) for label in labels):
+    if not labels or not all(isinstance(label, Label) for label in labels):
         raise PatchkitError(f"The axis {dim!r} needs a list of at least one number or string, not {labels!r}.")
     if len(set(labels)) < len(labels):
         raise PatchkitError(f"The axis {dim!r} repeats a label in {labels}. List each once.")

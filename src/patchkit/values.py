@@ -1,22 +1,34 @@
-"""What a patch writes: where that comes from, and how it meets the activation that is there."""
+"""What a patch writes: a source, which says where that comes from, and a way to combine it with what is there.
 
+A new kind of value is a `Source` or a `Combination`, and a line in `Value`. A source that is known before the sweep
+also needs a table in `runtime/tables.py`.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
+import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from patchkit import facts
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
-from patchkit.bases import AveragedFeatures, Basis, Features, Rows, Together
+from patchkit.bases import AveragedFeatures, Basis, Directions, Features, Rows, Together
 from patchkit.errors import PatchkitError, check_choice, takes
-from patchkit.tasks.task import Task
+from patchkit.planning.where import ValueKind
 
 Array = Tensor | np.ndarray
 Function = Callable[[Rows, Rows | None], Rows]
-Taken = Literal["clean", "corrupted"] | Ablation | Array | None  # a value that is written as it is
+RunName = Literal["clean", "corrupted"]
+Taken = RunName | Ablation | Array | None  # a value that is written as it is
+Patched = Float[Tensor, "token *unit feature"]  # all units of some tokens, or one unit of each
+Components = Int[Tensor, " token"]
+
+SWAPPED_AT_ONCE = 1024  # tokens; an autoencoder's features are many times as wide as an activation
 
 
 class Component(NamedTuple):
@@ -24,53 +36,181 @@ class Component(NamedTuple):
 
     basis: Basis
     unit: int
-    taken: Taken = None
+    taken: object = None  # checked when it is parsed
 
 
 PatchValue = Taken | Function | Together | Component
 
 
-class Live(Enum):
-    """The sources that have something of its own for every token."""
+class Source(ABC):
+    """Where a patch's value comes from. Equal sources give a token the same."""
 
-    OTHER_RUN = auto()
-    OWN_RUN = auto()  # the run that is patched, as it was without the patches
-    NOTHING = auto()  # zeros; to a function, `other=None`
+    @property
+    @abstractmethod
+    def kind(self) -> ValueKind: ...
+
+    @abstractmethod
+    def recorded(self, patched_run: RunName) -> facts.SourceFacts:
+        """As a result's `info` keeps it."""
+
+    def depends_on_positions(self, *, onward: bool) -> bool:
+        """Whether what it gives a token depends on the other positions of its patch."""
+        return False
 
 
 @dataclass(frozen=True)
-class UsersTensor:
+class Run(Source):
+    """One of the example's two runs, as it is without the patches."""
+
+    is_patched_run: bool
+    kind = ValueKind.RUN
+
+    def recorded(self, patched_run: RunName) -> facts.SourceFacts:
+        return facts.SourceFacts(kind="clean" if self.is_patched_run == (patched_run == "clean") else "corrupted")
+
+
+@dataclass(frozen=True)
+class Nothing(Source):
+    """No rows at all. A function gets `other=None`, and anything else takes that for zeros."""
+
+    name: Literal["zero", "nothing"]
+    kind = ValueKind.MADE
+
+    def recorded(self, patched_run: RunName) -> facts.SourceFacts:
+        return facts.SourceFacts(kind=self.name)
+
+
+OWN_RUN = Run(is_patched_run=True)
+OTHER_RUN = Run(is_patched_run=False)
+ZEROS = Nothing("zero")
+
+
+@dataclass(frozen=True)
+class UsersTensor(Source):
     array: Array = field(compare=False)
     address: int  # arrays cannot be hashed, so the same object counts as the same source
+    kind = ValueKind.VECTOR
+
+    def recorded(self, patched_run: RunName) -> facts.SourceFacts:
+        return facts.SourceFacts(kind="tensor")
 
 
 @dataclass(frozen=True)
-class Mean:
+class Mean(Source):
     ablation: MeanAblation
     features: Features | None = None  # which are averaged in place of the activation
 
     @property
-    def over(self) -> Task | None:
-        return self.ablation.over
+    def kind(self) -> ValueKind:
+        return ValueKind.BY_POSITION if self.ablation.by else ValueKind.VECTOR
+
+    def recorded(self, patched_run: RunName) -> facts.SourceFacts:
+        by = self.ablation.by
+        return facts.SourceFacts(kind="mean", by=by) if by else facts.SourceFacts(kind="mean")
+
+    def depends_on_positions(self, *, onward: bool) -> bool:
+        return onward or not self.ablation.by
+
+
+@dataclass(frozen=True)
+class Donor(Source):
+    """The run of another prompt, which is drawn for each sample."""
+
+    ablation: ResampleAblation
+    kind = ValueKind.BY_POSITION
+
+    def recorded(self, patched_run: RunName) -> facts.SourceFacts:
+        return facts.SourceFacts(kind="resample")
+
+    def depends_on_positions(self, *, onward: bool) -> bool:
+        return True
+
+
+FromPrompts = Mean | Donor  # the sources that run the prompts of their `ablation.over`
+
+
+def ablation_source(ablation: Ablation, features: Features | None = None) -> Source:
+    if isinstance(ablation, ZeroAblation):
+        return ZEROS
+    return Mean(ablation, features) if isinstance(ablation, MeanAblation) else Donor(ablation)
+
+
+class Combination(ABC):
+    """How a source meets the activation that is there."""
+
+    # If not, a patch whose source equals the activation changes nothing, and is not run.
+    changes_equal_values: ClassVar[bool] = False
+
+    @abstractmethod
+    def __call__(self, current: Patched, other: Patched | None, components: Components | None) -> Patched: ...
+
+
+class Replace(Combination):
+    written = None
+    name: facts.CombinationKind = "replace"
+
+    def __call__(self, current: Patched, other: Patched | None, components: Components | None) -> Patched:
+        return torch.zeros_like(current) if other is None else other
+
+
+REPLACE = Replace()
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Combination):
+    """The user's function."""
+
+    written: Function
+    name: ClassVar[facts.CombinationKind] = "function"
+    changes_equal_values = True
+
+    def __call__(self, current: Patched, other: Patched | None, components: Components | None) -> Patched:
+        return self.on_rows(*as_rows(current, other)).reshape(current.shape)
+
+    def on_rows(self, current: Rows, other: Rows | None) -> Rows:
+        return self.written(current.clone(), other)  # it may work in place
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(Combination):
+    """The source's part in some directions or features takes the place of the activation's."""
+
+    written: Basis | Together  # one component for each token, or all of them
 
     @property
-    def by(self) -> str | None:
-        return self.ablation.by
+    def basis(self) -> Basis:
+        return self.written.basis if isinstance(self.written, Together) else self.written
+
+    def __call__(self, current: Patched, other: Patched | None, components: Components | None) -> Patched:
+        ours, theirs = as_rows(current, other)
+        pieces = []
+        for start in range(0, len(ours), SWAPPED_AT_ONCE):
+            rows = slice(start, start + SWAPPED_AT_ONCE)
+            own_components = None if components is None else components[rows]
+            pieces.append(self.basis.swap(ours[rows], None if theirs is None else theirs[rows], own_components))
+        return torch.cat(pieces).view_as(current)
+
+    def on_rows(self, current: Rows, other: Rows | None) -> Rows:
+        return self.basis.swap(current, other, None)
+
+    @property
+    def name(self) -> facts.CombinationKind:
+        if isinstance(self.written, Basis):
+            return "direction" if isinstance(self.basis, Directions) else "feature"
+        return "directions" if isinstance(self.basis, Directions) else "features"
 
 
-Source = Live | UsersTensor | Mean | ResampleAblation
+def as_rows(current: Patched, other: Patched | None) -> tuple[Rows, Rows | None]:
+    return current.flatten(1), None if other is None else other.flatten(1).to(current.dtype)
 
 
 @dataclass(frozen=True)
 class Condition:
     """What one corruption of a sweep offers its patches."""
 
-    default: Ablation | Literal[Live.OTHER_RUN] | None = None  # the source of a patch with no value
-    patched_run: Literal["clean", "corrupted"] = "clean"
-
-    @property
-    def has_other_run(self) -> bool:
-        return self.default is Live.OTHER_RUN
+    ablation: Ablation | None = None  # which a patch with no value writes
+    has_other_run: bool = False
+    patched_run: RunName = "clean"
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,72 +218,69 @@ class Value:
     """A patch's value, parsed."""
 
     taken: Taken
-    combiner: Function | Basis | Together | None  # None if the source simply takes the activation's place
+    combination: Replace | Call | Swap
     conditions: Sequence[Condition]
 
     @staticmethod
     def parse(value: PatchValue, conditions: Sequence[Condition]) -> "Value":
         if isinstance(value, Component):
-            _check_taken(value.taken, "With units=, a value is")
-            return Value(value.taken, value.basis, conditions)
+            return Value(_checked(value.taken, "With units=, a value is"), Swap(value.basis), conditions)
         if isinstance(value, type):
             raise PatchkitError(f"The value {value.__name__} is a class. Call it: {value.__name__}().")
         if isinstance(value, Basis):
             raise PatchkitError(
                 "To swap all of some directions or features, write value=units.together; to sweep them, units=."
             )
-        if isinstance(value, Together) or (callable(value) and takes(value, 2)):
-            return Value(None, value, conditions)
-        _check_taken(value, "A patch's value is a function of (current, other), or")
-        return Value(value, None, conditions)  # type: ignore[arg-type]
+        if isinstance(value, Together):
+            return Value(None, Swap(value), conditions)
+        if callable(value) and takes(value, 2):
+            return Value(None, Call(value), conditions)
+        return Value(_checked(value, "A patch's value is a function of (current, other), or"), REPLACE, conditions)
 
     @property
-    def function(self) -> Function | None:
-        return self.combiner if callable(self.combiner) else None
-
-    @property
-    def basis(self) -> Basis | None:
-        if isinstance(self.combiner, Together):
-            return self.combiner.basis
-        return self.combiner if isinstance(self.combiner, Basis) else None
+    def written(self) -> list[PatchValue | Basis]:
+        """What the user wrote; nothing for the default."""
+        return [part for part in (self.combination.written, self.taken) if part is not None]
 
     @property
     def is_component(self) -> bool:
-        return isinstance(self.combiner, Basis)
+        return isinstance(self.combination.written, Basis)
 
     @property
-    def parts(self) -> list[PatchValue | Basis]:
-        """What the user wrote; nothing for the default."""
-        return [part for part in (self.combiner, self.taken) if part is not None]
+    def features(self) -> Features | None:
+        basis = self.combination.basis if isinstance(self.combination, Swap) else None
+        return basis if isinstance(basis, Features) else None
 
     @cached_property
     def sources(self) -> list[Source]:
         """One for each condition."""
         return [self._source(condition) for condition in self.conditions]
 
+    @property
+    def kinds(self) -> list[ValueKind]:
+        return [source.kind for source in self.sources]
+
     def _source(self, condition: Condition) -> Source:
-        if self.function is not None:
-            return Live.OTHER_RUN if condition.has_other_run else Live.NOTHING
-        taken = condition.default if self.taken is None else self.taken
+        if isinstance(self.combination, Call):
+            return OTHER_RUN if condition.has_other_run else Nothing("nothing")
+        taken = condition.ablation if self.taken is None else self.taken
         if taken is None:
-            return Live.OTHER_RUN  # there is none, which the checks report
+            return OTHER_RUN  # if there is none, the checks report that
         if isinstance(taken, str):
-            return Live.OWN_RUN if taken == condition.patched_run else Live.OTHER_RUN
-        if isinstance(taken, ZeroAblation):
-            return Live.NOTHING
-        if isinstance(taken, MeanAblation):
-            return Mean(taken, self.basis if isinstance(self.basis, Features) else None)
-        return UsersTensor(taken, id(taken)) if isinstance(taken, Array) else taken
+            return OWN_RUN if taken == condition.patched_run else OTHER_RUN
+        return UsersTensor(taken, id(taken)) if isinstance(taken, Array) else ablation_source(taken, self.features)
 
-    def basis_for(self, source: Source) -> Basis | None:
-        """The basis that reads the rows of this source."""
+    def combination_for(self, source: Source) -> Combination:
+        """A mean of features holds features already, where any other source holds activations."""
         if isinstance(source, Mean) and source.features:
-            return AveragedFeatures(source.features.encode, source.features.decode)
-        return self.basis
+            return Swap(AveragedFeatures(source.features.encode, source.features.decode))
+        return self.combination
 
 
-def _check_taken(value: object, opening: str) -> None:
+def _checked(value: object, opening: str) -> Taken:
     if isinstance(value, str):
         check_choice("value", value, ("clean", "corrupted"))
-    elif not isinstance(value, Ablation | Array | None):
+        return "clean" if value == "clean" else "corrupted"
+    if not isinstance(value, Ablation | Array | None):
         raise PatchkitError(f'{opening} None, "clean", "corrupted", an ablation or a tensor, and {value!r} is not.')
+    return value

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 from patchkit.ablations import Ablation
 from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import Corruption
 from patchkit.errors import PatchkitError
-from patchkit.jobs import looks, studies
+from patchkit.jobs import studies
+from patchkit.jobs.looks import read_activations, read_predictions
 from patchkit.jobs.request import Request, check_options, labelled
-from patchkit.jobs.running import run
+from patchkit.jobs.run import run
 from patchkit.metrics import Metric
 from patchkit.models.families import Layout
 from patchkit.models.loading import Model, Tokenizer
@@ -20,6 +21,9 @@ from patchkit.results.comparison import Comparison
 from patchkit.results.predictions import Predictions
 from patchkit.results.result import Result
 from patchkit.tasks.task import Task
+
+if TYPE_CHECKING:
+    from xarray import DataArray
 
 _LAST_MLP = SingleLayer()
 
@@ -104,8 +108,9 @@ def patch_sweep(
         PatchkitError: For any input that would not give a right number.
     """
     check_options(patch_sweep, options, Options.__annotations__)
-    how = {"direction": direction, "method": method, "steps": steps, "verify": verify, **options}
-    return _only(_measure(model, task, [corruption], [metric], partial(studies.of_patches, patcher, None), how))
+    parts = _parts([corruption], [metric])
+    request = Request(model, task, *parts, direction=direction, method=method, steps=steps, verify=verify, **options)
+    return _only(run(request, partial(studies.of_patches, patcher)))
 
 
 def compare(
@@ -140,8 +145,11 @@ def compare(
         raise PatchkitError(
             'Paths start at single heads and are exact. Batch SingleLayer("head", at), and leave method= out.'
         )
-    how = {"direction": direction, "method": method, "steps": steps, "verify": verify, **options}
-    return _measure(model, task, corruptions, metrics, partial(studies.of_patches, patcher, receivers), how)
+    parts = _parts(corruptions, metrics)
+    request = Request(model, task, *parts, direction=direction, method=method, steps=steps, verify=verify, **options)
+    if receivers is None:
+        return run(request, partial(studies.of_patches, patcher))
+    return run(request, partial(studies.of_paths, patcher, receivers))
 
 
 def path_sweep(
@@ -203,8 +211,9 @@ def edge_sweep(
     """
     check_options(edge_sweep, options, Options.__annotations__)
     _need_corruption("edge_sweep", corruption)
-    how = {"direction": "noise", "method": method, "steps": steps, "verify": verify, **options}
-    return _only(_measure(model, task, [corruption], [metric], partial(studies.of_edges, senders, receivers), how))
+    parts = _parts([corruption], [metric])
+    request = Request(model, task, *parts, direction="noise", method=method, steps=steps, verify=verify, **options)
+    return _only(run(request, partial(studies.of_edges, senders, receivers)))
 
 
 def faithfulness(
@@ -239,33 +248,8 @@ def compare_circuits(
     for corruption in labelled("corruption", corruptions).values():
         _need_corruption("A circuit", corruption)
     labelled_circuits = circuits if isinstance(circuits, Mapping) else {"circuit": circuits}
-    return _measure(
-        model,
-        task,
-        corruptions,
-        metrics,
-        partial(studies.of_circuits, labelled_circuits),
-        {"direction": "noise", **options},
-    )
-
-
-def _need_corruption(what: str, corruption: object) -> None:
-    if corruption is None:
-        raise PatchkitError(
-            f"{what} takes its activations from a corruption or an ablation. Batch one, such as "
-            "SymmetricTokenReplacement() or MeanAblation()."
-        )
-
-
-def _measure(
-    model: Model, task: Task, corruptions: Any, metrics: Any, make_study: studies.MakeStudy, how: dict[str, Any]
-) -> Comparison:
-    parts = labelled("corruption", corruptions), labelled("metric", metrics)
-    return Comparison(run(Request(model, task, *parts, **how), make_study), parts=parts)
-
-
-def _only(comparison: Comparison) -> Result:
-    return comparison[comparison.labels[0]]
+    request = Request(model, task, *_parts(corruptions, metrics), direction="noise", **options)
+    return run(request, partial(studies.of_circuits, labelled_circuits))
 
 
 def activations(
@@ -277,7 +261,7 @@ def activations(
     layers: Sequence[int] | None = None,
     corruption: Corruption | None = None,
     **options: Unpack[RunOptions],
-) -> Any:
+) -> "DataArray":
     """Read a site in the clean runs, or in one draw of the corrupted ones.
 
     Args:
@@ -290,7 +274,7 @@ def activations(
             heads) and feature.
     """
     check_options(activations, options, RunOptions.__annotations__)
-    return looks.activations(_request(model, task, corruption, options), site, at, layers)
+    return read_activations(_request(model, task, corruption, options), site, at, layers)
 
 
 def predict(
@@ -313,8 +297,26 @@ def predict(
             arguments are those of `patch_sweep`.
     """
     check_options(predict, options, RunOptions.__annotations__)
-    return looks.predict(_request(model, task, corruption, options), patches, top, new_tokens)
+    return read_predictions(_request(model, task, corruption, options), patches, top, new_tokens)
 
 
-def _request(model: Model, task: Task, corruption: Any, options: RunOptions) -> Request:
+def _request(model: Model, task: Task, corruption: Corruption | Ablation | None, options: RunOptions) -> Request:
     return Request(model, task, labelled("corruption", [corruption]), draws=1, **options)
+
+
+def _need_corruption(what: str, corruption: object) -> None:
+    if corruption is None:
+        raise PatchkitError(
+            f"{what} takes its activations from a corruption or an ablation. Batch one, such as "
+            "SymmetricTokenReplacement() or MeanAblation()."
+        )
+
+
+def _parts(
+    corruptions: Corruptions, metrics: Metrics
+) -> tuple[dict[str, Corruption | Ablation | None], dict[str, Metric]]:
+    return labelled("corruption", corruptions), labelled("metric", metrics)
+
+
+def _only(comparison: Comparison) -> Result:
+    return comparison[comparison.labels[0]]

@@ -53,5 +53,5 @@ def test_the_appendix_writes_its_figure_and_table(tmp_path, monkeypatch, capsys)
 def test_gpu_benchmarks_run_at_a_small_shape(name, monkeypatch, capsys):
     run_script(ROOT / "benchmarks/gpu.py", [name, "--small", "--n", 3, "--runs", 1, "--no-peers"], monkeypatch)
     _, rows = capsys.readouterr().out.split("--- |\n")
-    failed = {row.rsplit("|", 2)[1].strip() for row in rows.splitlines()}
-    assert failed == {"none"} or (name, failed) == ("appendix", {"tokens"})  # GPT-J has its own attention in 5.23
+    tiers = {row.rsplit("|", 2)[1].strip() for row in rows.splitlines()}
+    assert tiers == {"stream"} or (name, tiers) == ("appendix", {"rows"})  # GPT-J has its own attention in 5.23

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchkit.planning.answers import ANSWER, ANY_OTHER, FOIL, UNREAD, Answers, Forks, answer_tree, finest_reads
-from patchkit.planning.batches import Sequences, attention_rows, row_passes, stream_passes
-from patchkit.planning.ragged import NEVER, Ragged, evenly, groups, runs_of
+from patchkit.planning.batches import Sequences, attention_rows, row_batches, stream_batches
+from patchkit.planning.ragged import NEVER, Ragged, evenly, groups, stretches
 from patchkit.planning.tree import PADDING, grow_tree
 from patchkit.sites import FROM_EMBEDDINGS
 
@@ -80,8 +80,8 @@ def test_ragged_segments(segments, data):
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.integers(1, 5))
 def test_runs_groups_and_even_pieces(keys, most):
     array, alike = np.array(keys), [list(run) for _, run in groupby(keys)]
-    assert runs_of(array).counts.tolist() == [*map(len, alike)]
-    assert runs_of(array).reduce(np.add, array).tolist() == [*map(sum, alike)]
+    assert stretches(array).counts.tolist() == [*map(len, alike)]
+    assert stretches(array).reduce(np.add, array).tolist() == [*map(sum, alike)]
     places = [(key, [n for n, other in enumerate(keys) if other == key]) for key in sorted({*keys})]
     assert [(key, where.tolist()) for key, where in groups(array)] == places
     pieces = evenly(array, most)
@@ -161,12 +161,12 @@ def reruns(tree, data):
 
 
 def assert_each_runs_once(tree, sequences, passes, budget):
-    assert sorted(np.concatenate([batch.sequences.number for batch in passes])) == [*range(len(sequences.like))]
+    assert sorted(np.concatenate([batch.sequences.number for batch in passes])) == [*range(len(sequences.original))]
     for batch in passes:
-        assert batch.tokens.total <= budget or len(batch.sequences.like) == 1
+        assert batch.tokens.total <= budget or len(batch.sequences.original) == 1
         for place, number in enumerate(batch.sequences.number):
             nodes = batch.node[batch.tokens.span(place)]
-            whole = np.arange(tree.nodes.total)[tree.nodes.span(sequences.like[number])]
+            whole = np.arange(tree.nodes.total)[tree.nodes.span(sequences.original[number])]
             assert nodes[nodes != PADDING].tolist() == whole[sequences.start[number] :].tolist()
         joined = [(token, depth) for depth, tokens in sorted(batch.joins.items()) for token in tokens]
         assert joined == [*enumerate(batch.sequences.entry[batch.tokens.owner])]
@@ -178,7 +178,7 @@ def test_rows_hold_each_sequence_once(planned, budget, padding, data):
     tree = planned[0]
     sequences = reruns(tree, data)
     sequences = replace(sequences, start=0 * sequences.start)
-    passes = [*row_passes(tree, sequences, budget, padding=padding)]
+    passes = [*row_batches(tree, sequences, budget, padding=padding)]
     assert_each_runs_once(tree, sequences, passes, budget)
     for batch in passes:
         is_padding = (batch.node == PADDING).reshape(batch.shape)
@@ -195,9 +195,9 @@ def assert_sees_its_ancestors(batch, history, stored, *, is_base):
         own = history[batch.node[token]]
         assert sorted(stored[slot] for slot in rows.key_slot[row, keys]) == [own[: n + 1] for n in range(len(own))]
         assert [len(stored[slot]) - 1 for slot in rows.key_slot[row, keys]] == rows.key_position[row, keys].tolist()
-        assert rows.key_token[row, rows.borrowed + column] == token
+        assert rows.key_token[row, rows.cached + column] == token
         if not is_base:  # a cell's patch must not reach another cell
-            in_pass = rows.key_token[row, keys[keys >= rows.borrowed]]
+            in_pass = rows.key_token[row, keys[keys >= rows.cached]]
             assert (batch.tokens.owner[in_pass] == batch.tokens.owner[token]).all()
             assert len(keys) - len(in_pass) == batch.sequences.start[batch.tokens.owner[token]]
 
@@ -207,10 +207,10 @@ def assert_sees_its_ancestors(batch, history, stored, *, is_base):
 def test_each_token_of_a_stream_sees_exactly_its_ancestors(planned, budget, data):
     tree, stored = planned[0], {}
     history = node_histories(tree)
-    for batch in stream_passes(tree, base_sequences(tree), budget):
+    for batch in stream_batches(tree, base_sequences(tree), budget):
         stored |= {tree.slot[node]: history[node] for node in batch.node}
         assert_sees_its_ancestors(batch, history, stored, is_base=True)
-    passes = [*stream_passes(tree, sequences := reruns(tree, data), budget)]
+    passes = [*stream_batches(tree, sequences := reruns(tree, data), budget)]
     assert_each_runs_once(tree, sequences, passes, budget)
     for batch in passes:
         assert_sees_its_ancestors(batch, history, stored, is_base=False)

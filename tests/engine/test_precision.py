@@ -38,7 +38,7 @@ def test_pythia_is_within_5_percent_of_float32(pretrained, arithmetic, name):
     assert found.info["model_precision"] == arithmetic.replace("autocast", "bfloat16")
     assert found.info["precision"] == "float32" and found.info["precision_error"] > 0.03
     for result in found, expected:
-        assert not result.info["audits_failed"] and {"layers", "tokens"} <= set(result.info["shortcuts"])
+        assert not result.info["audits_failed"] and result.info["tier"] == "stream"
 
 
 @pytest.mark.hub
@@ -173,7 +173,7 @@ def test_torchs_switches_keep_the_shortcuts_and_are_left_as_found(model, setting
         before = switches()
         own, wide = (CALLS[name](model, precision=precision) for precision in ("model", "float32"))
         assert switches() == before
-    assert own.info["shortcuts"] == wide.info["shortcuts"] == expected.info["shortcuts"]
+    assert own.info["tier"] == wide.info["tier"] == expected.info["tier"]
     assert (own.info["precision"] == "float32") == (setting == "none")
     np.testing.assert_allclose(wide.per_example, expected.per_example, atol=1e-4)
     np.testing.assert_allclose(own.effect, expected.effect, atol=0.15)

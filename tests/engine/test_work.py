@@ -118,7 +118,7 @@ JOBS = {
 def test_a_sweep_takes_the_operations_of_a_few_forward_passes(job):
     model, (task, patcher) = tiny.shared("llama", None, num_hidden_layers=12).eval(), JOBS[job]
     call = partial(sweep, model, task, STR, LD, patcher, max_tokens=60_000)
-    assert call().info["shortcuts_failed"] == []
+    assert call().info["tier"] == "stream"
     with torch.no_grad():
         unit = count_operations(lambda: model(torch.tensor([[2, 3, 4]], device=model.device), use_cache=False))
     assert count_operations(call) <= 12 * unit

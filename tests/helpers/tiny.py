@@ -87,6 +87,10 @@ RECURRENT = {
 }
 
 
+def fastest_tier(model):
+    return "rows" if own_attention(model) else "stream"
+
+
 def own_attention(model):
     """Whether a model keeps an attention function of its own, so that it runs whole prompts in rows."""
     family = model.config.model_type

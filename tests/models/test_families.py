@@ -59,7 +59,7 @@ def test_site_equals_bare_hooks(family, attention, site):
             check_site(model, site)
         return
     result = check_site(model, site, oracle)
-    assert result.info["shortcuts_failed"] == ["tokens"] * tiny.own_attention(model)
+    assert result.info["tier"] == tiny.fastest_tier(model)
     assert model.config._attn_implementation == attention
 
 
@@ -73,8 +73,7 @@ def test_recurrent_models_skip_layers_but_not_tokens(family, site):
             sweep(model, TASK, STR, LD, pk.SingleLayer(site))
         return
     result = check_site(model, site)
-    assert "layers" in result.info["shortcuts"]
-    assert result.info["shortcuts_failed"] == ["tokens"]
+    assert result.info["tier"] == "rows"
     assert result.coords["layer"] == ([1] if UNIT_AXIS.get(site) == "head" else [0, 1, 2])
 
 
@@ -85,7 +84,7 @@ def test_fast_engine_equals_plain(family, width):
     arguments = model, TASK, [STR, GN, tiny.erase_key], [answer, foil, gap], pk.SlidingWindow(width)
     fast, plain = (compare(*arguments, draws=2, engine=engine) for engine in ("auto", "plain"))
     for key in fast:
-        assert ("tokens" in fast[key].info["shortcuts"]) != tiny.own_attention(model)
+        assert fast[key].info["tier"] == tiny.fastest_tier(model)
         np.testing.assert_allclose(fast[key].per_example, plain[key].per_example, atol=1e-4, rtol=0)
 
 
@@ -135,7 +134,7 @@ def test_wrong_layout_is_refused(layout, message):
 def test_longrope_takes_each_sequence_at_its_own_length():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     model = tiny.build("phi3", rope_parameters=rope, original_max_position_embeddings=6, max_position_embeddings=64)
-    assert "padding" not in check_site(model, "attn_out").info["shortcuts"]
+    assert check_site(model, "attn_out").info["tier"] in ("batches", "plain")
 
 
 def test_gemma3_with_a_vision_tower():

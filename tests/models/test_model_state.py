@@ -139,7 +139,7 @@ def test_the_users_own_hook_counts_once(model, hook, site, examples):
         [np.subtract(*reference.patch(model, e, [(site, n, "last", None)])) for n in range(3)] for e in examples
     ]
     np.testing.assert_allclose(result.per_example, expected, atol=1e-4)
-    assert hook in POSITIONAL or {"layers", "tokens"} <= set(result.info["shortcuts"])
+    assert hook in POSITIONAL or result.info["tier"] == "stream"
 
 
 @pytest.mark.parametrize("site", ["mlp_out", "pattern"])
@@ -188,7 +188,7 @@ def test_half_precision(family, dtype):
 
     patcher = pk.SingleLayer("mlp_out", [0, "last"])
     half = sweep(model := tiny.build(family, dtype=dtype), TASK, STR, gain, patcher, precision="model")
-    assert half.info["shortcuts_failed"] == ["tokens"] * tiny.own_attention(model)
+    assert half.info["tier"] == tiny.fastest_tier(model)
     assert 0 <= half.info["rounding_error"] < 0.1
     assert (half.per_example[..., 0] == 0).all(), "before the corruption a patch restores the run's own activation"
     full = sweep(tiny.shared(family), TASK, STR, gain, patcher)
@@ -251,7 +251,7 @@ def test_half_the_layers_on_disk(saved, also, site, method, tmp_path):
     model = offloaded(saved, ["model.layers.0", "model.layers.2", *also])
     arguments = TASK, GN, LD, pk.SingleLayer(site, "all")
     found = pk.patch_sweep(model, *arguments, method=method, checkpoint=tmp_path / "checkpoint")
-    assert found.info["shortcuts_failed"] == []
+    assert found.info["tier"] == "stream"
     assert model.model.layers[0].mlp.up_proj.weight.is_meta
     expected = pk.patch_sweep(pk.load(saved), *arguments, method=method)
     np.testing.assert_allclose(found.per_example, expected.per_example, atol=1e-4)

@@ -35,8 +35,8 @@ def test_log_probabilities(pretrained, line, engine):
     info = found[STR, answer].info
     for run in ("clean", "corrupted"):
         assert info[f"{run}_logprob"] == pytest.approx(line[run][0], abs=allowed)
-    assert ("tokens" in info["shortcuts"]) == (engine == "auto")
-    assert not info.get("shortcuts_failed")
+    assert info["tier"] == ("stream" if engine == "auto" else "plain")
+    assert not info["audits_failed"]
 
 
 @pytest.mark.parametrize("line", [x for x in LINES if (x["site"], x["at"]) == ("mlp_out", "last")], ids=name)

@@ -47,7 +47,7 @@ def test_engines_agree(data):
     fast = compare(*arguments, max_tokens=data.draw(st.sampled_from([None, 1, 7, 40])), **options)
     plain = compare(*arguments, engine="plain", **options)
     for key in fast:
-        assert fast[key].info["shortcuts_failed"] == ["tokens"] * tiny.own_attention(model)
+        assert fast[key].info["tier"] == tiny.fastest_tier(model)
         np.testing.assert_allclose(fast[key].per_example, plain[key].per_example, atol=1e-4, rtol=0)
 
 

@@ -40,7 +40,7 @@ def test_a_group_equals_a_sweep_of_it_alone(model, tmp_path, metric):
         np.testing.assert_allclose(group.interval(0.5), alone.interval(0.5), atol=1e-4)
         assert (group.prompts, group.warnings) == (alone.prompts, alone.warnings)
         assert group.info["kept"] == [start, start + 2]
-        for name in alone.info.keys() - {"kept", "sample", "example_facts", "rounding_error", "shortcuts"}:
+        for name in alone.info.keys() - {"kept", "sample", "example_facts", "rounding_error"}:
             expected = alone.info[name]
             assert group.info[name] == (pytest.approx(expected, abs=1e-4) if isinstance(expected, float) else expected)
 

@@ -9,7 +9,7 @@ from scipy.stats import binom, ttest_1samp
 from tiny import EXAMPLES, GN, LD, STR, TASK, sweep
 
 import patchkit as pk
-from patchkit.jobs.ledger import Ledger
+from patchkit.jobs.stage import Ledger
 from patchkit.results.statistics import rank_correlation
 
 

@@ -43,3 +43,10 @@ def _texts(example: Encoded) -> list[str]:
         return [example.prompt]
     written = example.example.counterfactual
     return [example.prompt, written if isinstance(written, str) else example.speller.decode(example.counterfactual)]
+
+
+def seen_examples(seen: int, count: int) -> str:
+    return (
+        f"{seen:,} of these {count:,} examples chose the circuit, as they stand or reversed, which flatters it. "
+        "Check it on others."
+    )

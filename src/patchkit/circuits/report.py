@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isnan, nan
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from patchkit.circuits.circuit import Circuit, CircuitMember, label
 from patchkit.circuits.controls import likeness
-from patchkit.circuits.description import size_in_words
+from patchkit.circuits.description import seen_examples, size_in_words
 from patchkit.display import DisplayBlock, Displayed, MethodLabels, TextTable, listed, quantified
-from patchkit.results.result import Result
-from patchkit.results.warning_rules import seen_examples
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -95,8 +93,19 @@ class Removal:
     together: tuple[CircuitMember, ...] = ()
 
 
+class _Measured(Protocol):
+    """What a report reads of a `Result`, which itself makes circuits and so stands above them."""
+
+    prompts: list[str]
+
+    def methods(self) -> str: ...
+
+
+ResultType = TypeVar("ResultType", bound=_Measured)
+
+
 @dataclass(frozen=True, repr=False)
-class CircuitReport(Displayed):
+class CircuitReport(Displayed, Generic[ResultType]):
     """What `check_circuit` returns. It prints as a table and sentences, and holds the same as data.
 
     Attributes:
@@ -117,7 +126,7 @@ class CircuitReport(Displayed):
     corruptions: Mapping[str, str]
     metrics: Mapping[str, str]
     removal: Removal
-    result: Result
+    result: ResultType
     seen: int | None
     notes: Sequence[str]
 

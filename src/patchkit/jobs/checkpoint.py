@@ -1,26 +1,25 @@
 """A folder that keeps finished work: a manifest, and files that are each written once."""
 
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import uuid4
 
 import numpy as np
 
-from patchkit.errors import PatchkitError
-from patchkit.files import read_file, write_file
-from patchkit.jobs.identity import Identity, digest, mismatches
-from patchkit.jobs.job import Job
-from patchkit.jobs.ledger import Decision, Ledger, Piece
+from patchkit.errors import PatchkitError, UnfitError
+from patchkit.files import FileHeader, read_file, write_file
+from patchkit.jobs.identity import Identity, digest, identify, mismatches
 from patchkit.jobs.released import Released, SavedSelection, is_released
+from patchkit.jobs.selection import Selection
+from patchkit.jobs.stage import Decision, Piece, Stage
+from patchkit.jobs.studies import Job
 from patchkit.jobs.variables import Variables, differing, read_variables
-from patchkit.runtime.cases import Case
-
-Header = dict[str, Any]
+from patchkit.runtime.engine import Tier
 
 _MANIFEST = "manifest"
 _RESUMED = "manifest-resumed"  # today's, in a folder that a released version began
@@ -41,10 +40,29 @@ class Saved(NamedTuple):
     doubts: set[str]  # the variables that may have had other values then
 
 
-def checked_folder(path: str | os.PathLike[str]) -> Path:
-    if (folder := Path(path).expanduser()).is_file():
-        raise PatchkitError(f"The checkpoint {str(folder)!r} is a file. Give a folder, or a new name.")
-    return folder
+@contextmanager
+def shared_work(job: Job) -> Iterator["Checkpoint | None"]:
+    """For a job that shares its work with other ranks or earlier calls, which must then be the same job."""
+    identity = identify(job)
+    if found := mismatches(job.runner.ranks.gather(identity)[0], identity):
+        raise PatchkitError(f"This rank and rank 0 differ in {'; '.join(found)}. Make the same call on all.")
+    if job.request.checkpoint is None:
+        yield None
+        return
+    checkpoint = Checkpoint(Path(job.request.checkpoint).expanduser(), job, identity)
+    is_refused = False
+    try:
+        checkpoint.selection()  # which refuses another sweep's folder
+        for dropped in job.runner.ranks.gather(checkpoint.dropped_tiers()):
+            job.runner.dropped_tiers.update(dropped)
+        yield checkpoint
+    except PatchkitError:
+        is_refused = True  # and the folder is left as it is
+        raise
+    finally:
+        if not is_refused:  # a function that fails may change a variable as it does so
+            with suppress(PatchkitError, RuntimeError):  # a full disk or a broken device must not hide the outcome
+                checkpoint.keep_state()
 
 
 class Checkpoint:
@@ -54,13 +72,14 @@ class Checkpoint:
         self._identity = identity
         self._variables = read_variables(job)
         self._selection: SavedSelection | None = None
-        self._manifests: dict[str, Header] = {}
+        self._manifests: dict[str, FileHeader] = {}
+        self._retried: set[Tier] = set()
         self._marks: dict[str, str] = {}  # of the files that belong to each manifest
 
     def _file(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
-    def _manifest(self, name: str) -> Header | None:
+    def _manifest(self, name: str) -> FileHeader | None:
         if name not in self._manifests and self._file(name).exists():
             self._manifests[name] = read_file(self._file(name), "checkpoint")[0]
             self._marks[name] = digest(json.dumps(self._manifests[name], sort_keys=True))
@@ -81,8 +100,12 @@ class Checkpoint:
         """The name of the manifest that today's work belongs to."""
         return _RESUMED if self._released else _MANIFEST
 
-    def resume(self) -> SavedSelection | None:
-        """The selection of examples that the saved sweep made, if there is one."""
+    def selection(self) -> Selection | None:
+        """The one that the saved sweep made, if any rank finds one."""
+        saved = next(filter(None, self._job.runner.ranks.gather(self._saved_selection())), None)
+        return saved and Selection(dict(saved["dropped"]), saved["accuracy"])
+
+    def _saved_selection(self) -> SavedSelection | None:
         # Hidden files are the lock, and writes that were cut short.
         has_files = self.folder.exists() and any(not file.name.startswith(".") for file in self.folder.iterdir())
         if self._manifest(_MANIFEST) is None:
@@ -105,14 +128,14 @@ class Checkpoint:
             f"{'; '.join(differences)}. Repeat the original call, or give another folder."
         )
 
-    def begin(self, selection: SavedSelection) -> None:
+    def begin(self, selection: Selection) -> None:
         """A released folder is claimed only with the first new piece, once its saved work has been checked."""
-        self._selection = selection
+        self._selection = SavedSelection(dropped=sorted(selection.dropped.items()), accuracy=selection.accuracy)
         if self._released is None:
             self._claim()
 
     def _claim(self) -> None:
-        """Another job may have done so since `resume` looked."""
+        """Another job may have done so since this one looked."""
         from filelock import FileLock
 
         assert self._selection is not None
@@ -127,32 +150,32 @@ class Checkpoint:
                 raise PatchkitError(
                     f"Could not write to {str(self.folder)!r}: {error}. Choose another folder."
                 ) from error
-        if (saved := self.resume()) and dict(saved["dropped"]) != dict(self._selection["dropped"]):
+        if (saved := self._saved_selection()) and dict(saved["dropped"]) != dict(self._selection["dropped"]):
             raise self.refusal(["the examples that its filter kept"])
 
-    def pieces(self, stage: str, ledger: Ledger, cases: Sequence[Case], failed: Sequence[str]) -> Iterator[Saved]:
-        """The stage's pieces that still hold, which those of a tier that has `failed` do not."""
-        files = sorted(self.folder.glob(f"{stage}-*.safetensors"))
+    def pieces(self, stage: Stage) -> Iterator[Saved]:
+        """The stage's pieces that still hold, which those of a tier that has been dropped do not."""
+        files = sorted(self.folder.glob(f"{stage.name}-*.safetensors"))
         doubts = self._doubts()  # after the listing, since a piece is written after its notes
         for file in files:
             header, arrays = self._read(file, "piece")
             origin = Origin(**header.get("origin", {}))
             if self._is_released(header):
-                piece = self._as_released.piece(arrays, origin.tier, cases)
+                piece = self._as_released.piece(arrays, origin.tier, stage.cases)
                 own_doubts = self._as_released.unrecorded(self._variables)
             else:
                 piece = Piece(**arrays)
                 own_doubts = doubts.get(origin.variables or "", set(self._variables))
-            if piece is None or origin.tier in failed:
+            if piece is None or origin.tier in stage.runner.dropped_tiers:
                 continue
-            if not ledger.fits(piece):
+            if not stage.ledger.fits(piece):
                 raise PatchkitError(f"{str(file)!r} is from another sweep. {_DELETE_IT}")
             yield Saved(piece, origin.rounding_error, own_doubts)
 
-    def keep(self, stage: str, piece: Piece, tier: str, rounding_error: float) -> None:
-        origin = Origin(tier, rounding_error, self._noted_variables)
+    def keep(self, stage: Stage, piece: Piece) -> None:
+        origin = Origin(stage.runner.engine.tier.name, stage.runner.audit.error, self._noted_variables)
         arrays = {name: np.asarray(array) for name, array in piece._asdict().items()}
-        self._write(f"{stage}-{uuid4().hex}", "piece", {"origin": origin._asdict()}, arrays)
+        self._write(f"{stage.name}-{uuid4().hex}", "piece", {"origin": origin._asdict()}, arrays)
 
     @cached_property
     def _noted_variables(self) -> str:
@@ -178,41 +201,60 @@ class Checkpoint:
         return {name: differing(variables, self._variables) - state for name, variables in noted.items()}
 
     def decision(self, stage: str) -> Decision | None:
+        """Of the precision, if any rank finds one."""
+        return next(filter(None, self._job.runner.ranks.gather(self._saved_decision(stage))), None)
+
+    def _saved_decision(self, stage: str) -> Decision | None:
         if (file := self._file(f"precision-{stage}")).exists():
             return Decision(**self._read(file, "note")[0]["decision"])
         return self._released.decision if self._released else None
 
     def keep_decision(self, stage: str, decision: Decision) -> None:
-        if decision != Decision() and (saved := self.decision(stage)) != decision:
+        if decision != Decision() and (saved := self._saved_decision(stage)) != decision:
             if saved is not None:
                 raise self.refusal(["the precision"])
             self._claim()
             self._write(f"precision-{stage}", "note", {"decision": asdict(decision)}, {})
 
-    def failed_tiers(self) -> dict[str, str]:
+    def dropped_tiers(self) -> dict[str, str]:
         return {
             note["tier"]: note["reason"]
             for note in self._notes("failed")
             if not self._is_released(note) or self._as_released.stands(note["reason"])
         }
 
-    def keep_failure(self, tier: str, reason: str) -> None:
-        if self._selection is not None and tier not in self.failed_tiers():
+    def should_drop(self, tier: Tier, error: UnfitError) -> bool:
+        """An exception that does not recur should not cost a tier's saved work. The audit's verdict is final."""
+        was_raised = any(self._job.runner.ranks.gather(error.__cause__ is not None))
+        if not was_raised:
+            self._keep_dropped(tier.name, str(error))
+        elif tier not in self._retried:
+            self._retried.add(tier)
+            return False
+        return True
+
+    def keep_dropped_tiers(self) -> None:
+        """Only a lower tier's success shows that an exception was a tier's fault."""
+        for tier, reason in self._job.runner.dropped_tiers.items():
+            self._keep_dropped(tier, reason)
+
+    def _keep_dropped(self, tier: str, reason: str) -> None:
+        if self._selection is not None and tier not in self.dropped_tiers():
             self._claim()
             self._write(f"failed-{tier}", "note", {"tier": tier, "reason": reason}, {})
 
-    def _notes(self, kind: str) -> list[Header]:
+    def _notes(self, kind: str) -> list[FileHeader]:
         return [self._read(file, "note")[0] for file in sorted(self.folder.glob(f"{kind}-*.safetensors"))]
 
-    def _is_released(self, header: Header) -> bool:
+    def _is_released(self, header: FileHeader) -> bool:
         if (released := self._released) is None:
             return False
         return header.get("sweep") == self._marks[_MANIFEST] if header else released.is_version_1
 
-    def _write(self, name: str, kind: str, header: Header, arrays: dict[str, np.ndarray]) -> None:
+    def _write(self, name: str, kind: str, header: FileHeader, arrays: dict[str, np.ndarray]) -> None:
         write_file(self._file(name), kind, {"sweep": self._marks[self._todays], **header}, arrays)
 
-    def _read(self, file: Path, kind: str) -> tuple[Header, dict[str, np.ndarray]]:
+    def _read(self, file: Path, kind: str) -> tuple[FileHeader, dict[str, np.ndarray]]:
         try:
             header, arrays = read_file(file, kind)
         except PatchkitError as error:

@@ -4,18 +4,18 @@ import hashlib
 import platform
 import sys
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from inspect import unwrap
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchkit.jobs.job import Job
-from patchkit.jobs.setup import last_logits
-from patchkit.metrics import Metric, Ratio
+from patchkit.jobs.recording import versions
+from patchkit.jobs.studies import Job
+from patchkit.metrics import Metric, Ratio, Readout
 from patchkit.models.loading import Model
 from patchkit.naming import describe, describe_value
 from patchkit.planning.answers import Forks, answer_tree
@@ -23,10 +23,17 @@ from patchkit.planning.ragged import Index
 from patchkit.planning.where import Onward, Position, Side, Where
 from patchkit.runtime.cells import NONE, Cells
 from patchkit.runtime.engine import Engine
-from patchkit.values import Mean
-from patchkit.version import __version__
+from patchkit.runtime.runner import Runner
 
-Identity = dict[str, Any]  # a dict value is {"values", "tolerance"}, and is compared within that tolerance
+
+class Near(TypedDict):
+    """Numbers that count as the same within a tolerance."""
+
+    values: list[float]
+    tolerance: float
+
+
+Identity = dict[str, str | Near]
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 # Settings of a config that change no activation.
 _IDLE_SETTINGS = "_", "output_", "use_cache", "return_dict", "pad_token_id", "architectures", "dtype", "transformers_"
@@ -34,21 +41,25 @@ _IDLE_SETTINGS = "_", "output_", "use_cache", "return_dict", "pad_token_id", "ar
 
 def identify(job: Job) -> Identity:
     """Saved checkpoints hold these names and values, so none may change its meaning."""
-    request, cells, model = job.request, job.study.exact.cells, job.engine.model
-    receivers = getattr(job.study.exact, "receivers", None)
-    drawn = job.encoded.examples
+    request, runner, study = job
+    engine = runner.engine
+    model = engine.model
+    cells = study.exact.cells
+    receivers = getattr(study.exact, "receivers", None)
+    drawn = runner.encoded.examples
     contents = [(e.tokens, e.counterfactual, e.answers, e.foils, sorted(e.spans.items())) for e in drawn]
     named, where, _ = _positions(cells)
     wheres = [[str(at) for at in own] if isinstance(own, tuple) else own for own in named]
     positions = max(1, *(answer_tree(e.answers, e.foils, Forks.TREE).emitting for e in drawn))
-    corruptions, metrics = request.corruptions.values(), request.metrics.values()
+    corruptions = request.corruptions.values()
+    metrics = request.metrics.values()
     settings = {
         "seed": int(request.seed),
-        "draws": job.corrupter.draws,
-        "direction": request.base_direction,
+        "draws": runner.corrupter.draws,
+        "direction": request.direction,
         "method": request.method,
         "precision": request.precision,
-        "steps": job.setting.steps,
+        "steps": request.interpolation_steps,
         "task's align": request.task.align,
         "layout": request.layout,
         "receivers": receivers and sorted((*tap, sorted(heads)) for tap, heads in receivers.items()),
@@ -56,22 +67,22 @@ def identify(job: Job) -> Identity:
     }
     return {
         "model": f"{model.config.model_type} in {model.dtype}",
-        "model's arithmetic": job.engine.arithmetic.name,
+        "model's arithmetic": engine.arithmetic.name,
         "weights": _weights(model),
         "weights in buffers": _buffers(model),
         **_config(model.config.to_dict(), f"config under transformers {versions()['transformers']}, at "),
-        **_behaviour(job),
+        **_behaviour(runner),
         **_values(job),
         "task": f"{len(drawn)} examples, {digest(repr(contents))}",
-        "task's invalid rows": repr(sorted(job.encoded.invalid)),
+        "task's invalid rows": repr(sorted(runner.encoded.invalid)),
         "patcher": digest(
-            repr((job.study.axes.coords, cells.taps, wheres)), cells.members.counts, cells.tap, cells.unit, where
+            repr((study.axes.coords, cells.taps, wheres)), cells.members.counts, cells.tap, cells.unit, where
         ),
         "corruption": ", ".join(map(describe, corruptions)),
         "metric": ", ".join(map(describe, metrics)),
         f"corruption's code under {_PYTHON}": digest(*map(_code, corruptions)),
         f"metric's code under {_PYTHON}": digest(*map(_code, metrics)),
-        **{f"values of metric {n}": _near(_exercise(m, job.engine, positions), 1e-4) for n, m in enumerate(metrics)},
+        **{f"values of metric {n}": _near(_exercise(m, engine, positions), 1e-4) for n, m in enumerate(metrics)},
         **{name: repr(value) for name, value in settings.items()},
     }
 
@@ -87,48 +98,40 @@ def _positions(cells: Cells) -> tuple[list[tuple[Position, ...] | str], Index, I
 
 def _values(job: Job) -> Identity:
     """What the patches write. A function's numbers change with any helper or variable that it uses."""
-    given = job.engine.given
-    patches = [job.study.exact.cells, *filter(None, [given])]
+    _, runner, study = job
+    given = runner.patching.given
+    patches = [study.exact.cells, *filter(None, [given])]
     columns = [column for cells in patches for column in (cells.value, _positions(cells)[2], cells.component)]
     values = [value for cells in patches for value in cells.values]
-    references = {
-        source.ablation if isinstance(source, Mean) else source: own for source, own in job.patching.references.items()
-    }
     averaged = [
         [
             (e.tokens, sorted(e.spans.items()), (e.example.meta or {}).get(getattr(ablation, "by", "") or ""))
             for e in examples
         ]
-        for ablation, reference in references.items()
-        for examples in (reference, job.encoded.examples)
+        for ablation, prompts in runner.patching.ablation_prompts.items()
+        for examples in (prompts, runner.encoded.examples)
     ]
-    is_copy = (
-        not any(value.parts for value in values)
-        and not job.study.identity
-        and (job.study.exact.cells.keys == NONE).all()
-    )
     found: Identity = {
-        "patches' values": "none"
-        if is_copy
-        else f"{', '.join(map(describe_value, values))}; {digest(*columns, *job.study.identity)}",
-        "given patches": "none"
-        if given is None
-        else digest(repr((given.taps, _positions(given)[0])), given.tap, given.unit, _positions(given)[1]),
+        "patches' values": "none",
+        "given patches": "none",
         "patches' onward": digest(*(np.array([*map(_onward, own.wheres)])[own.where] for own in patches)),
         "ablations' reference prompts": digest(repr(averaged)),
-        f"values' code under {_PYTHON}": digest(*(_code(value.function) for value in values)),
+        f"values' code under {_PYTHON}": digest(*(_code(value.combination.written) for value in values)),
     }
-    for number, (value, numbers) in enumerate(job.values.fingerprints):
+    if any(value.written for value in values) or study.identity or (study.exact.cells.keys != NONE).any():
+        found["patches' values"] = f"{', '.join(map(describe_value, values))}; {digest(*columns, *study.identity)}"
+    if given is not None:
+        named, where, _ = _positions(given)
+        found["given patches"] = digest(repr((given.taps, named)), given.tap, given.unit, where)
+    for number, (value, numbers) in enumerate(runner.fingerprints):
         name = f"numbers of value {number}, {describe_value(value)}"
         if isinstance(value, Tensor | np.ndarray):
             found[name] = digest(numbers.cpu().numpy())
         else:
             rows = numbers.cpu().double()
             mixed = rows @ torch.arange(rows.shape[1] * 16.0, dtype=rows.dtype).view(-1, 16).square().sin()
-            found[name] = _near(
-                (mixed / mixed.norm(dim=1, keepdim=True).clamp(min=1e-30).sqrt()).flatten(),
-                max(1e-4, job.engine.arithmetic.epsilon),
-            )
+            scaled = mixed / mixed.norm(dim=1, keepdim=True).clamp(min=1e-30).sqrt()
+            found[name] = _near(scaled.flatten(), max(1e-4, runner.engine.arithmetic.epsilon))
     return found
 
 
@@ -136,7 +139,7 @@ def _onward(where: Where) -> int:
     return max(where.onward, Onward.STOPS_BY_DEFAULT)  # why a patch stops changes no number
 
 
-def _config(settings: Mapping[str, Any], prefix: str) -> Identity:
+def _config(settings: Mapping[str, object], prefix: str) -> Identity:
     found: Identity = {}
     for name, value in settings.items():
         if not str(name).startswith(_IDLE_SETTINGS):
@@ -144,17 +147,18 @@ def _config(settings: Mapping[str, Any], prefix: str) -> Identity:
     return found
 
 
-def _behaviour(job: Job) -> Identity:
+def _behaviour(runner: Runner) -> Identity:
     """What the model says to the longest and the shortest prompt; under hooks, which may single any out, to all."""
-    engine, examples = job.engine, [case.example for case in job.cases]
+    engine = runner.engine
+    examples = runner.patching.examples
     texts = {example.tokens for example in examples}
     if engine.user_code:
         texts |= {e.tokens + option[:-1] for e in examples for option in e.answers + e.foils}
-        texts |= {e.counterfactual for e in examples if e.counterfactual and job.reads_counterfactuals}
+        texts |= {e.counterfactual for e in examples if e.counterfactual and runner.patching.reads_counterfactuals}
     prompts = sorted(texts, key=lambda ids: (len(ids), ids))
     prompts = prompts if engine.user_code else sorted({prompts[0], prompts[-1]})
     kept = max(512 // len(prompts), 8)
-    logits = torch.cat([last_logits(engine, ids).log_softmax(-1)[:, :kept] for ids in prompts]).nan_to_num(neginf=0)
+    logits = torch.cat([engine.last_logits(ids).log_softmax(-1)[:, :kept] for ids in prompts]).nan_to_num(neginf=0)
     logits = (logits - logits.mean(1, keepdim=True)).flatten()
     attention = engine.model.config.get_text_config()._attn_implementation
     setup = digest(repr((platform.node(), engine.device, torch.get_num_threads(), versions(), attention)))
@@ -166,31 +170,27 @@ def _behaviour(job: Job) -> Identity:
     }
 
 
-@cache
-def versions() -> dict[str, str]:
-    import transformers
-
-    return {"patchkit": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__}
-
-
 def mismatches(saved: Identity, current: Identity) -> list[str]:
     """What differs. What another Python or machine wrote is under another name, and is not compared."""
     found = []
     for name in (name for name in current if name in saved):
-        before, now = saved[name], current[name]
-        if not isinstance(now, dict):
-            found += [f"the {name} (there: {before}; here: {now})"] * (before != now)
-        elif len(before["values"]) != len(now["values"]) or not _close(before["values"], **now):
+        before = saved[name]
+        now = current[name]
+        if isinstance(before, str) or isinstance(now, str):
+            if before != now:
+                found.append(f"the {name} (there: {before}; here: {now})")
+        elif not _is_close(before["values"], now):
             found.append(f"the {name}")
     return found
 
 
-def _near(values: Tensor, share: float) -> dict[str, Any]:
-    return {"values": values.cpu().double().nan_to_num(0, 0, 0).tolist(), "tolerance": share}
+def _near(values: Tensor, share: float) -> Near:
+    return Near(values=values.cpu().double().nan_to_num(0, 0, 0).tolist(), tolerance=share)
 
 
-def _close(before: list[float], values: list[float], tolerance: float) -> bool:
-    return np.allclose(before, values, rtol=tolerance, atol=tolerance * float(np.median(np.abs(values))))
+def _is_close(before: list[float], now: Near) -> bool:
+    least = now["tolerance"] * float(np.median(np.abs(now["values"])))
+    return len(before) == len(now["values"]) and np.allclose(before, now["values"], rtol=now["tolerance"], atol=least)
 
 
 def digest(*parts: str | np.ndarray) -> str:
@@ -232,20 +232,20 @@ def _bit_sums(weight: Tensor, axis: int) -> np.ndarray:
     return (bits.sum(axis, dtype=kind) if bits.ndim > 1 else bits).cpu().numpy()
 
 
-def _code(part: Any) -> str:
+def _code(part: object) -> str:
     """A user's function as bytecode, which ignores comments and layout. patchkit's own parts have none."""
     while isinstance(part, partial):
         part = part.func
     if not callable(part):
         return ""
-    function: Any = unwrap(part if hasattr(part, "__code__") else type(part).__call__)
+    function = unwrap(part if hasattr(part, "__code__") else type(part).__call__)
     if not hasattr(function, "__code__") or (function.__module__ or "").startswith("patchkit."):
         return ""
     return bytecode(function.__code__)
 
 
 def bytecode(code: CodeType) -> str:
-    def flatten(value: Any) -> Any:
+    def flatten(value: object) -> object:
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, [flatten(constant) for constant in value.co_consts]
         return sorted(map(repr, value)) if isinstance(value, frozenset) else value
@@ -255,14 +255,17 @@ def bytecode(code: CodeType) -> str:
 
 def _exercise(metric: Metric, engine: Engine, positions: int) -> Tensor:
     """A metric's values on fixed, made-up readouts. They change with any helper or variable that it uses."""
-    rng, runs = np.random.RandomState(0), max(64 // positions, 2)
+    rng = np.random.RandomState(0)
+    runs = max(64 // positions, 2)
     like = torch.zeros(0, device=engine.device)
 
-    def readout() -> Any:
+    def readout() -> Readout:
         answer, foil = torch.tensor(-rng.exponential(1, (2, runs)) * np.geomspace(0.05, 10, runs)).to(like)
         logits = torch.tensor(rng.normal(0, 3, (positions, engine.sites.vocabulary))).to(like)
         logits = logits * torch.linspace(0.1, 1, runs).to(like)[:, None, None]
-        return SimpleNamespace(logprob=answer, foil_logprob=foil, logit_diff=answer - foil, logits=logits)
+        return cast(
+            Readout, SimpleNamespace(logprob=answer, foil_logprob=foil, logit_diff=answer - foil, logits=logits)
+        )
 
     value = metric(readout(), readout(), readout())
     parts = value if isinstance(value, Ratio) else [value]

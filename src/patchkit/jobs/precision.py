@@ -1,128 +1,145 @@
 """Deciding whether a model's own rounding would change the finding."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
 
 from patchkit.errors import PatchkitError
-from patchkit.jobs.ledger import Decision, Ledger, Piece
-from patchkit.jobs.loop import Loop
-from patchkit.jobs.setup import last_logits, trial_prompts
+from patchkit.jobs.stage import Decision, Ledger, Measure, Piece, Stage
 from patchkit.planning.ragged import Index
-from patchkit.runtime.audit import longest_run
+from patchkit.runtime.cases import Case
 from patchkit.runtime.device import out_of_memory
-from patchkit.runtime.engine import Engine
+from patchkit.runtime.runner import Runner
 
 ALLOWED_ERROR = 0.03  # of the peak
 _EXAMPLES = 8
 _EXAMPLES_IN_DOUBT = 32
+_EXAMPLES_LOOKED_AT = 4
 _MOST_CELLS = 2048
 _LARGEST_CELLS = 6
 
-PerCell = Float[np.ndarray, "corruption metric cell"]
-PerExample = Float[np.ndarray, "corruption metric example cell"]
+MeanEffects = Float[np.ndarray, "corruption metric cell"]
+ExampleEffects = Float[np.ndarray, "corruption metric example cell"]
+Look = Callable[[Runner, Sequence[Case]], list[np.ndarray]]
 
 
-def in_float32(engine: Engine) -> Engine:
-    return replace(engine, arithmetic=engine.arithmetic.in_float32())
+def in_fit_precision(stage: Stage, saved: Decision | None, measure: Measure) -> Stage:
+    """The stage as it is, or in float32. A checkpoint's `saved` decision stands."""
+    pilot = None
+    if stage.job.request.precision == "float32":
+        decision = Decision(float32=True)
+    elif saved is None:
+        decision, pilot = _decide(stage, measure)
+    else:
+        decision = saved
+    if decision.float32:
+        return replace(stage, runner=stage.runner.in_float32().with_tables_filled(), decision=decision)
+    return replace(stage, decision=decision, pilot=pilot)
 
 
-def decide(loop: Loop) -> tuple[Decision, Piece]:
+def fit_for_looking(runner: Runner, precision: str, look: Look) -> Runner:
+    """The same rule for what is read off a run, such as activations, on a few examples."""
+    if not runner.engine.arithmetic.is_reduced or precision == "model":
+        return runner
+    few = runner.cases[:_EXAMPLES_LOOKED_AT]
+
+    def is_coarse(found: np.ndarray, true: np.ndarray) -> bool:
+        return not np.abs(found - true).max(initial=0) <= ALLOWED_ERROR * np.abs(true).max(initial=0)
+
+    if precision == "float32" or any(map(is_coarse, look(runner, few), look(runner.in_float32(), few))):
+        return runner.in_float32().with_tables_filled()
+    return runner
+
+
+def _decide(stage: Stage, measure: Measure) -> tuple[Decision, Piece]:
     """Run a seeded sample, then its largest cells again in float32, where the audit is as strict as it can be.
 
-    Also returns this rank's part of the sample, which `loop` need not measure again.
+    Also returns this rank's part of the sample, which need not be measured again.
     """
-    job, precision = loop.job, loop.job.request.precision
-    rng = np.random.default_rng(job.request.seed)
-    order = _sampling_order(loop, rng)
+    request = stage.job.request
+    rng = np.random.default_rng(request.seed)
+    order = _sampling_order(stage, rng)
     rows = np.sort(order[:_EXAMPLES])
-    cells = (
-        loop.cells if loop.method.is_estimate else loop.cells[np.sort(rng.permutation(len(loop.cells))[:_MOST_CELLS])]
-    )
-    pilot = Loop(job, loop.engine, loop.method, [loop.cases[row] for row in rows], cells)
-    pilot.audit = loop.audit
-    pilot.fill(audited=False)
-    piece = pilot.ledger.part(np.arange(len(rows)))._replace(examples=rows)
-    piece = piece.of_examples(np.isin(rows, loop.share))
+    cells = stage.cells
+    if not stage.method.is_estimate:
+        cells = cells[np.sort(rng.permutation(len(cells))[:_MOST_CELLS])]
+    own = stage.part(rows, cells)
+    measure(own, audited=False)
+    pilot = own.ledger.part(np.arange(len(rows)))._replace(examples=rows).of_examples(np.isin(rows, stage.share))
 
-    effects, _ = _effects(*_values(pilot.ledger, pilot.ledger.cells))
-    largest = np.argsort(-np.abs(effects), axis=-1)[..., :_LARGEST_CELLS]
-    tried = cells if loop.method.is_estimate else np.unique([cells[0], cells[-1], *pilot.ledger.cells[largest.ravel()]])
-    wide = Loop(job, in_float32(loop.engine), loop.method, pilot.cases, tried)
+    if not stage.method.is_estimate:
+        effects, _ = _effects(*_values(own.ledger, own.ledger.cells))
+        largest = np.argsort(-np.abs(effects), axis=-1)[..., :_LARGEST_CELLS]
+        cells = np.unique([cells[0], cells[-1], *own.ledger.cells[largest.ravel()]])
+    true = replace(own, runner=own.runner.in_float32(), cells=cells)
     try:
-        wide.fill()
+        measure(true, audited=True)
     except Exception as failure:
-        if out_of_memory(failure) or _can_run(wide):
+        if out_of_memory(failure) or _can_run(true):
             raise
-        if precision == "model":
-            return Decision(), piece
+        if request.precision == "model":
+            return Decision(), pilot
         raise PatchkitError(
-            f"The model computes in {loop.engine.arithmetic.name} and fails in float32 ({failure}), so what rounding "
-            'does to the effects is unknown. Load it in float32, or accept that with precision="model".'
+            f"The model computes in {own.runner.engine.arithmetic.name} and fails in float32 ({failure}), so what "
+            'rounding does to the effects is unknown. Load it in float32, or accept that with precision="model".'
         ) from failure
-    error = _error_of_all(loop, pilot, wide, order)
-    return Decision(precision == "auto" and error > ALLOWED_ERROR, error), piece
+
+    total = len(stage.cases)
+    error = _predicted_error(own.ledger, true.ledger, total, with_margin=False)
+    if error <= ALLOWED_ERROR:
+        error = _predicted_error(own.ledger, true.ledger, total, with_margin=True)
+        if error > ALLOWED_ERROR and len(cells) <= _MOST_CELLS:
+            # Only the margin for sampling speaks against the model's arithmetic, so more examples may clear it.
+            own = stage.part(np.sort(order[:_EXAMPLES_IN_DOUBT]), cells)
+            true = replace(own, runner=true.runner)
+            measure(own, audited=False)
+            measure(true, audited=False)
+            error = _predicted_error(own.ledger, true.ledger, total, with_margin=True)
+    return Decision(float32=request.precision == "auto" and error > ALLOWED_ERROR, error=error), pilot
 
 
-def _error_of_all(loop: Loop, own: Loop, wide: Loop, order: Index) -> float:
-    """Where only the margin for sampling speaks against the model's arithmetic, more examples may clear it."""
-    total = len(loop.cases)
-    if (likely := _predicted_error(own.ledger, wide.ledger, total, with_margin=False)) > ALLOWED_ERROR:
-        return likely
-    error = _predicted_error(own.ledger, wide.ledger, total, with_margin=True)
-    if error <= ALLOWED_ERROR or len(wide.cells) > _MOST_CELLS:
-        return error
-    cases = [loop.cases[row] for row in np.sort(order[:_EXAMPLES_IN_DOUBT])]
-    larger = [Loop(loop.job, sample.engine, loop.method, cases, wide.cells) for sample in (own, wide)]
-    for sample in larger:
-        sample.fill(audited=False)
-    return _predicted_error(larger[0].ledger, larger[1].ledger, total, with_margin=True)
-
-
-def _sampling_order(loop: Loop, rng: np.random.Generator) -> Index:
+def _sampling_order(stage: Stage, rng: np.random.Generator) -> Index:
     """The extremes of length come first, since a fault that half precision hides may show on those alone."""
-    lengths = [case.length for case in loop.cases]
-    corrupted = map(loop.job.corrupted, loop.cases)
-    runs = [max(longest_run(case, sample) for sample in case.samples) for case in corrupted]
+    lengths = [case.length for case in stage.cases]
+    runs = [max(map(case.longest_run, case.samples)) for case in map(stage.runner.corrupted, stage.cases)]
     rows = [np.argmax(lengths), np.argmin(lengths), np.argmax(runs), *rng.permutation(len(lengths))]
     return np.array([*dict.fromkeys(rows)])
 
 
-def _can_run(wide: Loop) -> bool:
+def _can_run(stage: Stage) -> bool:
     try:
-        last_logits(
-            wide.engine, trial_prompts([case.example for case in wide.cases], whole=bool(wide.engine.user_code))[0]
-        )
+        stage.runner.engine.last_logits(stage.runner.trial_prompt)
     except Exception:
         return False
     return True
 
 
-def _values(ledger: Ledger, cells: Index) -> tuple[PerExample, PerExample]:
+def _values(ledger: Ledger, cells: Index) -> tuple[ExampleEffects, ExampleEffects]:
     """The numerators and the denominators."""
     values = ledger.values[..., np.searchsorted(ledger.cells, cells)]
     return values[:, :, 0], values[:, :, 1]
 
 
-def _effects(above: PerExample, below: PerExample) -> tuple[PerCell, PerExample]:
+def _effects(above: ExampleEffects, below: ExampleEffects) -> tuple[MeanEffects, ExampleEffects]:
     """The mean effects, and each example's pull on them."""
     with np.errstate(divide="ignore", invalid="ignore"):
         effects = above.mean(2) / below.mean(2)
         return effects, (above - effects[:, :, None] * below) / below.mean(2, keepdims=True)
 
 
-def _scatter(values: PerExample) -> PerCell:
+def _scatter(values: ExampleEffects) -> MeanEffects:
     return values.std(2, ddof=min(values.shape[2] - 1, 1))
 
 
-def _predicted_error(own: Ledger, wide: Ledger, total: int, *, with_margin: bool) -> float:
+def _predicted_error(own: Ledger, exact: Ledger, total: int, *, with_margin: bool) -> float:
     """The worst error of a mean over all examples, as a share of the peak of those means.
 
     The margin is for the examples that were not sampled, which may raise the error, and cancel what it is a share of.
     """
-    above, below = _values(own, wide.cells)
-    true_above, true_below = _values(wide, wide.cells)
+    above, below = _values(own, exact.cells)
+    true_above, true_below = _values(exact, exact.cells)
     effects, pulls = _effects(above, below)
     true, true_pulls = _effects(true_above, true_below)
     margin = np.sqrt(1 / len(own.done) - 1 / total) if with_margin else 0.0  # a standard error, per unit of scatter

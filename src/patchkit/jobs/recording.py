@@ -2,27 +2,36 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 from patchkit import facts
-from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
-from patchkit.bases import Directions
+from patchkit.ablations import Ablation, MeanAblation, ResampleAblation
+from patchkit.bases import Directions, Together
 from patchkit.corruptions import GaussianNoise, SymmetricTokenReplacement
 from patchkit.models.loading import adapters_of
 from patchkit.naming import describe
 from patchkit.patchers import Grid, Patcher, SingleLayer, SlidingWindow
-from patchkit.planning.ragged import Ids, Index, groups
+from patchkit.planning.ragged import Ids, Index, combined, groups
 from patchkit.planning.where import Onward, Where
 from patchkit.runtime.cells import NONE, WHOLE, Cells, Coords
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.patching import Patching
 from patchkit.tasks.encoding import Encoded
-from patchkit.values import Live, Mean, UsersTensor, Value
+from patchkit.values import Call, FromPrompts, RunName, Source, Value, ablation_source
+from patchkit.version import __version__
 
-References = Mapping[Mean | ResampleAblation, Sequence[Encoded]]
+AblationPrompts = Mapping[MeanAblation | ResampleAblation, Sequence[Encoded]]
+
+
+def versions() -> dict[str, str]:
+    import transformers
+
+    return {"patchkit": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__}
 
 
 def of_model(engine: Engine) -> facts.ModelFacts:
@@ -95,7 +104,7 @@ def of_examples(examples: Sequence[Encoded], patching: Patching) -> list[facts.E
     ]
 
 
-def of_corruption(corruption: object, label: str, references: References) -> facts.CorruptionFacts:
+def of_corruption(corruption: object, label: str, prompts: AblationPrompts) -> facts.CorruptionFacts:
     found = facts.CorruptionFacts(kind="own", label=_users_label(corruption, label))
     if corruption is None:
         found["kind"] = "none"
@@ -109,26 +118,20 @@ def of_corruption(corruption: object, label: str, references: References) -> fac
         else:
             found["std"] = float(corruption.std)
     elif isinstance(corruption, Ablation):
-        found["source"] = of_ablation(corruption, references)
+        found["source"] = _of_source(ablation_source(corruption), "clean", prompts)
         found["kind"] = found["source"]["kind"]  # type: ignore[typeddict-item]
     else:
         found["function"] = of_function(corruption)
     return found
 
 
-def of_ablation(ablation: Ablation, references: References) -> facts.SourceFacts:
-    if isinstance(ablation, ZeroAblation):
-        return facts.SourceFacts(kind="zero")
-    found = facts.SourceFacts(kind="mean" if isinstance(ablation, MeanAblation) else "resample")
-    if isinstance(ablation, MeanAblation) and ablation.by:
-        found["by"] = ablation.by
-    if ablation.over is not None:
+def _of_source(source: Source, patched_run: RunName, prompts: AblationPrompts) -> facts.SourceFacts:
+    found = source.recorded(patched_run)
+    if isinstance(source, FromPrompts) and (over := source.ablation.over) is not None:
         # An ablation that no patch writes has no encoded prompts.
-        prompts = next((own for source, own in references.items() if source.over is ablation.over), ())
+        own = next((own for ablation, own in prompts.items() if ablation.over is over), ())
         found["over"] = facts.ReferenceFacts(
-            task=ablation.over.facts,
-            count=len(prompts or ablation.over),
-            sample=prompts[0].prompt if prompts else None,
+            task=deepcopy(over.facts), count=len(own or over), sample=own[0].prompt if own else None
         )
     return found
 
@@ -179,13 +182,12 @@ class PatchKinds:
 
     cells: Cells
     corruption: int
-    references: References
+    prompts: AblationPrompts
 
     def everywhere(self, site: str) -> facts.PatchFacts:
         """Edges and circuits write the corruption at all positions."""
-        value = self.cells.default_value
-        where = Where(("all",)).settled(None, value.sources, is_scored=True)
-        return facts.PatchFacts(site=site, value=self._value(value), places=[_place(where, None)])
+        value = self._value(self.cells.default_value)
+        return facts.PatchFacts(site=site, value=value, places=[_place(self.cells.everywhere, None)])
 
     def listed(self, coords: Coords, *, with_layers: bool) -> list[facts.PatchFacts]:
         """In the order in which the cells first make them. A built-in patcher's axes give its layers."""
@@ -209,9 +211,7 @@ class PatchKinds:
         """The members of each. Those that one cell makes at different positions are of different kinds."""
         cells = self.cells
         value = np.unique([json.dumps(own) for own in values], return_inverse=True)[1]
-        site = np.unique([tap.site for tap in cells.taps], return_inverse=True)[1]
-        columns = value[cells.value], site[cells.tap], cells.unit != WHOLE, cells.keys != NONE
-        for _, members in groups(np.ravel_multi_index(columns, (len(value), len(site), 2, 2))):
+        for _, members in groups(combined(value[cells.value], cells.site, cells.unit != WHOLE, cells.keys != NONE)):
             place = self._place_numbers(members)
             in_one_cell = np.diff(cells.members.owner[members]) == 0
             if np.diff(place)[in_one_cell].any():
@@ -220,8 +220,7 @@ class PatchKinds:
                 yield members
 
     def _place_numbers(self, members: Index) -> Index:
-        cells = self.cells
-        return cells.where[members] * (len(cells.wheres) + 1) + (cells.keys[members] - NONE)
+        return combined(self.cells.where[members], self.cells.keys[members] - NONE)
 
     def _places(self, members: Index) -> list[facts.PlaceFacts]:
         cells = self.cells
@@ -234,7 +233,7 @@ class PatchKinds:
     def _add_layers(self, kind: facts.PatchFacts, members: Index) -> None:
         cells = self.cells
         cell = cells.members.owner[members]
-        layer = np.array([tap.layer for tap in cells.taps])[cells.tap[members]]
+        layer = cells.layer[members]
         has_several_cells = len(cells.members.counts) > 1
         kind["layers"] = np.unique(layer).tolist()
         if has_several_cells:
@@ -251,46 +250,29 @@ class PatchKinds:
             kind["units"] = np.column_stack(np.divmod(distinct, per_layer)).tolist()
 
     def _value(self, value: Value) -> facts.ValueFacts:
-        found = facts.ValueFacts(
-            source=self._source(value),
-            is_default=value.taken is None and value.function is None,
-            combination="replace",
-        )
-        if value.function is not None:
-            found["combination"] = "function"
-            found["function"] = of_function(value.function)
-        elif value.is_component:
-            found["combination"] = "direction" if isinstance(value.basis, Directions) else "feature"
-        elif isinstance(value.basis, Directions):
-            found["combination"] = "directions"
-            found["rank"] = len(value.basis.matrix)
-        elif value.basis is not None:
-            found["combination"] = "features"
-        return found
-
-    def _source(self, value: Value) -> facts.SourceFacts:
-        source = value.sources[self.corruption]
+        combination = value.combination
         patched_run = value.conditions[self.corruption].patched_run
-        if source is Live.OWN_RUN:
-            return facts.SourceFacts(kind=patched_run)
-        if source is Live.OTHER_RUN:
-            return facts.SourceFacts(kind="corrupted" if patched_run == "clean" else "clean")
-        if source is Live.NOTHING:
-            return facts.SourceFacts(kind="zero" if value.function is None else "nothing")
-        if isinstance(source, UsersTensor):
-            return facts.SourceFacts(kind="tensor")
-        return of_ablation(source.ablation if isinstance(source, Mean) else source, self.references)
+        found = facts.ValueFacts(
+            source=_of_source(value.sources[self.corruption], patched_run, self.prompts),
+            is_default=value.taken is None and not isinstance(combination, Call),
+            combination=combination.name,
+        )
+        if isinstance(combination, Call):
+            found["function"] = of_function(combination.written)
+        elif isinstance(combination.written, Together) and isinstance(combination.written.basis, Directions):
+            found["rank"] = len(combination.written.basis.matrix)
+        return found
 
 
 def _place(where: Where, keys: Where | None) -> facts.PlaceFacts:
     return facts.PlaceFacts(
-        positions=_positions(where),
-        keys=[] if keys is None else _positions(keys),
+        positions=of_positions(where),
+        keys=[] if keys is None else of_positions(keys),
         onward=_ONWARD.get(where.onward, "never"),
     )
 
 
-def _positions(where: Where) -> list[facts.PositionName]:
+def of_positions(where: Where) -> list[facts.PositionName]:
     return [at if isinstance(at, str) else int(at) for at in where.named]
 
 

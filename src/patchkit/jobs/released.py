@@ -5,31 +5,34 @@ from ast import literal_eval
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
-from patchkit.ablations import ResampleAblation, ZeroAblation
+from patchkit.ablations import ZeroAblation
 from patchkit.errors import is_integer
 from patchkit.jobs.identity import Identity
-from patchkit.jobs.job import Job
-from patchkit.jobs.ledger import Decision, Piece
+from patchkit.jobs.stage import Decision, Piece
+from patchkit.jobs.studies import Job
 from patchkit.jobs.variables import CODE, Variables
 from patchkit.planning.where import Where
-from patchkit.runtime import cases as positions
-from patchkit.runtime.cases import Case
-from patchkit.runtime.patching import PatchedText, Use
+from patchkit.runtime.cases import Case, Text, counterfactual_pairs
+from patchkit.runtime.patching import Patching, Use
 from patchkit.tasks.counterparts import shared_lead
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.tables import listed
 from patchkit.tasks.task import DrawnTask
 from patchkit.tasks.tokenizing import ChatFrame, chat_frames
-from patchkit.values import Live, Mean
+from patchkit.values import OTHER_RUN, Donor, Mean
 
-SavedSelection = dict[str, Any]  # as `Selection.saved` gives it
+
+class SavedSelection(TypedDict):
+    dropped: list[tuple[int, str]]
+    accuracy: float | None
+
 
 # 0.1.0 knew no patch but a copy from the other run.
-_VERSION_1_DEFAULTS = {"given patches": "none", "task's align": "False", "patches' values": "none"}
+_VERSION_1_DEFAULTS: Identity = {"given patches": "none", "task's align": "False", "patches' values": "none"}
 _REFERENCE = "ablations' reference prompts"
 _FOLLOW_FROM_TOKENS = "task", "task's invalid rows", "patcher", "draws", _REFERENCE
 _MEASURED_ON_EXAMPLES = "model's output", "values of metric"
@@ -58,7 +61,7 @@ class Released:
     def identity(self) -> Identity:
         """As far as it can be compared with today's."""
         saved = _VERSION_1_DEFAULTS | self.saved
-        if self.job.engine.arithmetic.quantized:  # what 4-bit layers multiply in went unseen
+        if self.job.runner.engine.arithmetic.quantized:  # what 4-bit layers multiply in went unseen
             saved.pop("model's arithmetic", None)
         if self._is_read_anew:
             saved = {name: own for name, own in saved.items() if name not in _FOLLOW_FROM_TOKENS}
@@ -71,7 +74,7 @@ class Released:
         """None if it must be made again."""
         dropped = dict(self.saved_selection["dropped"])
         by_text = {index: reason for index, reason in dropped.items() if reason not in _FILTERS_REASONS}
-        return self.saved_selection if by_text == self.job.dropped and not self._is_read_anew else None
+        return self.saved_selection if by_text == self.job.runner.dropped and not self._is_read_anew else None
 
     @property
     def decision(self) -> Decision | None:
@@ -95,47 +98,49 @@ class Released:
             arrays = arrays | {"baselines": arrays["baselines"][:, :-1], "signatures": arrays["baselines"][:, -1]}
         piece = Piece(**arrays)
         # 0.1.0 gave an example's copies one draw of noise.
-        outdated = self._outdated if tier else self._outdated | self.job.corrupter.repeats.keys()
+        outdated = self._outdated if tier else self._outdated | self.job.runner.corrupter.repeats.keys()
         row_of = {case.example.index: row for row, case in enumerate(cases) if case.example.index not in outdated}
         rows = np.array([row_of.get(self._saved_examples.get(row, -1), -1) for row in piece.examples], dtype=int)
         return piece._replace(examples=rows).of_examples(rows >= 0)
 
     def _is_ruled_out(self, tier: str | None) -> bool:
         """More models are now known to be unfit for a tier, such as those that round by the batch."""
-        allowed = [own.name for own in self.job.tiers]
+        allowed = [own.name for own in self.job.runner.tiers]
         return tier is not None and self.job.request.engine != "plain" and tier not in allowed
 
     @cached_property
     def _saved_examples(self) -> dict[int, int]:
         """For each of its rows, the index in the task."""
         dropped = dict(self.saved_selection["dropped"])
-        indices = (example.index for example in self.job.encoded.examples)
+        indices = (example.index for example in self.job.runner.encoded.examples)
         return dict(enumerate(index for index in indices if index not in dropped))
 
     @cached_property
     def _is_read_anew(self) -> bool:
         """Whether the task has other tokens or spans than it had. One digest covers all examples."""
-        job, saved, current = self.job, self.saved, self.current
+        saved = self.saved
+        current = self.current
         if saved["task"] != current["task"]:
             if _row_count(saved) != _row_count(current):
                 return False
-            if isinstance(job.request.task, DrawnTask):  # which rows are paired depends on whose words have moved
+            if isinstance(self.job.request.task, DrawnTask):  # which rows are paired depends on whose words have moved
                 return True
-            examples = list(job.encoded.examples)
+            examples = list(self.job.runner.encoded.examples)
         elif saved.get(_REFERENCE, current[_REFERENCE]) != current[_REFERENCE]:
-            examples = [example for own in job.patching.references.values() for example in own]
+            examples = [example for own in self.job.runner.patching.ablation_prompts.values() for example in own]
         else:
             return False
-        frames = chat_frames(job.encoder.tokenizer)
+        frames = chat_frames(self.job.runner.encoder.tokenizer)
         return any(_may_be_read_anew(example, frames) for example in examples)
 
     @cached_property
     def _has_new_method(self) -> bool:
         """4-bit layers rounded unchecked, a feature's mean was that of the mean, and zeros left edges only rounding."""
-        job, arithmetic = self.job, self.job.engine.arithmetic
+        job = self.job
+        arithmetic = job.runner.engine.arithmetic
         if arithmetic.quantized and self.saved.get("model's arithmetic") != arithmetic.name:
             return True
-        if any(isinstance(use.source, Mean) and use.source.features for use in job.patching.uses):
+        if any(isinstance(use.source, Mean) and use.source.features for use in job.runner.patching.uses):
             return True
         has_zeros = any(isinstance(part, ZeroAblation) for part in job.request.corruptions.values())
         return has_zeros and ("graph" in job.study.info or job.request.method == "integrated")
@@ -146,39 +151,37 @@ class Released:
 
     def _continued_otherwise(self) -> Iterator[int]:
         """A patch, or its keys=, went into the continuation exactly if it covered the last prompt token."""
-        patching = self.job.patching
-        displaced = {example.index for example in patching.displaced}
+        patching = self.job.runner.patching
         for use in patching.uses:
-            wheres = {*use.wheres, *(keys for _, keys in use.keys)}
-            for text in patching.texts(use.condition, is_given=use.is_given):
+            for text in patching.texts(with_corrupted=use.is_in_corrupted_run):
                 if patching.continues(text.example) and (
-                    any(text.covers_last(where) != text.goes_onward(where) for where in wheres)
-                    or any(_takes_other_tokens(use, text, at, text.example.index in displaced) for at in use.wheres)
+                    any(text.covers_last(where) != text.goes_onward(where) for where in use.wheres_and_keys)
+                    or any(_takes_other_tokens(use, text, at, patching) for at in use.wheres)
                 ):
                     yield text.example.index
 
     def _paired_otherwise(self) -> Iterator[int]:
         job = self.job
-        named = {at for use in job.patching.uses for where in use.wheres for at in where.in_prompt}
-        named |= {at for use in job.patching.uses for _, keys in use.keys for at in keys.in_prompt}
+        patching = job.runner.patching
+        named = {at for use in patching.uses for where in use.wheres_and_keys for at in where.in_prompt}
         has_spans = any(not is_integer(at) and at not in ("last", "all") for at in named)
-        if job.reads_counterfactuals and (has_spans or job.request.task.align):
-            yield from (case.example.index for case in job.cases if _may_have_moved_words(case.example))
+        if patching.reads_counterfactuals and (has_spans or job.request.task.align):
+            yield from (example.index for example in patching.examples if _may_have_moved_words(example))
 
 
 def _row_count(identity: Identity) -> int:
-    return int(identity["task"].split()[0]) + len(literal_eval(identity.get("task's invalid rows", "[]")))
+    return int(str(identity["task"]).split()[0]) + len(literal_eval(str(identity.get("task's invalid rows", "[]"))))
 
 
-def _takes_other_tokens(use: Use, text: PatchedText, where: Where, is_displaced: bool) -> bool:
+def _takes_other_tokens(use: Use, text: Text, where: Where, patching: Patching) -> bool:
     """The continuation took a donor's continuation, and the other run's only where the two last tokens paired."""
     example = text.example
     if not text.goes_onward(where):
         return False
-    if use.source is Live.OTHER_RUN and is_displaced:
+    if use.source == OTHER_RUN and patching.reads_counterfactuals and not example.lines_up:
         last_tokens = len(example.tokens) - 1, len(example.counterfactual or ()) - 1
-        return last_tokens not in positions.counterfactual_pairs(example, where)
-    return isinstance(use.source, ResampleAblation) or (isinstance(use.source, Mean) and len(example.tokens) == 1)
+        return last_tokens not in counterfactual_pairs(example, where)
+    return isinstance(use.source, Donor) or (isinstance(use.source, Mean) and len(example.tokens) == 1)
 
 
 def _may_have_moved_words(example: Encoded) -> bool:

@@ -3,9 +3,10 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from inspect import signature
-from typing import Any, Literal
+from pathlib import Path
+from typing import TypeVar, cast
 
 from patchkit.ablations import Ablation
 from patchkit.corruptions import Corruption
@@ -16,7 +17,9 @@ from patchkit.models.loading import Model, Tokenizer
 from patchkit.naming import describe
 from patchkit.patchers import Patch
 from patchkit.tasks.task import Task
-from patchkit.values import Condition, Live
+from patchkit.values import Condition, RunName
+
+Part = TypeVar("Part")
 
 _ARGUMENTS = {
     "corruption": ("prompt", "rng"),
@@ -27,16 +30,17 @@ _MOST_REPEATS = 100_000
 _EXAMPLES = {"corruption": "GaussianNoise()", "metric": "LogitDifference()", "patcher": 'SingleLayer("head")'}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     model: Model
     task: Task
     corruptions: dict[str, Corruption | Ablation | None]
     metrics: dict[str, Metric] = field(default_factory=dict)
+    _: KW_ONLY
     tokenizer: Tokenizer | None = None
     layout: Layout | None = None
     given: Sequence[Patch] = ()
-    direction: str | None = None
+    direction: str | None = None  # its default is filled in. There is none without a corruption.
     method: str = "exact"
     steps: int = 5
     verify: int = 0
@@ -55,8 +59,10 @@ class Request:
                 f"The task must be a Task, not a {type(self.task).__name__}. Write Task([Example(prompt, answer)]), "
                 "or call a built-in one, such as tasks.ioi()."
             )
-        given: Any = () if self.given is None else self.given
-        object.__setattr__(self, "given", tuple(given) if isinstance(given, Iterable) else (given,))
+        self.parts = self.corruptions, self.metrics  # as the user gave them
+        if self.given is not None and not isinstance(self.given, Iterable):
+            self.given = [self.given]
+        self.given = () if self.given is None else tuple(self.given)
         if self.direction is not None:
             check_choice("direction", self.direction, ("denoise", "noise"))
         check_choice("method", self.method, ("exact", "attribution", "integrated"))
@@ -73,11 +79,15 @@ class Request:
             raise PatchkitError('verify= checks estimates. Add method="attribution", or leave it out.')
         if not isinstance(self.checkpoint, str | os.PathLike | None) or self.checkpoint == "":
             raise PatchkitError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}.")
+        if self.checkpoint is not None and (folder := Path(self.checkpoint).expanduser()).is_file():
+            raise PatchkitError(f"The checkpoint {str(folder)!r} is a file. Give a folder, or a new name.")
         if self.ablations:
             self._check_ablated()
         if not self.is_corrupted:
             self._check_uncorrupted()
-            object.__setattr__(self, "metrics", {label: without_gap(own) for label, own in self.metrics.items()})
+            self.metrics = {label: without_gap(own) for label, own in self.metrics.items()}
+        elif self.direction is None:
+            self.direction = "noise" if self.ablations else "denoise"
 
     @property
     def is_corrupted(self) -> bool:
@@ -89,15 +99,18 @@ class Request:
         return [label for label, part in self.corruptions.items() if isinstance(part, Ablation)]
 
     @property
-    def base_direction(self) -> str | None:
-        """The direction, with its default filled in. There is none without a corruption."""
-        return self.direction or ("noise" if self.ablations else "denoise" if self.is_corrupted else None)
+    def interpolation_steps(self) -> int | None:
+        return int(self.steps) if self.method == "integrated" else None
 
     @property
     def conditions(self) -> list[Condition]:
-        patched_run: Literal["clean", "corrupted"] = "corrupted" if self.base_direction == "denoise" else "clean"
-        parts = self.corruptions.values()
-        return [Condition(part if isinstance(part, Ablation | None) else Live.OTHER_RUN, patched_run) for part in parts]
+        patched_run: RunName = "corrupted" if self.direction == "denoise" else "clean"
+        return [
+            Condition(part)
+            if isinstance(part, Ablation | None)
+            else Condition(has_other_run=True, patched_run=patched_run)
+            for part in self.corruptions.values()
+        ]
 
     def _check_uncorrupted(self) -> None:
         if len(self.corruptions) > 1:
@@ -132,14 +145,16 @@ def check_options(verb: Callable[..., object], options: Mapping[str, object], sh
         check_choice(f"option of {verb.__name__}", name, [*own, *shared])
 
 
-def labelled(kind: str, parts: Any) -> dict[str, Any]:
+def labelled(kind: str, parts: Mapping[str, Part] | Iterable[Part]) -> dict[str, Part]:
     """Corruptions or metrics under unique labels, from a dict, a list or a single one."""
+    named: dict[str, Part] = {}
     if isinstance(parts, Mapping):
         named = {str(label): part for label, part in parts.items()}
     else:
-        named, seen = {}, Counter[str]()
-        for part in parts if isinstance(parts, Iterable) and not isinstance(parts, str) else [parts]:
-            seen[name := describe(part, brief=True)] += 1
+        seen = Counter[str]()
+        for part in parts if isinstance(parts, Iterable) and not isinstance(parts, str) else [cast(Part, parts)]:
+            name = describe(part, brief=True)
+            seen[name] += 1
             named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = part
     if not named:
         raise PatchkitError(f"Give at least one {kind}, such as {_EXAMPLES[kind]}.")
@@ -148,7 +163,7 @@ def labelled(kind: str, parts: Any) -> dict[str, Any]:
     return named
 
 
-def check_part(kind: str, part: Any) -> None:
+def check_part(kind: str, part: object) -> None:
     if isinstance(part, type):
         raise PatchkitError(f"The {kind} {part.__name__} is a class. Call it: {part.__name__}().")
     if not (kind == "corruption" and isinstance(part, Ablation | None)) and not takes(part, len(_ARGUMENTS[kind])):

@@ -1,23 +1,19 @@
 """Which examples a sweep keeps, by what the model says to them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from patchkit.errors import PatchkitError
-from patchkit.jobs.job import Job
-from patchkit.jobs.stage import progress
 from patchkit.planning.answers import answer_tree
-from patchkit.planning.ragged import Ids, Index
+from patchkit.planning.ragged import Ids
 from patchkit.runtime.cases import Case
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import download
-from patchkit.runtime.engine import Engine
-from patchkit.runtime.reading import read_chunks
 from patchkit.runtime.readouts import Reader, Scores
+from patchkit.runtime.runner import Advance, Runner
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.task import DrawnTask
 from patchkit.tasks.text import splits_word
@@ -31,86 +27,79 @@ class Selection:
     dropped: dict[int, str]  # by index in the task, each with its reason
     accuracy: float | None = None  # of the task's filter, if it has one
 
-    def saved(self) -> dict[str, Any]:
-        return {"dropped": sorted(self.dropped.items()), "accuracy": self.accuracy}
-
-    @staticmethod
-    def loaded(saved: dict[str, Any]) -> "Selection":
-        return Selection(dict(saved["dropped"]), saved["accuracy"])
-
-    def kept(self, job: Job) -> list[Case]:
-        return [case for case in job.cases if case.example.index not in self.dropped]
+    def kept(self, runner: Runner) -> list[Case]:
+        return [case for case in runner.cases if case.example.index not in self.dropped]
 
 
-def select(job: Job, engine: Engine) -> Selection:
-    ranks = job.ranks
-    ranks.together(lambda: _check_answers_are_text(job, engine))
-    if not (rule := job.request.task.only_correct):
-        return Selection(job.dropped)
-    examples = [case.example for case in job.cases]
-    share, over_foil = ranks.share(examples), rule == "over_foil"
-    with progress(job, "Filtering", len(share)) as advance:
-        found = ranks.together(
-            lambda: (beaten_answers if over_foil else wrong_answers)(engine, job.encoder, share, advance)
-        )
-    wrong = {index: said for own in found for index, said in own.items()}
+def select(runner: Runner) -> Selection:
+    """By `only_correct`: whether greedy decoding gives the answer and stops, or the answer beats the foil."""
+    if runner.engine.user_code:  # the audit would run every example on the plain engine anyway
+        runner = runner.with_engine(runner.engine.reference)
+    ranks = runner.ranks
+    with ranks.together():
+        _check_answers_are_text(runner)
+    if not runner.task.only_correct:
+        return Selection(runner.dropped)
+    examples = runner.patching.examples
+    share = ranks.share(examples)
+    over_foil = runner.task.only_correct == "over_foil"
+    with runner.progress("Filtering", len(share)) as advance, ranks.together():
+        own = (_beaten_answers if over_foil else _wrong_answers)(runner, share, advance)
+    wrong = {index: said for found in ranks.gather(own) for index, said in found.items()}
     if len(wrong) == len(examples):
         first = examples[0]
+        verb = "prefers" if over_foil else "continues with"
+        remedy = "" if over_foil or not first.foils else ', or those whose answer beats the foil with "over_foil"'
         raise PatchkitError(
             f"No example is left: the model's accuracy is 0% on {len(examples)}. {first.name} expects "
-            f"{job.encoder.decode(first.answers[0])!r}, but the model {'prefers' if over_foil else 'continues with'} "
-            f"{wrong[first.index]!r}. Use a stronger model or an easier task, or keep all examples with "
-            "only_correct=False"
-            + ("." if over_foil or not first.foils else ', or those whose answer beats the foil with "over_foil".')
+            f"{runner.encoder.decode(first.answers[0])!r}, but the model {verb} {wrong[first.index]!r}. Use a stronger "
+            f"model or an easier task, or keep all examples with only_correct=False{remedy}."
         )
     reason = "foil beats answer" if over_foil else "wrong answer"
-    return Selection(job.dropped | dict.fromkeys(wrong, reason), 1 - len(wrong) / len(examples))
+    return Selection(runner.dropped | dict.fromkeys(wrong, reason), accuracy=1 - len(wrong) / len(examples))
 
 
-def _check_answers_are_text(job: Job, engine: Engine) -> None:
+def _check_answers_are_text(runner: Runner) -> None:
     """Published files often hold token ids in their answer columns, which would be scored as digits."""
-    if isinstance(job.request.task, DrawnTask):
+    if isinstance(runner.task, DrawnTask):
         return
+    vocabulary = runner.engine.sites.vocabulary
     cases = []
-    for case in job.cases[:_TRIED_FOR_IDS]:
-        answer = case.example.example.answer
+    for example in runner.patching.examples[:_TRIED_FOR_IDS]:
+        answer = example.example.answer
         text = str(answer).strip() if isinstance(answer, str | int | np.integer) else ""
-        if not (text.isdecimal() and int(text) < engine.sites.vocabulary and int(text) != case.answers[0][0]):
+        if not (text.isdecimal() and int(text) < vocabulary and int(text) != example.answers[0][0]):
             return
-        cases.append(Case(case.example, ((int(text),),), case.answers))
-    as_id, as_text = np.concatenate(read_clean_runs(engine, cases, lambda scores: scores.logprobs)).T
+        cases.append(Case(example, answers=((int(text),),), foils=example.answers))
+    as_id, as_text = np.concatenate(_read_clean_runs(runner, cases, lambda scores: scores.logprobs)).T
     # Far likelier than chance, and than the digits.
-    if np.median(as_id) > max(np.log(100 / engine.sites.vocabulary), np.median(as_text) + np.log(100)):
-        example, ((token,),) = cases[0].example, cases[0].answers
+    if np.median(as_id) > max(np.log(100 / vocabulary), np.median(as_text) + np.log(100)):
+        token = cases[0].answers[0][0]
         raise PatchkitError(
-            f"{example.name}: the answer {token} looks like a token id, since the model expects that token, "
-            f"{job.encoder.decode([token])!r}, and not these digits. Batch token_ids=True to Task.from_pairs, or write "
-            f"Tokens([{token}])."
+            f"{cases[0].example.name}: the answer {token} looks like a token id, since the model expects that token, "
+            f"{runner.encoder.decode([token])!r}, and not these digits. Pass token_ids=True to Task.from_pairs, or "
+            f"write Tokens([{token}])."
         )
 
 
-Advance = Callable[[int], object]
-
-
-def read_clean_runs(
-    engine: Engine, cases: Sequence[Case], read: Callable[[Scores], torch.Tensor], advance: Advance = int
+def _read_clean_runs(
+    runner: Runner, cases: Sequence[Case], read: Callable[[Scores], Tensor], advance: Advance = int
 ) -> list[np.ndarray]:
     """For each case, its rows of what `read` gives for the clean runs: one row for each run, or for each read."""
-    # Under hooks, the audit would run every example on the plain engine anyway.
-    engine = engine.reference if engine.user_code else engine
 
     def rows(chunk: Chunk) -> list[np.ndarray]:
-        reader, found = Reader(chunk), dict[int, np.ndarray]()
+        reader = Reader(chunk)
+        found: dict[int, np.ndarray] = {}
         tiles = list(reader.tiles(np.arange(len(chunk.cases)), whole_vocabulary=True))
-        for runs, values in zip(tiles, download([read(reader.base(runs)) for runs in tiles]), strict=True):
+        for runs, values in zip(tiles, download([read(reader.unpatched(runs)) for runs in tiles]), strict=True):
             counts = np.ones_like(runs) if len(values) == len(runs) else chunk.answers.reads[runs]
             found.update(zip(runs.tolist(), np.split(values, np.cumsum(counts)[:-1]), strict=True))
         return [found[run] for run in range(len(chunk.cases))]
 
-    return read_chunks(engine, cases, Needs(), rows, advance)
+    return runner.read(cases, Needs(), rows, advance)
 
 
-def beaten_answers(engine: Engine, encoder: Encoder, examples: Sequence[Encoded], advance: Advance) -> dict[int, str]:
+def _beaten_answers(runner: Runner, examples: Sequence[Encoded], advance: Advance) -> dict[int, str]:
     """The examples whose answer is no likelier than their foil, each with that foil."""
     if lacking := [example for example in examples if not example.foils]:
         raise PatchkitError(
@@ -118,24 +107,25 @@ def beaten_answers(engine: Engine, encoder: Encoder, examples: Sequence[Encoded]
             "or use only_correct=True."
         )
     cases = [Case(example, example.answers, example.foils) for example in examples]
-    gaps = read_clean_runs(engine, cases, lambda scores: scores.logit_diff, advance)
-    return {e.index: encoder.decode(e.foils[0]) for e, gap in zip(examples, gaps, strict=True) if gap[0] <= 0}
+    gaps = _read_clean_runs(runner, cases, lambda scores: scores.logit_diff, advance)
+    beaten = (example for example, gap in zip(examples, gaps, strict=True) if gap[0] <= 0)
+    return {example.index: runner.encoder.decode(example.foils[0]) for example in beaten}
 
 
-def wrong_answers(engine: Engine, encoder: Encoder, examples: Sequence[Encoded], advance: Advance) -> dict[int, str]:
+def _wrong_answers(runner: Runner, examples: Sequence[Encoded], advance: Advance) -> dict[int, str]:
     """What the model says instead, for each example that it gets wrong."""
-    paths = {e.index: (*e.answers, *_longer_foils(e)) for e in examples}
-    said = _greedy(engine, examples, paths, advance)
+    encoder = runner.encoder
+    said = _greedy(runner, {example: (*example.answers, *_longer_foils(example)) for example in examples}, advance)
     # "36." may end a sentence or begin 36.5, which only one more token tells.
-    undecided = [
-        example
-        for example in examples
-        if _is_correct(encoder, example, tokens := said[example.index])
+    undecided = {
+        example: (tokens,)
+        for example, tokens in said.items()
+        if _is_correct(encoder, example, tokens)
         and encoder.decode(tokens).endswith((".", ","))
         and not _is_correct(encoder, example, tokens, then="0")
-    ]
-    said |= _greedy(engine, undecided, {e.index: (said[e.index],) for e in undecided}, int)
-    return {e.index: encoder.decode(said[e.index]) for e in examples if not _is_correct(encoder, e, said[e.index])}
+    }
+    said |= _greedy(runner, undecided, int)
+    return {own.index: encoder.decode(tokens) for own, tokens in said.items() if not _is_correct(encoder, own, tokens)}
 
 
 def _longer_foils(example: Encoded) -> Iterator[Ids]:
@@ -149,19 +139,16 @@ def _is_correct(encoder: Encoder, example: Encoded, said: Ids, then: str = "") -
     return not splits_word(encoder.decode(said) + then, len(encoder.decode(answer)))
 
 
-def _greedy(
-    engine: Engine, examples: Sequence[Encoded], paths: dict[int, tuple[Ids, ...]], advance: Advance
-) -> dict[int, Ids]:
+def _greedy(runner: Runner, paths: Mapping[Encoded, Sequence[Ids]], advance: Advance) -> dict[Encoded, Ids]:
     """Greedy tokens for as long as they follow one of the example's paths, and one more. One run gives them."""
-    cases = [Case(example, tuple((*path, 0) for path in paths[example.index]), ()) for example in examples]
-    forks = (engine.reference if engine.user_code else engine).tier.forks
+    cases = [Case(example, tuple((*path, 0) for path in own), ()) for example, own in paths.items()]
     said = {}
-    for case, greedy in zip(cases, read_clean_runs(engine, cases, lambda scores: scores.greedy, advance), strict=True):
+    for case, greedy in zip(cases, _read_clean_runs(runner, cases, lambda scores: scores.greedy, advance), strict=True):
         prefixes = (option[:size] for option in case.answers for size in range(len(option)))
-        reads: Index = answer_tree(case.answers, (), forks).step_reads
+        reads = answer_tree(case.answers, (), runner.engine.tier.forks).step_reads
         following = dict(zip(prefixes, greedy[reads].astype(int).tolist(), strict=True))
         tokens: Ids = ()
         while tokens in following:
             tokens += (following[tokens],)
-        said[case.example.index] = tokens
+        said[case.example] = tokens
     return said

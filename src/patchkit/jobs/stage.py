@@ -1,120 +1,186 @@
-"""One stage of a job, such as the estimates or their verification: resumed, shared among ranks, and saved."""
+"""A stage of a job, and its ledger: values for each example and cell, filled in piece by piece."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
-from patchkit.jobs.checkpoint import Checkpoint
-from patchkit.jobs.job import Job
-from patchkit.jobs.ledger import Decision, Ledger, Piece
-from patchkit.jobs.loop import Loop
-from patchkit.jobs.precision import decide, in_float32
-from patchkit.jobs.resumption import resume
-from patchkit.planning.ragged import Index
+import numpy as np
+from jaxtyping import Bool, Float
+
+from patchkit.jobs.studies import Job
+from patchkit.planning.ragged import Index, Mask
 from patchkit.runtime.cases import Case
-from patchkit.runtime.engine import Engine
 from patchkit.runtime.method import Method
+from patchkit.runtime.runner import Runner
+from patchkit.runtime.scoring import MetricNeeds, Scorer
+
+BASELINES = (
+    *(f"{side}_{name}" for side in ("clean", "corrupted") for name in ("probability", "logprob", "logit_diff")),
+    "correct",
+)
 
 
 @dataclass(frozen=True)
-class Finding:
-    """A finished stage, and how it was computed."""
-
-    ledger: Ledger
-    engine: Engine
-    decision: Decision
-    rounding_error: float
+class Decision:
+    float32: bool = False  # whether to leave the model's own arithmetic
+    error: float | None = None  # what that would do to an effect, as a share of the peak; None if unmeasured
 
 
-class Start(NamedTuple):
-    """A stage that has settled its arithmetic."""
+class Piece(NamedTuple):
+    """A rectangle of examples and cells, averaged over draws."""
 
-    loop: Loop
-    decision: Decision
-    pilot: Piece | None = None  # what was measured to settle it
-
-
-@dataclass(frozen=True)
-class Stage:
-    job: Job
-    checkpoint: Checkpoint | None
-    method: Method
+    examples: Index  # as rows of the stage's cases
     cells: Index
+    values: Float[np.ndarray, "corruption metric part example cell"]
+    baselines: Float[np.ndarray, "corruption baseline example"]
+    signatures: Float[np.ndarray, "corruption example"]  # of the corrupted inputs, where a checkpoint keeps them
+    is_ratio: Bool[np.ndarray, " metric"]
+
+    def of_examples(self, chosen: Mask) -> "Piece":
+        return self._replace(
+            examples=self.examples[chosen],
+            values=self.values[..., chosen, :],
+            baselines=self.baselines[..., chosen],
+            signatures=self.signatures[:, chosen],
+        )
+
+    def of_cells(self, chosen: Index | Mask) -> "Piece":
+        return self._replace(cells=self.cells[chosen], values=self.values[..., chosen])
+
+
+class Ledger:
+    """Values for some cells of a grid. With `pools`, random batches of examples share a row each."""
+
+    def __init__(
+        self, methods: tuple[int, int], examples: int, cells: Index, *, at_once: bool, pools: int | None = None
+    ) -> None:
+        self.cells = np.sort(cells)
+        corruptions, metrics = methods
+        rows = min(pools or examples, examples)
+        self.pool = None if rows == examples else np.random.default_rng(0).permutation(examples) % rows
+        self.values = np.zeros((corruptions, metrics, 2, rows, len(cells)))
+        self.baselines = np.zeros((corruptions, len(BASELINES), examples))
+        self.signatures = np.zeros((corruptions, examples))
+        self.is_ratio = np.zeros(metrics, dtype=bool)
+        # An estimate gives all of an example's cells at once, and there may be millions.
+        self.done = np.zeros((examples, 1 if at_once else len(cells)), dtype=bool)
+        self._at_once = at_once
+
+    def _columns(self, cells: Index) -> Index:
+        return np.zeros(1, dtype=int) if self._at_once else np.searchsorted(self.cells, cells)
+
+    def missing(self, examples: Index, cells: Index) -> Bool[np.ndarray, "example #cell"]:
+        return ~self.done[np.ix_(examples, self._columns(cells))]
+
+    def fits(self, piece: Piece) -> bool:
+        return bool((piece.examples < len(self.done)).all()) and piece.values.shape[:2] == self.values.shape[:2]
+
+    def add(self, piece: Piece) -> None:
+        if not self._at_once:  # a checkpoint may hold cells that are no longer asked for
+            piece = piece.of_cells(np.isin(piece.cells, self.cells))
+        columns = slice(None) if self._at_once else self._columns(piece.cells)
+        if self.pool is not None:
+            scale = self.missing(piece.examples, piece.cells) * (self.values.shape[3] / len(self.pool))
+            for number, example in enumerate(piece.examples):
+                self.values[..., self.pool[example], columns] += piece.values[..., number, :] * scale[number]
+        else:
+            self.values[..., piece.examples if self._at_once else piece.examples[:, None], columns] = piece.values
+        self._note(piece)
+
+    def _note(self, piece: Piece) -> None:
+        self.baselines[..., piece.examples] = piece.baselines
+        self.signatures[:, piece.examples] = piece.signatures
+        self.is_ratio |= piece.is_ratio
+        self.done[np.ix_(piece.examples, self._columns(piece.cells))] = True
+
+    def part(self, examples: Index) -> Piece:
+        """All that is known of these examples. Where they are pooled, it must know of no others."""
+        values = self.values[..., examples, :] if self.pool is None else self.values
+        return Piece(
+            examples, self.cells, values, self.baselines[..., examples], self.signatures[:, examples], self.is_ratio
+        )
+
+    def unite(self, parts: Sequence[Piece]) -> None:
+        """With every rank's part, its own among them."""
+        if self.pool is not None:
+            self.values = np.sum([part.values for part in parts], axis=0)
+        for part in parts:
+            (self.add if self.pool is None else self._note)(part)
+
+
+@dataclass
+class Stage:
+    """Some cells on some cases, by one method and on one runner. A copy starts a ledger of its own."""
+
+    job: Job
+    runner: Runner
+    method: Method
+    cases: Sequence[Case]
+    cells: Index
+    _: KW_ONLY
+    is_saved: bool  # in a checkpoint
+    pools: int | None = None
+    decision: Decision = field(default_factory=Decision)
+    pilot: Piece | None = None  # what was measured to make that decision
+    metric_needs: MetricNeeds | None = field(default=None, init=False)  # known after the first chunk
 
     @property
     def name(self) -> str:
         return "attribution" if self.method.is_estimate else "patching"
 
-    def begin(self, engine: Engine, cases: Sequence[Case], decision: Decision | None = None) -> Start:
-        job, pilot = self.job, None
-        loop_on = partial(Loop, job, method=self.method, cases=cases, cells=self.cells, pools=job.study.pools)
-        if not engine.arithmetic.is_reduced:
-            return Start(loop_on(engine), decision or Decision())
-        if decision is None and job.request.precision == "float32":
-            decision = Decision(float32=True)
-        if decision is None and self.checkpoint:
-            decision = next(filter(None, job.ranks.gather(self.checkpoint.decision(self.name))), None)
-        loop = loop_on(engine)
-        if decision is None:
-            decision, pilot = decide(loop)
-        return (
-            Start(loop_on(job.with_tables(in_float32(engine))), decision)
-            if decision.float32
-            else Start(loop, decision, pilot)
+    @property
+    def title(self) -> str:
+        title = self.name.capitalize()
+        if self.decision.float32 and self.decision.error is not None:
+            own = self.job.runner.engine.arithmetic.name
+            title += f" in float32, since {own} could be off by {self.decision.error:.0%} of the peak"
+        if self.runner.engine.tier is not self.runner.tiers[0]:
+            title += ", with fewer shortcuts after the audit"
+        return title
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        methods = len(self.job.request.corruptions), len(self.job.request.metrics)
+        return Ledger(methods, len(self.cases), self.cells, at_once=self.method.is_estimate, pools=self.pools)
+
+    @cached_property
+    def share(self) -> Index:
+        """The rows that this process measures. Alike examples stand side by side, since they share passes."""
+
+        def key(row: int) -> tuple[object, ...]:
+            case = self.cases[row]  # first come those that a metric or memory may refuse
+            return bool(case.foils), len(case.answers) == 1, -len(case.example.tokens), case.example.tokens
+
+        return np.array(self.runner.ranks.share(sorted(range(len(self.cases)), key=key)), dtype=int)
+
+    def part(self, rows: Index, cells: Index) -> "Stage":
+        """Of some examples and cells, with a row for each example."""
+        return replace(self, cases=[self.cases[row] for row in rows], cells=cells, pools=None)
+
+    def missing_cells(self, rows: Index) -> Index:
+        return self.cells[np.broadcast_to(self.ledger.missing(rows, self.cells).any(0), self.cells.shape)]
+
+    def blank_piece(self, scorer: Scorer) -> Piece:
+        """With all that the steps of one chunk have in common."""
+        chunk = scorer.chunk
+        baselines = np.array([scorer.baselines[name] for name in BASELINES])
+        signatures = np.zeros((len(self.job.request.corruptions), len(chunk.cases)))
+        return Piece(
+            examples=np.array([self._row_of[case.example.index] for case in chunk.cases]),
+            cells=np.arange(0),
+            values=np.zeros(0),
+            baselines=chunk.mean_of_draws(baselines[..., None])[..., 0],
+            signatures=self.runner.corrupter.signatures(chunk.cases) if self.is_saved else signatures,
+            is_ratio=scorer.metric_needs.is_ratio,
         )
 
-    def finish(self, start: Start, failed_tiers: Sequence[str]) -> Finding:
-        (loop, decision, pilot), ranks = start, self.job.ranks
-        if checkpoint := self.checkpoint:
-            ranks.together(lambda: self._resume(checkpoint, start, failed_tiers))
-        if pilot is not None:
-            loop.ledger.add(pilot)
-        missing = loop.ledger.missing(loop.share, self.cells)
-        with progress(self.job, self._title(loop, decision), missing.size, int((~missing).sum())) as advance:
-
-            def finished(piece: Piece) -> None:
-                self._save(loop, piece)
-                advance(int(loop.ledger.missing(piece.examples, piece.cells).sum()))
-
-            loop.fill(finished)
-        return Finding(loop.ledger, loop.engine, decision, max(ranks.gather(loop.audit.error)))
-
-    def _resume(self, checkpoint: Checkpoint, start: Start, failed_tiers: Sequence[str]) -> None:
-        loop, decision, pilot = start
-        saved = partial(checkpoint.pieces, self.name, loop.ledger, loop.cases, failed_tiers)
-        unsaved = resume(checkpoint, loop, saved, partial(progress, self.job, "Checking saved work"))
-        checkpoint.keep_decision(self.name, decision)
-        if pilot is not None and len(pilot.examples):
-            unsaved.append(pilot)
-        if unsaved:
-            loop.audit.run()
-            for piece in unsaved:
-                self._save(loop, piece)
-
-    def _save(self, loop: Loop, piece: Piece) -> None:
-        if self.checkpoint:
-            self.checkpoint.keep(self.name, piece, loop.engine.tier.name, loop.audit.error)
-
-    def _title(self, loop: Loop, decision: Decision) -> str:
-        title = self.name.capitalize()
-        if decision.float32 and decision.error is not None:
-            own = self.job.engine.arithmetic.name
-            title += f" in float32, since {own} could be off by {decision.error:.0%} of the peak"
-        return title if loop.engine.tier is self.job.tiers[0] else f"{title}, with fewer shortcuts after the audit"
+    @cached_property
+    def _row_of(self) -> dict[int, int]:
+        return {case.example.index: row for row, case in enumerate(self.cases)}
 
 
-@contextmanager
-def progress(job: Job, title: str, total: int, initial: int = 0) -> Iterator[Callable[[int], None]]:
-    from tqdm.auto import tqdm
+class Measure(Protocol):
+    """The loop that fills a stage's ledger, for those that it calls and that measure too."""
 
-    hidden = {} if job.request.progress and job.ranks.rank == 0 else {"disable": True}  # else TQDM_DISABLE has the say
-    shown = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    with tqdm(desc=title, total=total, initial=initial, leave=False, bar_format=shown, **hidden) as bar:
-
-        def advance(count: int) -> None:
-            bar.update(count)
-            job.ranks.stop_if_any_failed()
-
-        yield advance
+    def __call__(self, stage: Stage, *, audited: bool) -> None: ...

@@ -16,10 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchkit.bases import Features
 from patchkit.jobs.identity import bytecode, digest
-from patchkit.jobs.job import Job
-from patchkit.values import Array
+from patchkit.jobs.studies import Job
+from patchkit.values import Array, Call
 
 Variables = dict[str, str]  # a digest under each name, such as "clamp.limits['upper']"
 _Parts = Iterator[tuple[str, object]]  # each with what it adds to its owner's name
@@ -37,17 +36,18 @@ def users_functions(job: Job) -> dict[str, object]:
         for number, metric in enumerate(job.request.metrics.values())
         if not type(metric).__module__.startswith("patchkit.")
     }
-    for number, value in enumerate(dict.fromkeys(use.value for use in job.patching.uses)):
-        if own := value.basis if isinstance(value.basis, Features) else value.function:
-            found[f"value {number}"] = own
-    for name, module in job.engine.model.named_modules() if job.engine.user_code else ():
+    for number, value in enumerate(dict.fromkeys(use.value for use in job.runner.patching.uses)):
+        if value.features or isinstance(value.combination, Call):
+            found[f"value {number}"] = value.features or value.combination.written
+    engine = job.runner.engine
+    for name, module in engine.model.named_modules() if engine.user_code else ():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         found |= {f"hook {number} of {name}": hook for number, hook in enumerate(hooks)}
     return found
 
 
 def read_variables(job: Job) -> Variables:
-    model = job.engine.model
+    model = job.runner.engine.model
     # The model has a fingerprint already. Each object is held, so that no other takes its address.
     seen: dict[int, tuple[str, object]] = {
         id(own): (name, own) for name, own in [*model.named_modules(), *model.named_parameters()]

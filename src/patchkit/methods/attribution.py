@@ -2,39 +2,40 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from einops import reduce
-from jaxtyping import Float
+from einops import rearrange, reduce
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from patchkit.bases import both_coordinates
 from patchkit.errors import PatchkitError
-from patchkit.methods.activity import BothSides, sides
+from patchkit.methods.activity import stored_pieces
 from patchkit.methods.gradients import Gradients, Interpolation, Probed
-from patchkit.methods.slopes import EXACT_INSTEAD
+from patchkit.methods.metric_gradients import EXACT_INSTEAD
 from patchkit.models.sites import Activation
-from patchkit.planning.ragged import Index, Ragged, groups
+from patchkit.planning.batches import Batch
+from patchkit.planning.ragged import Index, PerMember, PerToken, Ragged, combined, groups
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.cells import NONE, WHOLE, Axes, Cells
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import Indices, download
-from patchkit.runtime.edits import SWAPPED_AT_ONCE, Edit, Operation, StoreKey
+from patchkit.runtime.device import Indices, download, wide
+from patchkit.runtime.edits import Present, Record, StoreKey, Write
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.placement import patch_edits
-from patchkit.runtime.unembedding import wide
 from patchkit.sites import EMBEDDINGS, Tap
+from patchkit.values import SWAPPED_AT_ONCE, Call, Patched, Swap, as_rows
 
 
 class _Terms(NamedTuple):
-    """Change times gradient at some tokens, for each slope and each unit of a change."""
+    """Change times gradient at some tokens, for each part of a metric and each unit of a change."""
 
-    change: Index  # of each token
+    change: Index  # of each of these tokens
     token: Index
-    values: Float[Tensor, "slope token unit"]
+    values: Float[Tensor, "part token unit"]
 
 
 @dataclass(frozen=True)
@@ -42,30 +43,39 @@ class Attribution(Gradients):
     """A "change" is what all units of one tap have in common: a where and a value. Each is a cell of `cells`."""
 
     grid: Cells
-    change: Index  # of each member of the grid
-    column: Index  # which unit of that change it is
+    change: PerMember  # of the grid
+    column: PerMember  # which unit of that change it is, or WHOLE
 
     @staticmethod
-    def of(grid: Cells, direction: str | None, engine: Engine, steps: int | None, paths: set[str]) -> "Attribution":
-        own_unit = np.where(grid.is_function[grid.value], grid.unit, WHOLE)  # a function of one head sees that alone
-        kinds = np.stack([grid.tap, grid.where, grid.value, grid.keys, own_unit])
-        _, models, change = np.unique(kinds, axis=1, return_index=True, return_inverse=True)
-        cells = replace(grid.with_members(models), unit=own_unit[models], component=np.full_like(models, NONE))
-        column = np.where(own_unit != WHOLE, WHOLE, np.maximum(grid.unit, grid.component))
-        path = None
+    def of(grid: Cells, direction: str | None, engine: Engine, steps: int | None, kinds: set[str]) -> "Attribution":
+        """`steps` and `kinds` are an interpolation's."""
+        is_function = np.array([isinstance(value.combination, Call) for value in grid.values])[grid.value]
+        own_unit = np.where(is_function, grid.unit, WHOLE)  # a function of one head sees that alone
+        traits = np.stack([grid.tap, grid.where, grid.value, grid.keys, own_unit])
+        _, firsts, change = np.unique(traits, axis=1, return_index=True, return_inverse=True)
+        cells = replace(grid.with_members(firsts), unit=own_unit[firsts], component=np.full_like(firsts, NONE))
+        interpolation = None
         if steps is not None:
-            cells, path = Interpolation.added_to(cells, steps, EMBEDDINGS, engine.sites, paths)
-        return Attribution(cells, direction, len(grid.members.counts), path, grid, change.ravel(), column)
+            cells, interpolation = Interpolation.added_to(cells, steps, EMBEDDINGS, engine.sites, kinds)
+        return Attribution(
+            cells=cells,
+            direction=direction,
+            size=len(grid.members.counts),
+            interpolation=interpolation,
+            grid=grid,
+            change=change.ravel(),
+            column=np.where(own_unit != WHOLE, WHOLE, np.maximum(grid.unit, grid.component)),
+        )
 
     @cached_property
-    def _members(self) -> tuple[Ragged, Index]:
-        """The grid's, by their change."""
+    def _members_by_change(self) -> tuple[Ragged, Index]:
         return Ragged(np.bincount(self.change)), np.argsort(self.change, kind="stable")
 
     @cached_property
-    def _is_recomputed(self) -> np.ndarray:
-        """Of each change. Attention saturates, so its softmax is recomputed, and the gradient taken after it."""
-        cells, changes = self.cells, np.arange(self.change.max() + 1)
+    def _is_recomputed(self) -> Bool[np.ndarray, " change"]:
+        """Attention saturates, so its softmax is recomputed, and the gradient taken after it."""
+        cells = self.cells
+        changes = np.arange(self.change.max() + 1)
         is_score = np.array([tap.site in ("q", "k") for tap in cells.taps])[cells.tap[changes]]
         by_component = np.array([value.is_component for value in cells.values])[cells.value[changes]]
         return (is_score & ~by_component) | (cells.keys[changes] != NONE)
@@ -79,101 +89,115 @@ class Attribution(Gradients):
     def needs(self, engine: Engine, cells: Index) -> Needs:
         return replace(super().needs(engine, cells), taps={*self.cells.taps, *self._probed_taps()})
 
-    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "slope base cell"]]:
-        bases, own_base = np.unique(probed.base, return_inverse=True)
-        (members_of, by_change), places, pieces = self._members, [], []
-        for change, token, values in (*self._direct_terms(chunk, probed), *self._recomputed_terms(chunk, probed)):
-            changes, own_change = np.unique(change, return_inverse=True)
-            member_change, member = members_of.items(changes)
-            member, device = by_change[member], values.device
-            total, column = own_base[probed.batch.tokens.owner[token]] * len(changes) + own_change, self.column[member]
-            index = Indices([token, total, member_change, column])
-            values = values * probed.factors.to(device)[:, index(token, device), None]
-            sums = values.new_zeros(len(bases) * len(changes), len(values), values.shape[-1])
-            sums.index_put_((index(total, device),), values.transpose(0, 1), accumulate=True)
-            table = torch.cat([sums, sums.sum(-1, keepdim=True)], dim=-1).unflatten(
-                0, (len(bases), -1)
-            )  # WHOLE is last
-            places.append(member)
-            pieces.append(table.permute(2, 0, 1, 3)[:, :, index(member_change, device), index(column, device)])
-        terms = np.zeros((len(probed.gradients), len(bases), len(self.change)))
-        for member, piece in zip(places, download(pieces), strict=True):
-            terms[..., member] += piece
-        return bases, self.grid.members.reduce(np.add, terms, axis=2)
+    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "part base cell"]]:
+        bases, sequence_base = np.unique(probed.base, return_inverse=True)
+        token_base = sequence_base[probed.batch.tokens.owner]
+        all_terms = chain(self._direct_terms(chunk, probed), self._recomputed_terms(chunk, probed))
+        pieces = [self._summed(terms, probed.factors, token_base, len(bases)) for terms in all_terms]
+        by_member = np.zeros((len(probed.gradients), len(bases), len(self.change)))
+        for (members, _), sums in zip(pieces, download([sums for _, sums in pieces]), strict=True):
+            by_member[..., members] += sums
+        return bases, self.grid.members.reduce(np.add, by_member, axis=2)
 
-    def _edits(self, chunk: Chunk, probed: Probed, changes: Index) -> Iterator[tuple[Edit, Index]]:
+    def _summed(
+        self, terms: _Terms, factors: Float[Tensor, "part token"], token_base: PerToken, bases: int
+    ) -> tuple[Index, Float[Tensor, "part base member"]]:
+        """The grid's members that these terms are of, and for each the sum over a base's tokens."""
+        changes, token_change = np.unique(terms.change, return_inverse=True)
+        members_of, by_change = self._members_by_change
+        member_change, place = members_of.items(changes)
+        members = by_change[place]
+        column = self.column[members]
+        token_sum = token_base[terms.token] * len(changes) + token_change  # which sum each token goes into
+        on_device = partial(Indices([terms.token, token_sum, member_change, column]), device=terms.values.device)
+
+        values = terms.values * factors.to(terms.values.device)[:, on_device(terms.token), None]
+        parts, _, units = values.shape
+        sums = values.new_zeros(bases * len(changes), parts, units)
+        sums.index_put_((on_device(token_sum),), values.transpose(0, 1), accumulate=True)
+        with_whole = torch.cat([sums, sums.sum(-1, keepdim=True)], dim=-1)  # last, which is where WHOLE indexes
+        table = rearrange(with_whole, "(base change) part unit -> part base change unit", base=bases)
+        return members, table[:, :, on_device(member_change), on_device(column)]
+
+    def _edits(self, chunk: Chunk, probed: Probed, changes: Index) -> Iterator[tuple[Write, Index]]:
         """The edits that would make these changes in every sequence, each with its tokens' changes."""
-        sequence, which = np.divmod(np.arange(len(probed.base) * len(changes)), max(len(changes), 1))
-        for edit in patch_edits(
-            probed.batch, chunk.placement, chunk.kept, sequence, probed.base[sequence], changes[which]
-        ):
-            yield edit, changes[which[edit.item]]
+        sequence = np.arange(len(probed.base)).repeat(len(changes))
+        change = np.tile(changes, len(probed.base))
+        for write, item in chunk.placement.edits(probed.batch, chunk.stored, sequence, probed.base[sequence], change):
+            yield write, change[item]
 
     def _direct_terms(self, chunk: Chunk, probed: Probed) -> Iterator[_Terms]:
-        for edit, change in self._edits(chunk, probed, np.flatnonzero(~self._is_recomputed)):
+        for write, change in self._edits(chunk, probed, np.flatnonzero(~self._is_recomputed)):
             by_component = len(change) and self.cells.values[self.cells.value[change[0]]].is_component
-            for piece in sides(chunk, probed.batch, edit, most=SWAPPED_AT_ONCE if by_component else len(change)):
-                part = piece.part
-                slopes = [wide(part.pick(own[edit.tap], part.index(edit.tokens))) for own in probed.gradients]
+            terms_of = _component_terms if by_component else _unit_terms
+            most = SWAPPED_AT_ONCE if by_component else len(change)
+            for present, current in stored_pieces(chunk, probed.batch, write, most=most):
+                gradients = [wide(write.pick(own[write.tap], present)) for own in probed.gradients]
                 with chunk.engine.arithmetic.in_effect():
-                    values = _component_terms(piece, slopes) if by_component else _unit_terms(piece, slopes)
-                yield _Terms(change[part.present], edit.tokens[part.present], values)
+                    values = terms_of(write, present, current, gradients)
+                yield _Terms(change[present.among], write.tokens[present.among], values)
 
     def _recomputed_terms(self, chunk: Chunk, probed: Probed) -> Iterator[_Terms]:
-        cells, batch, changes = self.cells, probed.batch, np.flatnonzero(self._is_recomputed)
-        site = np.unique([tap.site for tap in cells.taps], return_inverse=True)[1][cells.tap[changes]]
-        kinds = np.stack([site, *(column[changes] for column in (cells.where, cells.value, cells.keys, cells.unit))])
-        real = np.flatnonzero(batch.node != PADDING)
-        for _, alike in groups(np.unique(kinds, axis=1, return_inverse=True)[1].ravel()):
+        cells = self.cells
+        changes = np.flatnonzero(self._is_recomputed)
+        real = np.flatnonzero(probed.batch.node != PADDING)
+        # Changes that differ in their layer alone share a pass.
+        traits = cells.site, cells.where, cells.value, cells.keys - NONE, cells.unit - WHOLE
+        for _, alike in groups(combined(*traits)[changes]):
             taps = [cells.taps[tap] for tap in cells.tap[changes[alike]]]
-            patches = [edit for edit, _ in self._edits(chunk, probed, changes[alike])]
-            for tap, change, difference in zip(
-                taps, changes[alike], _head_changes(chunk, probed, taps, patches), strict=True
-            ):
+            patches = [write for write, _ in self._edits(chunk, probed, changes[alike])]
+            differences = _head_changes(chunk, probed.batch, taps, patches)
+            for tap, change, difference in zip(taps, changes[alike], differences, strict=True):
                 terms = torch.stack([(difference * own[Tap("head", tap.layer)]).sum(-1) for own in probed.gradients])
                 units = chunk.engine.sites.places[tap].units  # a key serves several heads
-                terms = reduce(terms, "slope token (unit group) -> slope token unit", "sum", unit=units)
+                terms = reduce(terms, "part token (unit group) -> part token unit", "sum", unit=units)
                 yield _Terms(np.full_like(real, change), real, terms[:, real] if len(real) < terms.shape[1] else terms)
 
 
-def _unit_terms(piece: BothSides, slopes: list[Tensor]) -> Float[Tensor, "slope token unit"]:
-    difference = wide(piece.part.written(lambda: piece.current)) - piece.current
-    return torch.stack([(difference * slope).sum(-1).view(len(slope), -1) for slope in slopes])
+def _unit_terms(
+    write: Write, present: Present, current: Patched, gradients: list[Patched]
+) -> Float[Tensor, "part token unit"]:
+    difference = wide(write.values(present, lambda: current)) - current
+    return torch.stack([(difference * gradient).sum(-1).view(len(gradient), -1) for gradient in gradients])
 
 
-def _component_terms(piece: BothSides, slopes: list[Tensor]) -> Float[Tensor, "slope token component"]:
-    basis, (current, other) = piece.part.edit.function, piece.flat()
-    ours, theirs = both_coordinates(basis, current, other)
+def _component_terms(
+    write: Write, present: Present, current: Patched, gradients: list[Patched]
+) -> Float[Tensor, "part token component"]:
+    assert isinstance(write.combination, Swap)
+    basis = write.combination.basis
+    rows, other = as_rows(current, write.other(present))
+    ours, theirs = both_coordinates(basis, rows, other)
     difference = wide(theirs) - ours
-    return torch.stack([difference * basis.gradients(current, slope.flatten(1)) for slope in slopes])
+    return torch.stack([difference * basis.gradients(rows, gradient.flatten(1)) for gradient in gradients])
 
 
-def _head_changes(chunk: Chunk, probed: Probed, taps: list[Tap], patches: list[Edit]) -> Iterator[Activation]:
+def _head_changes(chunk: Chunk, batch: Batch, taps: list[Tap], patches: list[Write]) -> Iterator[Activation]:
     """Make a patch in every layer of one pass, and undo it at the heads so that the next layer sees no change."""
-    batch, heads = probed.batch, [Tap("head", tap.layer) for tap in taps]
-    every, rows = np.arange(batch.tokens.total), chunk.kept.row[batch.node]
-    recorded, index = StoreKey("patched heads", len(every)), Indices([rows])
-    records = [Edit(head, Operation.RECORD, recorded, every, every) for head in heads]
-    chunk.engine.run(
-        chunk.order(batch, [*patches, *records, *chunk.kept.edits(batch, heads, Operation.REPLACE)]), chunk.store
-    )
+    heads = [Tap("head", tap.layer) for tap in taps]
+    every = batch.every_token
+    recorded = StoreKey("patched heads", len(every))
+    records = [Record(head, every, recorded, every) for head in heads]
+    chunk.engine.run(chunk.plan(batch, [*patches, *records, *chunk.stored.holds(batch, heads)]), chunk.store)
+    rows = chunk.stored.row[batch.node]
+    index = Indices([rows])
     for head in heads:
-        table = chunk.store[chunk.kept.source, head]
+        table = chunk.table(head)
         yield wide(chunk.store.pop((recorded, head))) - table.index_select(0, index(rows, table.device))
 
 
 def check_estimable(cells: Cells, axes: Axes, engine: Engine) -> None:
-    def varies(values: np.ndarray) -> np.ndarray:
+    def varies(values: PerMember) -> Bool[np.ndarray, " cell"]:
         return cells.members.reduce(np.minimum, values) != cells.members.reduce(np.maximum, values)
 
-    is_lent = np.array([tap.site == "k" and tap.layer >= engine.first_shared_key_layer for tap in cells.taps])
+    is_shared = np.array([tap.site == "k" and tap.layer >= engine.first_shared_key_layer for tap in cells.taps])
     places = np.unique([cells.members.owner, cells.tap, cells.unit], axis=1)
     problems = {
         "spans layers": cells.layer_spread > 1,
         "spans sites": varies(cells.tap),
         "holds a site both whole and by unit": varies(cells.unit == WHOLE),
         "has several patches of one unit": np.bincount(places[0]) < cells.members.counts,
-        "holds keys that later layers reuse": cells.members.reduce(np.logical_or, is_lent[cells.tap]),
+        "holds keys that later layers reuse": cells.members.reduce(np.logical_or, is_shared[cells.tap]),
     }
     for problem, found in problems.items():
         if found.any():

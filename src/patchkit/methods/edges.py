@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -10,48 +10,45 @@ from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from patchkit.methods.activity import stored_pass
-from patchkit.methods.exact import Exact, Patched
+from patchkit.methods.activity import stored_batch
+from patchkit.methods.exact import Exact, PatchedSequences
 from patchkit.methods.gradients import Gradients, Probed
 from patchkit.methods.linear_parts import Norm
 from patchkit.methods.wiring import PROJECTIONS, Wiring
 from patchkit.models.sites import Activation
 from patchkit.planning.batches import Batch
-from patchkit.planning.ragged import Index, groups
+from patchkit.planning.ragged import Index, PerCell, PerSequence, groups
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import Indices, download, upload
-from patchkit.runtime.edits import Edit, Editor, Operation, StoreKey
+from patchkit.runtime.device import Indices, download, upload, wide
+from patchkit.runtime.edits import Add, Editor, Record, StoreKey, Write
 from patchkit.runtime.engine import Engine
-from patchkit.runtime.forward import PassPlan
 from patchkit.runtime.kernels import linear
-from patchkit.runtime.placement import cell_edits
-from patchkit.runtime.unembedding import wide
 from patchkit.sites import Tap
+from patchkit.values import REPLACE
 
 SENDERS = 0  # the cell that holds them all
 
 Changes = Float[Tensor, "base sender position width"]
 
 
-def replacer(chunk: Chunk, batch: Batch, base: Index) -> Editor:
+def replacer(chunk: Chunk, batch: Batch, base: PerSequence) -> Editor:
     """Gives each sender's corrupted or ablated activation in place of its own."""
-    return Editor.apart(cell_edits(batch, chunk.placement, chunk.kept, base, np.full_like(base, SENDERS)), chunk.store)
+    return Editor(chunk.placement.cell_edits(batch, chunk.stored, base, np.full_like(base, SENDERS)), chunk.store)
 
 
 def sender_changes(chunk: Chunk, wiring: Wiring, base: Index) -> tuple[Changes, Index]:
     """What each sender's replacement would add to the stream, and each base's first position there."""
-    batch = stored_pass(chunk, base)
-    editor, rows = replacer(chunk, batch, base), chunk.kept.row[batch.node]
-    index, changes = Indices([rows]), None
+    batch = stored_batch(chunk, base)
+    editor = replacer(chunk, batch, base)
+    rows = chunk.stored.row[batch.node]
+    index = Indices([rows])
+    changes = None
     for tap in wiring.senders:
-        table = chunk.store[chunk.kept.source, tap]
+        table = chunk.table(tap)
         current = wide(table.index_select(0, index(rows, table.device)))
-        change = rearrange(
-            wiring.change(tap, current, editor.apply(tap, current)),
-            "sender (base position) width -> base sender position width",
-            base=len(base),
-        )
+        change = wiring.change(tap, current, editor.apply(tap, current))
+        change = rearrange(change, "sender (base position) width -> base sender position width", base=len(base))
         if changes is None:
             changes = change.new_empty(len(base), len(wiring.graph.senders), *change.shape[2:])
         changes.narrow(1, wiring.first_sender(tap), change.shape[1]).copy_(change)
@@ -74,62 +71,67 @@ class ExactEdges(Exact):
     """Upstream of its receiver an edge's run is the clean one, so what the receiver gets is computed beforehand."""
 
     wiring: Wiring
-    edges: Index  # of each cell, in the graph
+    edges: PerCell  # in the graph
 
     @cached_property
-    def _receiver(self) -> tuple[Index, Index]:
-        """Of each cell: its tap among the receiving ones, and its unit there."""
-        starts = np.array([self.wiring.receivers(tap).start for tap in _receiving_taps(self.wiring)])
-        receiver = self.wiring.graph.edge_receiver[self.edges]
-        tap = np.searchsorted(starts, receiver, side="right") - 1
-        return tap, receiver - starts[tap]
+    def _tap(self) -> PerCell:
+        """Among the receiving ones."""
+        return np.searchsorted(self._first_receivers, self.wiring.graph.edge_receiver[self.edges], side="right") - 1
+
+    @cached_property
+    def _unit(self) -> PerCell:
+        return self.wiring.graph.edge_receiver[self.edges] - self._first_receivers[self._tap]
+
+    @cached_property
+    def _first_receivers(self) -> Int[np.ndarray, " tap"]:
+        return np.array([self.wiring.receivers(tap).start for tap in _receiving_taps(self.wiring)])
 
     def needs(self, engine: Engine, cells: Index) -> Needs:
-        graph, entries = self.wiring.graph, np.unique(self._entries(engine, cells)).tolist()
+        graph = self.wiring.graph
+        entries = np.unique(self._entries(engine, cells)).tolist()
         taps = [*self.wiring.senders, *_streams(self.wiring)]
         return Needs(taps, self.cells, entries, self.direction, values_per_token=len(graph.senders) * graph.width)
 
-    def _entries(self, engine: Engine, cells: Index) -> Index:
-        return np.array([engine.depth_for(tap) for tap in _receiving_taps(self.wiring)])[self._receiver[0][cells]]
+    def _entries(self, engine: Engine, cells: Index) -> PerCell:
+        return np.array([engine.depth_for(tap) for tap in _receiving_taps(self.wiring)])[self._tap[cells]]
 
     def _starts(self, chunk: Chunk, cells: Index) -> Int[np.ndarray, "sample cell"]:
         return np.repeat(chunk.placement.start[:, None], len(cells), axis=1)
 
-    def _edits(self, chunk: Chunk, patched: Patched, batch: Batch) -> list[Edit]:
-        if "changes" not in chunk.memo:
-            chunk.memo["changes"] = sender_changes(chunk, self.wiring, np.arange(chunk.placement.sequences.total))
-        (changes, first_position), taps = chunk.memo["changes"], _receiving_taps(self.wiring)
+    def _edits(self, chunk: Chunk, patched: PatchedSequences, batch: Batch) -> list[Write]:
+        every_base = np.arange(chunk.placement.bases.total)
+        changes, first_position = chunk.remembered("changes", partial(sender_changes, chunk, self.wiring, every_base))
         token = np.flatnonzero(batch.node != PADDING)
         sequence = batch.sequences.number[batch.tokens.owner[token]]
-        base, cell = patched.base[sequence], patched.cell[sequence]
-        sender, position = self.wiring.graph.edge_sender[self.edges[cell]], batch.rank[token] - first_position[base]
+        base = patched.base[sequence]
+        cell = patched.cell[sequence]
+        sender = self.wiring.graph.edge_sender[self.edges[cell]]
+        position = batch.rank[token] - first_position[base]
         change_row = np.ravel_multi_index((base, sender, position), changes.shape[:3])
-        stream_row, unit = chunk.kept.row[batch.node[token]], self._receiver[1][cell]
-        by_tap = [
-            (taps[tap], chosen, np.stack([change_row[chosen], stream_row[chosen]]))
-            for tap, chosen in groups(self._receiver[0][cell])
-        ]
-        index, edits = Indices(rows for *_, rows in by_tap), []
-        for tap, chosen, rows in by_tap:
-            change_rows, stream_rows = index(rows, changes.device)
-            source = StoreKey("received", len(chosen))
-            chunk.store[source, tap] = self._received(
-                chunk, tap, changes.flatten(0, 2).index_select(0, change_rows), stream_rows
-            )
-            operation = Operation.ADD if tap == self.wiring.final_stream else Operation.REPLACE
-            units = unit[chosen] if tap.site in PROJECTIONS else None
-            edits.append(Edit(tap, operation, source, token[chosen], np.arange(len(chosen)), units))
+        stream_row = chunk.stored.row[batch.node[token]]
+
+        taps = _receiving_taps(self.wiring)
+        by_tap = {taps[number]: chosen for number, chosen in groups(self._tap[cell])}
+        rows = {tap: np.stack([change_row[chosen], stream_row[chosen]]) for tap, chosen in by_tap.items()}
+        index = Indices(rows.values())
+        chunk.store.drop("received")  # the last pass's
+        edits = []
+        for tap, chosen in by_tap.items():
+            change_rows, stream_rows = index(rows[tap], changes.device)
+            key = StoreKey("received", len(chosen))
+            change = changes.flatten(0, 2).index_select(0, change_rows)
+            chunk.store[key, tap] = self._received(chunk, tap, change, stream_rows)
+            combination = Add() if tap == self.wiring.final_stream else REPLACE
+            units = self._unit[cell[chosen]] if tap.site in PROJECTIONS else None
+            edits.append(Write(tap, token[chosen], key, np.arange(len(chosen)), combination, units=units))
         return edits
 
-    def _order(self, chunk: Chunk, patched: Patched, batch: Batch) -> PassPlan:
-        chunk.store.drop("received")
-        return super()._order(chunk, patched, batch)
-
     def _received(self, chunk: Chunk, tap: Tap, change: Float[Tensor, "token width"], rows: Tensor) -> Activation:
-        wiring, block = self.wiring, self.wiring.blocks[tap.layer]
+        wiring = self.wiring
+        block = wiring.blocks[tap.layer]
 
         def stored(site: str) -> Float[Tensor, "token width"]:
-            table = chunk.store[chunk.kept.source, Tap(site, tap.layer)]
+            table = chunk.table(Tap(site, tap.layer))
             return wide(table.index_select(0, rows.to(table.device))[:, 0])
 
         if tap == wiring.final_stream:
@@ -147,23 +149,26 @@ class EstimatedEdges(Gradients):
     """No head needs a copy of the stream: the gradient at its input follows from that at its q, k or v."""
 
     wiring: Wiring
-    edges: Index
+    edges: PerCell
 
     def _probed_taps(self) -> list[Tap]:
         return _receiving_taps(self.wiring)
 
-    def _records(self, batch: Batch) -> list[Edit]:
-        every = np.arange(batch.tokens.total)
+    def _records(self, batch: Batch) -> list[Record]:
+        every = batch.every_token
         taps = [*_streams(self.wiring), *(tap for tap in self._probed_taps() if tap.site in PROJECTIONS)]
-        return [Edit(tap, Operation.RECORD, StoreKey("seen", len(every)), every, every) for tap in taps]
+        return [Record(tap, every, StoreKey("seen", len(every)), every) for tap in taps]
 
-    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "slope base cell"]]:
-        batch, graph, (bases, own_base) = probed.batch, self.wiring.graph, np.unique(probed.base, return_inverse=True)
+    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "part base cell"]]:
+        graph = self.wiring.graph
+        bases, sequence_base = np.unique(probed.base, return_inverse=True)
         changes, first_position = sender_changes(chunk, self.wiring, bases)
-        sequence, steps = batch.tokens.owner, self.path.steps if self.path else 1
-        position = np.minimum(batch.rank - first_position[own_base[sequence]], changes.shape[2] - 1)
-        place = (own_base[sequence] * changes.shape[2] + position) * steps + probed.step[sequence]
-        by_step = _ByStep(upload(place, changes.device), len(bases) * changes.shape[2], steps)
+        positions = changes.shape[2]
+        sequence = probed.batch.tokens.owner
+        base = sequence_base[sequence]
+        position = np.minimum(probed.batch.rank - first_position[base], positions - 1)
+        place = (base * positions + position) * self._step_count + probed.step[sequence]
+        by_step = _ByStep(upload(place, changes.device), len(bases) * positions, self._step_count)
         scores = []
         for gradients, factor in zip(probed.gradients, probed.factors, strict=True):
             of_receivers = []
@@ -190,7 +195,8 @@ class EstimatedEdges(Gradients):
             return wide(chunk.store[StoreKey("seen", len(factor)), Tap(site, layer)])
 
         for tap in self._probed_taps():
-            gradient, block = gradients[tap] * factor.to(gradients[tap].device)[:, None, None], wiring.blocks[tap.layer]
+            gradient = gradients[tap] * factor.to(gradients[tap].device)[:, None, None]
+            block = wiring.blocks[tap.layer]
             if tap.site in PROJECTIONS:
                 stream = seen("resid_pre", tap.layer)[:, 0]
                 weight, bias = wiring.projection(tap, stream)
@@ -198,9 +204,8 @@ class EstimatedEdges(Gradients):
             elif tap.site == "mlp_in":
                 stream = wiring.mlp_stream(seen("resid_pre", tap.layer), seen("attn_out", tap.layer))[:, 0]
                 gained = block.mlp_norm.centered(gradient * block.mlp_norm.gain)
-                found = _through_norm(
-                    block.mlp_norm, stream, gained, block.mlp_norm.standardized(stream)[:, None], None, by_step
-                )
+                output = block.mlp_norm.standardized(stream)[:, None]
+                found = _through_norm(block.mlp_norm, stream, gained, output, None, by_step)
             else:
                 found = by_step(gradient).sum(1).transpose(0, 1)
             yield wiring.receivers(tap), found

@@ -14,9 +14,8 @@ from patchkit.models.sites import Activation
 from patchkit.planning.batches import Batch
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk
-from patchkit.runtime.device import download, upload
-from patchkit.runtime.edits import Edit, Operation
-from patchkit.runtime.unembedding import wide
+from patchkit.runtime.device import download, upload, wide
+from patchkit.runtime.edits import Edit, Transform
 from patchkit.sites import Tap
 
 _SMALLEST_STREAM = 0.02  # as a share of the median token embedding
@@ -33,22 +32,21 @@ def check_not_from_zeros(chunk: Chunk) -> None:
 
 
 class StreamSizes:
-    """Watches one pass, if its runs have embeddings of the user's own, or lie on a path to an ablation."""
+    """Watches one pass, if its runs have embeddings of the user's own, or lie on the way to an ablation."""
 
-    def __init__(self, chunk: Chunk, batch: Batch, probed: Sequence[Tap], *, has_path: bool) -> None:
+    def __init__(self, chunk: Chunk, batch: Batch, probed: Sequence[Tap], *, interpolates: bool) -> None:
         self.chunk = chunk
         self.batch = batch
         self.sizes: list[Float[Tensor, " token"]] = []
-        is_at_risk = any(sample.embeddings is not None or (has_path and sample.ablation) for sample in chunk.samples)
+        is_at_risk = any(
+            sample.embeddings is not None or (interpolates and sample.ablation) for sample in chunk.samples
+        )
         # The streams through whose norms a gradient goes.
         first = min(tap.layer if tap.site in ("resid_pre", *PROJECTIONS) else tap.layer + 1 for tap in probed)
         self.layers = range(first, len(chunk.engine.sites.blocks)) if is_at_risk else range(0)
 
     def edits(self) -> list[Edit]:
-        every = np.arange(self.batch.tokens.total)
-        return [
-            Edit(Tap("resid_pre", layer), Operation.REWIRE, None, every, function=self._note) for layer in self.layers
-        ]
+        return [Transform(Tap("resid_pre", layer), self.batch.every_token, self._note) for layer in self.layers]
 
     def _note(self, stream: Activation) -> Activation:
         self.sizes.append(wide(stream.detach()).flatten(1).norm(dim=1).to(self.chunk.engine.device))
@@ -57,12 +55,14 @@ class StreamSizes:
     def check(self) -> None:
         if not self.sizes:
             return
-        engine, tree, batch = self.chunk.engine, self.chunk.tree, self.batch
+        engine = self.chunk.engine
+        tree = self.chunk.tree
+        batch = self.batch
         embeddings = engine.model.get_input_embeddings().forward(upload(np.unique(tree.token), engine.device))
         (shares,) = download([torch.stack(self.sizes) / wide(embeddings).norm(dim=1).median()])
         layer, token = np.nonzero((shares < _SMALLEST_STREAM) & (batch.node != PADDING))
         if len(token):
-            run = tree.sequences.owner[batch.sequences.like[batch.tokens.owner[token[0]]]]
+            run = tree.sequences.owner[batch.sequences.original[batch.tokens.owner[token[0]]]]
             raise PatchkitError(
                 f"{self.chunk.cases[tree.run_example[run]].example.name}: the corruption leaves a stream of nearly "
                 f"zeros at position {tree.position[batch.node[token[0]]]} of layer {self.layers[layer[0]]}, {_CAUSE}. "

@@ -1,10 +1,10 @@
-"""What all estimates share: runs with probes, at the base run or along a path to the source, and their gradients."""
+"""What all estimates share: gradients at the patched run, or on the way from it to the source."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -13,29 +13,27 @@ from jaxtyping import Float
 from torch import Tensor
 
 from patchkit.methods.empty_streams import StreamSizes, check_not_from_zeros
-from patchkit.methods.slopes import MetricGradient, backward_checked, check_not_flat, metric_gradients
+from patchkit.methods.metric_gradients import MetricGradient, backward_checked, check_not_flat, metric_gradients
 from patchkit.metrics import Metric
 from patchkit.models.sites import Activation, Sites
-from patchkit.planning.batches import Batch
-from patchkit.planning.ragged import NEVER, Index, Ragged
+from patchkit.planning.batches import Batch, Sequences
+from patchkit.planning.ragged import NEVER, Index, PerRun, PerSequence, Ragged
 from patchkit.runtime.cells import Cells
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload
-from patchkit.runtime.edits import Edit, Operation, StoreKey
-from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.forward import PassPlan
+from patchkit.runtime.edits import Record
+from patchkit.runtime.engine import Engine
+from patchkit.runtime.forward import Outputs, PassPlan
 from patchkit.runtime.method import Estimates, Evidence, Measurement
-from patchkit.runtime.placement import cell_edits
 from patchkit.runtime.scoring import Scorer
 from patchkit.sites import EMBEDDINGS, Tap
+from patchkit.values import REPLACE, Combination, Components, Patched
 
 _BACKWARD_SHARE = 4  # a backward pass keeps every layer's activations, so fewer tokens fit
-_PROBES = StoreKey("probes", 0)
-_LAST_PROBE = StoreKey("last probe", 0)
 
 
 class Interpolation(NamedTuple):
-    """Integrated gradients' way from the corrupted run to the clean one, as a cell of taps that move along it."""
+    """Integrated gradients' way from the corrupted run to the clean one, as a cell of the taps that move along it."""
 
     steps: int
     embeddings: int | None  # the cell for samples whose input can be interpolated, if any can
@@ -53,24 +51,56 @@ class Interpolation(NamedTuple):
         return cells, Interpolation(steps, numbers.get("embeddings"), numbers.get("outputs"))
 
 
+@dataclass(frozen=True)
+class _Move(Combination):
+    """Each token moves its own number of steps to the source, or all, and gradients pass as if nothing were done."""
+
+    steps: int
+
+    def __call__(self, current: Patched, other: Patched | None, components: Components | None) -> Patched:
+        gap = (REPLACE(current, other, None) - current).detach()
+        if components is None:
+            return current + gap
+        return current + gap * (components.to(gap.dtype) / self.steps)[:, None, None]
+
+
+class _Runs(NamedTuple):
+    """Those whose gradients are taken: each sample that some cell can change, at each step."""
+
+    sample: PerRun
+    reads: Ragged  # of each run
+    sequences: Sequences
+    run: PerSequence
+    base: PerSequence
+    step: PerSequence
+
+
+class _AtOutputs(NamedTuple):
+    """The metrics' gradients at the outputs of some runs, and where one batch finds its own among them."""
+
+    gradients: list[MetricGradient]
+    read_places: Index
+    run: PerSequence
+
+
 class Probed(NamedTuple):
-    """A pass that has been run forwards and backwards."""
+    """A batch that has been run forwards and backwards."""
 
     batch: Batch
-    base: Index  # of each sequence, as is the step
-    step: Index
-    gradients: list[dict[Tap, Activation]]  # for each slope, up to a factor for each token
-    factors: Float[Tensor, "slope token"]
+    base: PerSequence
+    step: PerSequence
+    gradients: list[dict[Tap, Activation]]  # for each part of each metric, up to a factor for each token
+    factors: Float[Tensor, "part token"]
 
 
 @dataclass(frozen=True)
 class Gradients(ABC):
     is_estimate: ClassVar[bool] = True
 
-    cells: Cells  # whose changes are multiplied by gradients, and then the path's
+    cells: Cells  # whose changes are multiplied by gradients, and then the interpolation's
     direction: str | None
     size: int  # of the grid
-    path: Interpolation | None
+    interpolation: Interpolation | None
     _checked_modules: set[object] = field(default_factory=set, init=False)
 
     @abstractmethod
@@ -78,19 +108,23 @@ class Gradients(ABC):
         """Where gradients are wanted."""
 
     @abstractmethod
-    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "slope base cell"]]:
-        """The pass's distinct bases, and for each the change of every cell times its gradient."""
+    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "part base cell"]]:
+        """The batch's distinct bases, and for each the change of every cell times its gradient."""
 
-    def _records(self, batch: Batch) -> list[Edit]:
+    def _records(self, batch: Batch) -> list[Record]:
         """Whatever else `_contract` needs of a pass."""
         return []
+
+    @property
+    def _step_count(self) -> int:
+        return self.interpolation.steps if self.interpolation else 1
 
     def needs(self, engine: Engine, cells: Index) -> Needs:
         taps = [*self.cells.taps, *self._probed_taps()]
         entry = min(engine.depth_for(tap if tap == EMBEDDINGS else Tap("resid_pre", tap.layer)) for tap in taps)
         return Needs(self.cells.taps, self.cells, [entry], self.direction, values_per_sample=4 * self.size)
 
-    def reference(self, chunk: Chunk) -> Outputs | None:
+    def stand_ins(self, chunk: Chunk) -> Outputs | None:
         return None
 
     def steps(self, chunk: Chunk, cells: Index, most: int) -> list[Index]:
@@ -103,107 +137,118 @@ class Gradients(ABC):
         values += scorer.unpatched[..., None]
         return Measurement(values, ran, lambda sample, _: _evidence(scorer, estimates, sample))
 
-    def replay(self, chunk: Chunk, metrics: Mapping[str, Metric], sample: Index, cell: Index) -> list[Evidence]:
-        estimates = self._estimate(scorer := Scorer(chunk, metrics))
+    def replay(self, chunk: Chunk, metrics: Mapping[str, Metric], sample: PerRun, cell: PerRun) -> list[Evidence]:
+        scorer = Scorer(chunk, metrics)
+        estimates = self._estimate(scorer)
         return [_evidence(scorer, estimates, number) for number in sample]
 
     def _estimate(self, scorer: Scorer) -> Float[np.ndarray, "metric part sample cell"]:
-        chunk, placement, steps = scorer.chunk, scorer.chunk.placement, self.path.steps if self.path else 1
-        if self.path:
+        chunk = scorer.chunk
+        if self.interpolation:
             check_not_from_zeros(chunk)
         estimates = np.zeros((len(scorer.metrics), 2, len(chunk.samples), self.size))
-        # A run is a sample at a step of the path.
-        run_sample = np.flatnonzero(placement.start < NEVER).repeat(steps)
-        if not len(run_sample):
-            return estimates
-        run, base = placement.sequences.items(run_sample)
-        entry = np.full_like(base, chunk.needs.entries[0])
-        sequences = chunk.reruns(placement.sequence[base], placement.start[run_sample[run]], entry)
-        reads = Ragged(chunk.answers.reads[chunk.clean_run[run_sample]])
-        order = partial(self._order, chunk, base, run % steps)
-        slopes: list[MetricGradient] = []
-        for batch in chunk.engine.passes(chunk.tree, sequences, share=_BACKWARD_SHARE):
-            outputs, number = self._probed_run(chunk, order(batch)), batch.sequences.number
-            if self.path and chunk.engine.tier.tokens:  # a run is one sequence, so all its reads are here
-                own_run, first_read = np.arange(len(number)), np.zeros_like(run)
-                first_read[number] = Ragged(reads.counts[number]).starts
-                places = batch.read_places(first_read)
-                slopes = metric_gradients(scorer, run_sample[number], take(outputs.detach(), np.argsort(places)))
+        runs = self._runs(chunk)
+        of_all_runs = cache(partial(self._gradients_of_all, scorer, runs))
+        for batch in chunk.batches(runs.sequences, share=_BACKWARD_SHARE) if len(runs.sample) else ():
+            outputs, probes = self._forward(chunk, self._plan(chunk, runs, batch))
+            number = batch.sequences.number
+            if self.interpolation and chunk.engine.tier.tokens:
+                at_outputs = _gradients_of_batch(scorer, runs, batch, outputs)
             else:
-                own_run, places = run[number], batch.read_places(reads.starts[run])
-                slopes = slopes or self._slopes(
-                    scorer, run_sample, partial(chunk.run, sequences, reads.starts[run], order)
-                )
-            gradients, factors = self._backward(chunk, outputs, slopes, places, own_run[batch.tokens.owner])
-            bases, terms = self._contract(
-                chunk, Probed(batch, base[number], run[number] % steps, gradients, factors / steps)
-            )
-            for slope, rows in zip(slopes, terms, strict=True):
-                sign = -1 if self.direction == "noise" and slope.part == 0 else 1
-                for sample, row in zip(placement.sequences.owner[bases], rows, strict=True):
-                    estimates[slope.metric, slope.part, sample] += sign * row
+                at_outputs = _AtOutputs(of_all_runs(), batch.read_places(runs.reads.starts[runs.run]), runs.run[number])
+            gradients, factors = _backward(chunk.engine, batch, outputs, probes, at_outputs)
+            probed = Probed(batch, runs.base[number], runs.step[number], gradients, factors / self._step_count)
+            bases, terms = self._contract(chunk, probed)
+            for own, rows in zip(at_outputs.gradients, terms, strict=True):
+                sign = -1 if self.direction == "noise" and own.part == 0 else 1  # a loss counts as positive
+                for sample, row in zip(chunk.placement.bases.owner[bases], rows, strict=True):
+                    estimates[own.metric, own.part, sample] += sign * row
         return estimates
 
-    def _slopes(self, scorer: Scorer, run_sample: Index, run_path: partial[Outputs]) -> list[MetricGradient]:
-        if self.path:
-            return metric_gradients(scorer, run_sample, run_path())
-        slopes = metric_gradients(scorer, run_sample, scorer.chunk.outputs_of(scorer.chunk.base_run[run_sample]))
-        check_not_flat(scorer, run_sample, slopes)
-        return slopes
-
-    def _order(self, chunk: Chunk, base: Index, step: Index, batch: Batch) -> PassPlan:
-        """The pass at its sequences' steps. At step k of m, a run is k / m clean."""
-        if self.path is None:
-            return chunk.order(batch, [])
-        path, base, step = self.path, base[batch.sequences.number], step[batch.sequences.number]
-        is_ablated = np.array(
-            [chunk.samples[sample].ablation is not None for sample in chunk.placement.sequences.owner[base]]
+    def _runs(self, chunk: Chunk) -> _Runs:
+        placement = chunk.placement
+        sample = np.flatnonzero(placement.start < NEVER).repeat(self._step_count)
+        run, base = placement.bases.items(sample)
+        entry = np.full_like(base, chunk.needs.entries[0])
+        return _Runs(
+            sample=sample,
+            reads=Ragged(chunk.answers.reads[chunk.clean_run[sample]]),
+            sequences=chunk.reruns(placement.sequence[base], placement.start[sample[run]], entry),
+            run=run,
+            base=base,
+            step=run % self._step_count,
         )
-        moves_outputs = is_ablated | (path.embeddings is None)
-        cell = np.where(moves_outputs, path.outputs or 0, path.embeddings or 0)
-        towards_source = step if self.direction == "denoise" else path.steps - step
+
+    def _gradients_of_all(self, scorer: Scorer, runs: _Runs) -> list[MetricGradient]:
+        """A metric needs all of a run's reads, which may lie in several batches. So an interpolation runs twice."""
+        chunk = scorer.chunk
+        if self.interpolation:
+            plans = (self._plan(chunk, runs, batch) for batch in chunk.batches(runs.sequences))
+            return metric_gradients(scorer, runs.sample, chunk.run(plans, runs.reads.starts[runs.run]))
+        gradients = metric_gradients(scorer, runs.sample, chunk.outputs_of(chunk.patched_run[runs.sample]))
+        check_not_flat(scorer, runs.sample, gradients)
+        return gradients
+
+    def _plan(self, chunk: Chunk, runs: _Runs, batch: Batch) -> PassPlan:
+        """The pass at its sequences' steps. At step k of m, a run is k / m clean."""
+        if self.interpolation is None:
+            return chunk.plan(batch)
+        steps, embeddings_cell, outputs_cell = self.interpolation
+        base = runs.base[batch.sequences.number]
+        step = runs.step[batch.sequences.number]
+        samples = [chunk.samples[sample] for sample in chunk.placement.bases.owner[base]]
+        moves_outputs = np.array([embeddings_cell is None or sample.ablation is not None for sample in samples])
         edits = []
-        if path.outputs is not None:  # these stay as stored, whatever has moved before them
-            for hold in chunk.kept.edits(batch, self.cells.taps_of(np.array([path.outputs])), Operation.MOVE):
-                chosen = moves_outputs[batch.tokens.owner[hold.tokens]]
-                edits.append(
-                    replace(hold, tokens=hold.tokens[chosen], rows=chunk.kept.row[batch.node[hold.tokens[chosen]]])
-                )
-        for edit in cell_edits(batch, chunk.placement, chunk.kept, base, cell):
-            shares = towards_source[batch.tokens.owner[edit.tokens]]
-            edits.append(replace(edit, operation=Operation.MOVE, components=shares, function=path.steps))
-        return chunk.order(batch, edits)
 
-    def _probed_run(self, chunk: Chunk, order: PassPlan) -> Outputs:
-        every = np.arange(order.batch.tokens.total)
-        probes = [Edit(tap, Operation.PROBE, _PROBES, every) for tap in self._probed_taps()]
-        if chunk.engine.given:  # which may cut off all other probes, and leave the outputs with no gradient at all
-            last = Tap("resid_post", len(chunk.engine.sites.blocks) - 1)
-            probes.append(Edit(last, Operation.PROBE, _LAST_PROBE, every))
-        sizes = StreamSizes(chunk, order.batch, self._probed_taps(), has_path=self.path is not None)
-        is_first = not chunk.memo.get("backward checked")
-        chunk.memo["backward checked"] = True
-        with backward_checked(chunk.engine, self._checked_modules) if is_first else nullcontext(), torch.enable_grad():
-            edits = [*order.edits, *self._records(order.batch), *probes, *sizes.edits()]
-            outputs = chunk.engine.run(replace(order, edits=edits), chunk.store)
+        # Where the senders' outputs move, each starts from its stored one, whatever has moved before it.
+        senders = [] if outputs_cell is None else self.cells.taps_of(np.array([outputs_cell]))
+        for hold in chunk.stored.holds(batch, senders):
+            chosen = moves_outputs[batch.tokens.owner[hold.tokens]]
+            edits.append(replace(hold, tokens=hold.tokens[chosen], rows=hold.rows[chosen], combination=_Move(steps)))
+
+        cell = np.where(moves_outputs, outputs_cell or 0, embeddings_cell or 0)
+        steps_to_source = step if self.direction == "denoise" else steps - step
+        for write in chunk.placement.cell_edits(batch, chunk.stored, base, cell):
+            own_steps = steps_to_source[batch.tokens.owner[write.tokens]]
+            edits.append(replace(write, combination=_Move(steps), components=own_steps))
+        return chunk.plan(batch, edits)
+
+    def _forward(self, chunk: Chunk, plan: PassPlan) -> tuple[Outputs, dict[Tap, Activation]]:
+        """With the checks that a gradient will mean something."""
+        taps = self._probed_taps()
+        sizes = StreamSizes(chunk, plan.batch, taps, interpolates=self.interpolation is not None)
+        plan = replace(plan, edits=[*plan.edits, *self._records(plan.batch), *sizes.edits()])
+        is_first = plan.batch is chunk.remembered("first batch", lambda: plan.batch)
+        with backward_checked(chunk.engine, self._checked_modules) if is_first else nullcontext():
+            found = chunk.run_for_gradients(plan, taps)
         sizes.check()
-        assert outputs is not None
-        return outputs
+        return found
 
-    def _backward(
-        self, chunk: Chunk, outputs: Outputs, slopes: list[MetricGradient], places: Index, token_run: Index
-    ) -> tuple[list[dict[Tap, Activation]], Float[Tensor, "slope token"]]:
-        probes = {tap: chunk.store.pop((_PROBES, tap)) for tap in self._probed_taps()}
-        gradients = []
-        for slope in slopes:
-            outer, is_last = take(slope.direction, places).to(outputs.dtype), slope is slopes[-1]
-            with chunk.engine.arithmetic.switched_on():
-                found = torch.autograd.grad(
-                    outputs, [*probes.values()], outer, retain_graph=not is_last, materialize_grads=True
-                )
-            gradients.append(dict(zip(probes, found, strict=True)))
-        runs = upload(token_run, outputs.device)
-        return gradients, torch.stack([slope.size.to(runs.device)[runs] for slope in slopes])
+
+def _gradients_of_batch(scorer: Scorer, runs: _Runs, batch: Batch, outputs: Outputs) -> _AtOutputs:
+    """In a stream a run is one sequence, so all its reads are among one batch's outputs."""
+    run = batch.sequences.number
+    first_read = np.zeros_like(runs.run)
+    first_read[run] = Ragged(runs.reads.counts[run]).starts
+    places = batch.read_places(first_read)
+    gradients = metric_gradients(scorer, runs.sample[run], take(outputs.detach(), np.argsort(places)))
+    return _AtOutputs(gradients, places, np.arange(len(run)))
+
+
+def _backward(
+    engine: Engine, batch: Batch, outputs: Outputs, probes: dict[Tap, Activation], at_outputs: _AtOutputs
+) -> tuple[list[dict[Tap, Activation]], Float[Tensor, "part token"]]:
+    gradients = []
+    for own in at_outputs.gradients:
+        outer = take(own.direction, at_outputs.read_places).to(outputs.dtype)
+        is_last = own is at_outputs.gradients[-1]
+        with engine.arithmetic.switched_on():
+            found = torch.autograd.grad(
+                outputs, [*probes.values()], outer, retain_graph=not is_last, materialize_grads=True
+            )
+        gradients.append(dict(zip(probes, found, strict=True)))
+    run = upload(at_outputs.run[batch.tokens.owner], outputs.device)
+    return gradients, torch.stack([own.size.to(run.device)[run] for own in at_outputs.gradients])
 
 
 def _evidence(scorer: Scorer, estimates: Float[np.ndarray, "metric part sample cell"], sample: int) -> Estimates:

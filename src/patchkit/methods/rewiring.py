@@ -10,16 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from einops import rearrange
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from patchkit.graph import Graph
 from patchkit.methods.wiring import PROJECTIONS, Wiring
 from patchkit.models.sites import Activation
-from patchkit.planning.ragged import Index
-from patchkit.runtime.device import Indices
+from patchkit.planning.ragged import Index, combined
+from patchkit.runtime.device import Indices, wide
 from patchkit.runtime.edits import Editor
-from patchkit.runtime.unembedding import wide
 from patchkit.sites import Tap
 
 
@@ -27,25 +26,22 @@ class Routes(NamedTuple):
     """A circuit as a matrix. A layer's heads that have no edge in it act as one, so a small circuit's is small."""
 
     is_kept: Bool[np.ndarray, "row column"]
-    row: Index  # of each receiver
-    column: Index  # of each sender
+    row: Int[np.ndarray, " receiver"]
+    column: Int[np.ndarray, " sender"]
 
     @staticmethod
     def of(graph: Graph, kept: Bool[np.ndarray, " edge"]) -> "Routes":
         is_kept = np.zeros((len(graph.receivers), len(graph.senders)), dtype=bool)
         is_kept[graph.edge_receiver, graph.edge_sender] = kept
-        receiver_modules = [*[len(PROJECTIONS) * graph.heads, 1] * graph.layers, 1]  # attention, MLP, ..., logits
-        sender_modules = [1, *[graph.heads, 1] * graph.layers]  # input, attention, MLP, ...
-        receivers, row = _merged(is_kept.sum(1) > 0, receiver_modules)
-        senders, column = _merged(is_kept.sum(0) > 0, sender_modules)
+        receivers, row = _merged(is_kept.sum(1) > 0, graph.receiver_module)
+        senders, column = _merged(is_kept.sum(0) > 0, graph.sender_module)
         return Routes(is_kept[np.ix_(receivers, senders)], row, column)
 
 
-def _merged(has_edge: Bool[np.ndarray, " node"], module_sizes: list[int]) -> tuple[Index, Index]:
+def _merged(has_edge: Bool[np.ndarray, " node"], module: Int[np.ndarray, " node"]) -> tuple[Index, Index]:
     """One node of each group, and each node's group. The groups go module by module."""
-    module = np.arange(len(module_sizes)).repeat(module_sizes)
     own_name = np.where(has_edge, np.arange(len(has_edge)) + 1, 0)
-    _, first, group = np.unique(module * (len(has_edge) + 1) + own_name, return_index=True, return_inverse=True)
+    _, first, group = np.unique(combined(module, own_name), return_index=True, return_inverse=True)
     return first, group
 
 
@@ -53,7 +49,9 @@ class Rewiring:
     """Follows one pass, noting what each sender's replacement would change and handing that to the receivers."""
 
     def __init__(self, wiring: Wiring, routes: Routes, replacements: Editor) -> None:
-        self.wiring, self.routes, self.replacements = wiring, routes, replacements
+        self.wiring = wiring
+        self.routes = routes
+        self.replacements = replacements
         self.index = Indices(routes)
         self.changes: Float[Tensor, "column token width"] = torch.empty(0)
         self.head_streams: Float[Tensor, "row token width"] = torch.empty(0)
@@ -97,9 +95,8 @@ class Rewiring:
         replacement = self.replacements.apply(tap, current)
         change = self.wiring.change(tap, current, replacement)
         columns = self.index(self.routes.column, self.changes.device)
-        self.changes.index_add_(
-            0, columns.narrow(0, self.wiring.first_sender(tap), len(change)), change.to(self.changes)
-        )
+        own_columns = columns.narrow(0, self.wiring.first_sender(tap), len(change))
+        self.changes.index_add_(0, own_columns, change.to(self.changes))
         self.all_changes += change.sum(0).to(self.all_changes)
         return replacement
 
@@ -116,7 +113,8 @@ class Rewiring:
         """The streams of q, k and v come from one product, since reading the changes is most of its cost."""
         self._take_in_the_rest(activation)
         self.mlp_stream = self.stream
-        taps, norm = [Tap(site, tap.layer) for site in PROJECTIONS], self.wiring.blocks[tap.layer].attention_norm
+        taps = [Tap(site, tap.layer) for site in PROJECTIONS]
+        norm = self.wiring.blocks[tap.layer].attention_norm
         self.head_streams = norm.standardized(self._gathered(*taps).add_(self.stream))
         self.first_head_row = self._rows(*taps).start
         return activation

@@ -19,7 +19,7 @@ from patchkit.models.hooks import hooked
 from patchkit.models.inspection import find_mlp, input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Activation, Place, Sites
-from patchkit.models.tracing import Call, TokenRows, Trace
+from patchkit.models.tracing import ModuleCall, TokenRows, Trace
 from patchkit.sites import EMBEDDINGS, Tap
 
 PROJECTIONS = "q_proj", "k_proj", "v_proj"  # as sites: the projections' own outputs, with a unit for each query head
@@ -155,7 +155,7 @@ def _refusal(sites: Sites, cause: str) -> PatchkitError:
 
 
 def _block_wiring(trace: Trace, sites: Sites, layer: int, stream: TokenRows) -> BlockWiring:
-    def call_at(site: str) -> Call:
+    def call_at(site: str) -> ModuleCall:
         return trace.calls[sites.place(site, layer).module][-1]
 
     def norm_between(given: TokenRows, gave: TokenRows) -> Norm | None:
@@ -168,7 +168,7 @@ def _block_wiring(trace: Trace, sites: Sites, layer: int, stream: TokenRows) -> 
                 return Norm.of(module, call.input, call.output)
         return None
 
-    def linear_call(module: nn.Module) -> Call:
+    def linear_call(module: nn.Module) -> ModuleCall:
         call = trace.once(module)
         if call and len(call.input):
             weight, bias = affine(module, call.input)

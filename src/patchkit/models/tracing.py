@@ -162,7 +162,7 @@ class StreamError(Exception):
     """Says how the blocks depart from running once each on one residual stream."""
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     """A module's input and first output, from outside the user's hooks."""
 
     shapes: dict[str, Sequence[int]]  # by side
@@ -196,7 +196,7 @@ class Trace:
         self.tokens = tokens
         self.length = tokens.shape[-1]
         self.embedding = model.get_input_embeddings()
-        self.calls: defaultdict[nn.Module | None, list[Call]] = defaultdict(list)
+        self.calls: defaultdict[nn.Module | None, list[ModuleCall]] = defaultdict(list)
         inner = {module for block in blocks for module in block.modules() if not isinstance(module, _UNWATCHED)}
         self._watched = {self.embedding, *blocks, *inner}
         with ExitStack() as stack:
@@ -207,7 +207,7 @@ class Trace:
     def run(self) -> Float[Tensor, "1 token vocabulary"]:
         return self.model(self.tokens, use_cache=False, return_dict=True).logits
 
-    def once(self, module: nn.Module | None) -> Call | None:
+    def once(self, module: nn.Module | None) -> ModuleCall | None:
         """A module's call, if it has one in the whole pass, and so can hold a site."""
         calls = self.calls[module]
         return calls[0] if len(calls) == 1 and len(calls[0].output) else None
@@ -233,7 +233,7 @@ class Trace:
     def _note(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object], output: object) -> None:
         given = args[0] if args else kwargs.get("hidden_states")
         gave = _first_tensor(output)
-        call = Call(
+        call = ModuleCall(
             shapes={"input": getattr(given, "shape", ()) if args else (), "output": getattr(gave, "shape", ())},
             input=self._rows(given if self.in_full else None),
             output=self._rows(gave),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from patchkit.planning.ragged import NEVER, Ids, Index, Ragged
+from patchkit.planning.ragged import NEVER, Ids, Index, PerExample, PerNode, Ragged
 
 NEITHER, ANSWER, FOIL = 0, 1, 2  # an option's side
 ANY_OTHER = -1  # in place of a token: whichever does not go on into a longer option
@@ -43,8 +43,9 @@ class AnswerTree(NamedTuple):
 @lru_cache(maxsize=2**14)
 def answer_tree(answers: tuple[Ids, ...], foils: tuple[Ids, ...], forks: Forks) -> AnswerTree:
     inside_foils = _continuations(foils)
-    sides = (ANSWER, answers, inside_foils), (FOIL, foils, _continuations(answers))
-    options = [(side, form) for side, own, longer in sides for option in own for form in _forms(option, longer)]
+    inside_answers = _continuations(answers)
+    options = [(ANSWER, form) for answer in answers for form in _forms(answer, inside_foils)]
+    options += [(FOIL, form) for foil in foils for form in _forms(foil, inside_answers)]
 
     def context(stem: Ids, size: int) -> tuple[Ids, Ids]:
         """What tells one read from another: the tokens before it, and when run apart also those after it."""
@@ -63,7 +64,9 @@ def answer_tree(answers: tuple[Ids, ...], foils: tuple[Ids, ...], forks: Forks) 
         if form[-1] == ANY_OTHER
         for token in following[form[:-1]] - {ANY_OTHER}
     ]
-    nodes, sizes, unread = [], [], dict(reads)
+    nodes = []
+    sizes = []
+    unread = dict(reads)
     for stems in _sequences(list(dict.fromkeys(form[:-1] for _, form in options)), forks):
         prefixes = sorted({stem[:size] for stem in stems for size in range(len(stem) + 1)})  # which is depth first
         sizes.append(len(prefixes))
@@ -73,15 +76,21 @@ def answer_tree(answers: tuple[Ids, ...], foils: tuple[Ids, ...], forks: Forks) 
             nodes.append((prefix[-1] if prefix else 0, len(prefix), descendants, read))
     deciding = {answer if answer in inside_foils else answer[:-1] for answer in answers}
     emitting = len(min(deciding)) + 1 if len(deciding) == 1 else 0
-    tables = np.array(nodes), np.array(steps), np.array(barred, dtype=int).reshape(-1, 2)
-    return AnswerTree(tuple(sizes), *tables, len(reads), emitting)
+    return AnswerTree(
+        sequence_sizes=tuple(sizes),
+        nodes=np.array(nodes),
+        steps=np.array(steps),
+        barred=np.array(barred, dtype=int).reshape(-1, 2),
+        reads=len(reads),
+        emitting=emitting,
+    )
 
 
 def finest_reads(answers: tuple[Ids, ...], foils: tuple[Ids, ...], forks: Forks) -> Index:
     """For each read under `Forks.APART`, the read that stands for it under `forks`. That lines up two tiers."""
-    apart, own = answer_tree(answers, foils, Forks.APART), answer_tree(answers, foils, forks)
+    apart = answer_tree(answers, foils, Forks.APART)
     found = np.empty(apart.reads, dtype=int)
-    found[apart.step_reads] = own.step_reads
+    found[apart.step_reads] = answer_tree(answers, foils, forks).step_reads
     return found
 
 
@@ -114,18 +123,18 @@ class Answers:
 
     sequences: Ragged  # of each example
     nodes: Ragged  # of each sequence
-    node_token: Index
-    node_depth: Index
-    node_descendants: Index
-    node_read: Index
+    node_token: PerNode
+    node_depth: PerNode
+    node_descendants: PerNode
+    node_read: PerNode
     side: Int[np.ndarray, "example option"]
     token: Int[np.ndarray, "example option step"]
     read: Int[np.ndarray, "example option step"]  # UNREAD pads
     barred: Ragged  # of each example
     barred_read: Index
     barred_token: Index
-    reads: Index
-    emitting: Index
+    reads: PerExample  # how many
+    emitting: PerExample
 
     @staticmethod
     def of(trees: Sequence[AnswerTree]) -> "Answers":
@@ -134,9 +143,12 @@ class Answers:
         example = Ragged(np.array([len(own) for own in steps])).owner
         option, step, step_side, step_read, step_token = np.concatenate(steps).T
         shape = len(trees), option.max() + 1, step.max() + 1
-        side, token, read = np.full(shape[:2], NEITHER), np.zeros(shape, dtype=int), np.full(shape, UNREAD)
+        side = np.full(shape[:2], NEITHER)
         side[example, option] = step_side
-        token[example, option, step], read[example, option, step] = step_token, step_read
+        token = np.zeros(shape, dtype=int)
+        token[example, option, step] = step_token
+        read = np.full(shape, UNREAD)
+        read[example, option, step] = step_read
         node_token, node_depth, node_descendants, node_read = np.concatenate(nodes).T
         barred_read, barred_token = np.concatenate(barred).T
         return Answers(

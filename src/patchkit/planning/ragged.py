@@ -4,14 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-Index = Int[np.ndarray, " item"]
-Ids = tuple[int, ...]  # of tokens
+# An array's name says what its numbers are, and its type what it has one for: `token: PerNode` is each node's token.
+PerExample = Int[np.ndarray, " example"]
+PerSample = Int[np.ndarray, " sample"]
+PerRun = Int[np.ndarray, " run"]
+PerSequence = Int[np.ndarray, " sequence"]
+PerNode = Int[np.ndarray, " node"]
+PerToken = Int[np.ndarray, " token"]
+PerCell = Int[np.ndarray, " cell"]
+PerMember = Int[np.ndarray, " member"]
+PerTarget = Int[np.ndarray, " target"]
+Index = Int[np.ndarray, " item"]  # a selection, whose name says of what
 Mask = Bool[np.ndarray, " item"]
+Ids = tuple[int, ...]  # of tokens
 
 NEVER = 2**30  # a position after every token
 
@@ -68,13 +77,13 @@ class Ragged:
         return found
 
 
-def runs_of(keys: np.ndarray) -> Ragged:
+def stretches(keys: np.ndarray) -> Ragged:
     """The segments in which neighbouring keys are equal."""
     starts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
     return Ragged(np.diff(starts, append=len(keys)))
 
 
-def groups(keys: np.ndarray) -> Iterator[tuple[Any, Index]]:
+def groups(keys: np.ndarray) -> Iterator[tuple[int, Index]]:
     """Each distinct key in ascending order, with where it stands."""
     order = np.argsort(keys, kind="stable")
     distinct, starts = np.unique(keys[order], return_index=True)
@@ -89,3 +98,8 @@ def evenly(items: Index, most: int) -> list[Index]:
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     differing = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
     return next(differing, min(len(first), len(second)))
+
+
+def combined(*columns: np.ndarray) -> Index:
+    """One number for each row of some columns of small counts. It orders the rows as the columns do, first to last."""
+    return np.ravel_multi_index(columns, [int(column.max(initial=0)) + 1 for column in columns])

@@ -1,17 +1,15 @@
 """The tokens of a patch: some of the prompt, and perhaps the continuation, which is all that follows it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 
 import numpy as np
 
-from patchkit.ablations import ResampleAblation
 from patchkit.errors import PatchkitError, is_integer
-from patchkit.planning.ragged import Index, Ragged
+from patchkit.planning.ragged import Index, PerTarget, Ragged
 from patchkit.planning.tree import TokenTree
-from patchkit.values import Live, Mean, Source
 
 Position = str | int
 
@@ -26,6 +24,15 @@ class Onward(IntEnum):
     STOPS_BY_DEFAULT = auto()
     IF_AT_LAST = auto()  # in the examples whose last prompt token it covers
     GOES = auto()
+
+
+class ValueKind(Enum):
+    """What a value holds, which decides whether its patch goes onward by default."""
+
+    RUN = auto()  # the activations of a run that reads the same continuation
+    MADE = auto()  # something that is made for each token, such as zero
+    VECTOR = auto()  # one stored vector, which belongs to the tokens that it was stored for
+    BY_POSITION = auto()  # a stored vector for each position
 
 
 class Side(Enum):
@@ -63,28 +70,28 @@ class Where:
                     "name, 'span.first', 'span.last' or 'span.next'."
                 )
 
-    def settled(self, asked: bool | None, sources: Sequence[Source], *, is_scored: bool) -> "Where":
-        """With its `onward`, which is the same under all the corruptions that give it these sources."""
+    def settled(self, asked: bool | None, kinds: Iterable[ValueKind], *, is_scored: bool) -> "Where":
+        """With its `onward`, which is the same under all the corruptions that give it values of these kinds."""
         if CONTINUATION in self.named and self.side is None:
             if asked is False:
                 raise PatchkitError('onward=False stops a patch before "continuation", which it names. Drop one.')
             onward = Onward.GOES
         elif asked is None:
-            onward = min(self._default_onward(source, is_scored) for source in sources)
+            onward = min(self._default_onward(kind, is_scored) for kind in kinds)
         else:
             onward = Onward.GOES if asked else Onward.STOPS
         return replace(self, onward=onward)
 
-    def pieces(self, sources: Sequence[Source]) -> list["Where"]:
-        """What a mean or a donor gives "continuation" must not depend on the positions that it is listed with."""
-        has_both = CONTINUATION in self.named and self.in_prompt and self.side is None
-        if has_both and any(isinstance(source, Mean | ResampleAblation) for source in sources):
+    def split_at_continuation(self) -> list["Where"]:
+        if CONTINUATION in self.named and self.in_prompt and self.side is None:
             return [Where(self.in_prompt), replace(self, named=(CONTINUATION,))]
         return [self]
 
-    def _default_onward(self, source: Source, is_scored: bool) -> Onward:
-        is_by_position = isinstance(source, ResampleAblation) or (isinstance(source, Mean) and source.by)
-        if is_by_position:
+    def goes_onward(self, *, covers_last: bool) -> bool:
+        return self.onward is Onward.GOES or (self.onward is Onward.IF_AT_LAST and covers_last)
+
+    def _default_onward(self, kind: ValueKind, is_scored: bool) -> Onward:
+        if kind is ValueKind.BY_POSITION:
             return Onward.STOPS_BY_DEFAULT
         if CONTINUATION in self.named:
             return Onward.STOPS if self.side is Side.OUTSIDE else Onward.GOES
@@ -92,13 +99,12 @@ class Where:
             return Onward.IF_AT_LAST
         if "all" in self.named:
             return Onward.GOES
-        if not isinstance(source, Live):  # one stored vector, which belongs to the tokens that it was stored for
+        if kind is ValueKind.VECTOR:
             return Onward.STOPS_BY_DEFAULT
         if any(map(_names_last, self.named)):
             return Onward.GOES
         # A run that reads the same answer has the right value for each of its tokens.
-        is_run = source is not Live.NOTHING
-        return Onward.IF_AT_LAST if is_run and is_scored else Onward.STOPS_BY_DEFAULT
+        return Onward.IF_AT_LAST if kind is ValueKind.RUN and is_scored else Onward.STOPS_BY_DEFAULT
 
 
 def _names_last(at: Position) -> bool:
@@ -122,18 +128,18 @@ def as_slice(at: Position) -> slice | None:
     return slice(*(int(bound) if bound else None for bound in found.groups())) if found else None
 
 
-PromptPositions = Sequence[Sequence[int]]  # of one prompt: for each "where" of the cells, ascending
+PromptPositions = Sequence[Sequence[int]]  # of one prompt: for each where of the cells, ascending
 
 
 @dataclass(frozen=True)
 class Targets:
     """The tokens at which each where writes: those of the prompt, and then any of the continuation."""
 
-    of: Ragged  # of each patched sequence and where
-    rank: Index  # the target's place in that sequence
-    position: Index  # in the prompt. The continuation counts as the last that is patched, or else the last of all.
-    start: Index  # where a run must begin for it, which is no later than its first read
-    partner: Index  # the node of another run that it corresponds to
+    of: Ragged  # of each pair of a patched sequence and a where
+    rank: PerTarget  # its place in that sequence
+    position: PerTarget  # in the prompt. The continuation counts as the last that is patched, or else the last of all.
+    start: PerTarget  # where a run must begin for it, which is no later than its first read
+    partner: PerTarget  # the node of another run that it corresponds to
 
 
 def find_targets(
@@ -153,13 +159,14 @@ def find_targets(
     lists, position = Ragged.flatten([own for of_run in positions for own in of_run])
     partner = position if partners is positions else Ragged.flatten([own for of_run in partners for own in of_run])[1]
 
-    # From here on, an entry for each sequence and where.
+    # From here on, arrays have an item for each pair of a sequence and a where.
     which_run, sequence = tree.sequences.items(run)
     sequence = sequence.repeat(len(wheres))
     partner_sequence = tree.sequences.items(partner_run)[1].repeat(len(wheres))
     own_list = (which_run[:, None] * len(wheres) + np.arange(len(wheres))).ravel()
     in_prompt = lists.counts[own_list]
-    last, partner_last = tree.prompt_length[sequence] - 1, tree.prompt_length[partner_sequence] - 1
+    last = tree.prompt_length[sequence] - 1
+    partner_last = tree.prompt_length[partner_sequence] - 1
     final = lists.stops[own_list] - 1
     final_position = np.where(in_prompt > 0, np.append(position, 0)[final], last)
     final_partner = np.where(in_prompt > 0, np.append(partner, 0)[final], partner_last)
@@ -169,18 +176,18 @@ def find_targets(
     targets = Ragged(in_prompt + np.where(goes_onward, tree.nodes.counts[sequence] - 1 - last, 0))
 
     # And now one for each target.
-    entry = targets.owner
-    past_prompt = targets.rank - in_prompt[entry] + 1
+    pair = targets.owner
+    past_prompt = targets.rank - in_prompt[pair] + 1
     is_continuation = past_prompt > 0
-    rank = last[entry] + past_prompt
-    partner_rank = partner_last[entry] + past_prompt if partner_continues else final_partner[entry]
+    rank = last[pair] + past_prompt
+    partner_rank = partner_last[pair] + past_prompt if partner_continues else final_partner[pair]
     _, item = lists.items(own_list)
     rank[~is_continuation] = position[item]
     partner_rank[~is_continuation] = partner[item]
     return Targets(
         of=targets,
         rank=rank,
-        position=np.where(is_continuation, final_position[entry], rank),
-        start=np.minimum(rank, last[entry]),
-        partner=tree.node(partner_sequence[entry], partner_rank),
+        position=np.where(is_continuation, final_position[pair], rank),
+        start=np.minimum(rank, last[pair]),
+        partner=tree.node(partner_sequence[pair], partner_rank),
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from jaxtyping import Bool, Float
 
+from patchkit.circuits.description import seen_examples
 from patchkit.coords import CellIndices
 from patchkit.display import capitalized, described, listed, number
 from patchkit.facts import Info
@@ -101,13 +102,6 @@ def _chose_the_circuit(info: Info) -> Iterator[str]:
     seen = {index for circuit in circuits.values() for index in circuit["seen"]}.intersection(info["kept"])
     if seen:
         yield seen_examples(len(seen), len(info["kept"]))
-
-
-def seen_examples(seen: int, count: int) -> str:
-    return (
-        f"{seen:,} of these {count:,} examples chose the circuit, as they stand or reversed, which flatters it. "
-        "Check it on others."
-    )
 
 
 def _unlikely_answers(baselines: Baselines) -> Iterator[str]:

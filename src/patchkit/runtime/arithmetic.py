@@ -1,7 +1,7 @@
 """What a model computes in, and computing in float32 on weights that are narrower."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -96,7 +96,8 @@ def _products(device: str) -> Any:
 def _own_precision(device: str) -> str:
     """What is set for products themselves. Where that is "none", torch reports what they inherit."""
     backend = "cuda" if device == "cuda" else "mkldnn"
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    read = torch._C._get_fp32_precision_getter
+    write = torch._C._set_fp32_precision_setter
     with ExitStack() as stack:
         for parent in "generic", backend:
             stack.callback(write, parent, "all", read(parent, "all"))
@@ -111,7 +112,9 @@ def _coarsest_half(*dtypes: torch.dtype | None) -> torch.dtype | None:
 class _Widening(TorchFunctionMode):
     """Embeddings come out in float32, and whatever meets a float32 tensor is widened for that one operation."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tensor], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if func is nn.functional.embedding:
             return func(*args, **kwargs).float()
@@ -156,22 +159,22 @@ def _is_new_half(result: object, arguments: list[object]) -> bool:
     return all(source is not result.untyped_storage() for source in sources)
 
 
-def _dtype(value: Any) -> torch.dtype | None:
+def _dtype(value: object) -> torch.dtype | None:
     return value.dtype if isinstance(value, Tensor) else None
 
 
-def _items(value: Any) -> Any:
-    return value if type(value) in (list, tuple) else (value,)
+def _items(value: object) -> Sequence[object]:
+    return value if type(value) is list or type(value) is tuple else (value,)
 
 
-def _cast(value: Any, dtype: torch.dtype = torch.float32) -> Any:
-    if type(value) in (list, tuple):
+def _cast(value: object, dtype: torch.dtype = torch.float32) -> object:
+    if type(value) is list or type(value) is tuple:
         return type(value)(_cast(item, dtype) for item in value)
     if isinstance(value, torch.dtype):
         return dtype if value in _HALF else value
-    return value.to(dtype) if _dtype(value) in (*_HALF, torch.float32) else value
+    return value.to(dtype) if isinstance(value, Tensor) and value.dtype in (*_HALF, torch.float32) else value
 
 
-def _writes_in_place(func: Any) -> bool:
+def _writes_in_place(func: object) -> bool:
     name = getattr(func, "__name__", "")
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))

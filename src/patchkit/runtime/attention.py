@@ -1,10 +1,10 @@
 """Attention for a stream of tokens. transformers calls it with queries, keys and values after rotation."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache, partial
 from inspect import unwrap
 from typing import Any
@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from patchkit.models.hooks import OnPattern, attention_set_to
 from patchkit.models.loading import Model
-from patchkit.planning.batches import AttentionRows
-from patchkit.runtime.device import Indices
+from patchkit.planning.batches import AttentionRows, Batch
 from patchkit.runtime.edits import Editor, StoreKey
 from patchkit.sites import Tap
 
@@ -33,13 +32,9 @@ def takes_any_attention(block: nn.Module) -> bool:
 
 
 @cache
-def _looks_attention_up(forward: Any) -> bool:
+def _looks_attention_up(forward: Callable[..., object]) -> bool:
     code = getattr(unwrap(forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
-
-
-def arrays_of(rows: AttentionRows) -> Iterator[np.ndarray]:
-    return (value for field in fields(rows) if isinstance(value := getattr(rows, field.name), np.ndarray))
 
 
 @dataclass(frozen=True)
@@ -56,24 +51,24 @@ class _Layout:
 
 
 class StreamAttention:
-    """Gathers a pass's tokens into rows behind their stored keys, and calls the model's own attention on those."""
+    """Gathers a pass's tokens into rows behind their cached keys, and calls the model's own attention on those."""
 
-    def __init__(
-        self,
-        rows: AttentionRows,
-        keys: StoreKey,
-        slots: np.ndarray | None,
-        indices: Indices,
-        editor: Editor,
-        width: int,
-    ) -> None:
-        self.rows, self.keys, self.indices, self.editor = rows, keys, indices, editor
-        self.slots = slots  # where the pass's own keys are stored, if they are
-        self.width = width  # of a pattern
-        self.layer, self.calls = 0, 0  # the block that is running, and how often it has attended
+    def __init__(self, batch: Batch, rows: AttentionRows, editor: Editor, *, fills_cache: bool) -> None:
+        self.rows = rows
+        self.editor = editor
+        self.width = batch.tree.width  # of a pattern
+        self.cache = StoreKey("cache", batch.tree.slot_count)
+        self.slots = batch.tree.slot[batch.node] if fills_cache else None  # where the batch's own keys go in it
+        self.indices = editor.indices
+        self.indices.add(array for array in (self.slots, *vars(rows).values()) if isinstance(array, np.ndarray))
         self._implementation = ""
         self._layouts: dict[tuple[int, torch.device], _Layout] = {}
         self._masks: dict[tuple[torch.device, torch.dtype, int | None], Tensor] = {}
+        self.begin(0)
+
+    def begin(self, layer: int) -> None:
+        self.layer = layer  # the block that is running
+        self.calls = 0  # how often it has attended
 
     @contextmanager
     def installed(self, model: Model) -> Iterator[None]:
@@ -89,15 +84,15 @@ class StreamAttention:
             _current.reset(previous)
 
     def attend(
-        self, module: nn.Module, query: Heads, key: Heads, value: Heads, attention_mask: Any = None, **options: Any
+        self, module: nn.Module, query: Heads, key: Heads, value: Heads, attention_mask: object = None, **options: Any
     ) -> tuple[Tensor, None]:
         self.calls += 1
         layout = self._layout(query.shape[2], query.device)
         queries = _by_token(query).index_select(0, layout.query_token)
-        keys, values = self._behind_stored("keys", key, layout), self._behind_stored("values", value, layout)
-        mask = self._mask(query.device, value.dtype, options.get("sliding_window"))[
-            : layout.rows, :, : layout.queries, : layout.keys
-        ]
+        keys = self._behind_cached("keys", key, layout)
+        values = self._behind_cached("values", value, layout)
+        whole_mask = self._mask(query.device, value.dtype, options.get("sliding_window"))
+        mask = whole_mask[: layout.rows, :, : layout.queries, : layout.keys]
         if Tap("scores", self.layer) in self.editor.at:
             mask = mask + self._cuts(layout, mask, query.shape[1])
         edits_pattern = Tap("pattern", self.layer) in self.editor.at
@@ -106,7 +101,7 @@ class StreamAttention:
             output = self._own_function(module, options)(module, *rows, mask, **options)[0]
         return output.flatten(0, 1).index_select(0, layout.query_place)[None], None
 
-    def _own_function(self, module: nn.Module, options: dict[str, Any]) -> Callable[..., Any]:
+    def _own_function(self, module: nn.Module, options: Mapping[str, object]) -> Callable[..., Sequence[Tensor]]:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
         # Flash and flex attention take no such mask. Only the model's own eager function has its caps and sinks.
@@ -115,28 +110,33 @@ class StreamAttention:
             return sdpa_attention_forward
         return sys.modules[type(module).forward.__module__].eager_attention_forward
 
-    def _behind_stored(self, kind: str, new: Heads, layout: _Layout) -> Float[Tensor, "place head feature"]:
-        store, name, own = self.editor.store, (kind, self.layer, self.calls), _by_token(new)
+    def _behind_cached(self, kind: str, new: Heads, layout: _Layout) -> Float[Tensor, "place head feature"]:
+        store = self.editor.store
+        name = kind, self.layer, self.calls
+        own = _by_token(new)
         if self.slots is not None:
-            store.record(self.keys, name, self.indices(self.slots, own.device), own)
-        gathered = store[self.keys, name].index_select(0, layout.key_slot)
+            store.record(self.cache, name, self.indices(self.slots, own.device), own)
+        gathered = store[self.cache, name].index_select(0, layout.key_slot)
         return gathered if self.slots is not None else gathered.index_copy_(0, layout.key_place, own)
 
     def _layout(self, tokens: int, device: torch.device) -> _Layout:
         if (tokens, device) not in self._layouts:
-            plan, (rows, queries) = self.rows, self.rows.extent(tokens)
-            keys = plan.borrowed + queries
-            row, column = (self.indices(array, device)[:tokens] for array in (plan.row, plan.column))
+            rows, queries = self.rows.extent(tokens)
+            keys = self.rows.cached + queries
+            row = self.indices(self.rows.row, device)[:tokens]
+            column = self.indices(self.rows.column, device)[:tokens]
             # Padding and tokens that have yet to join ask with another's query, and their answer is dropped.
-            query_token = self.indices(plan.key_token, device)[:rows, plan.borrowed : keys].clamp(max=tokens - 1)
+            query_token = self.indices(self.rows.key_token, device)[:rows, self.rows.cached : keys].clamp(
+                max=tokens - 1
+            )
             self._layouts[tokens, device] = _Layout(
                 rows=rows,
                 queries=queries,
                 keys=keys,
                 query_token=query_token.flatten(),
                 query_place=column.add(row, alpha=queries),
-                key_slot=self.indices(plan.key_slot, device)[:rows, :keys].flatten(),
-                key_place=column.add(row, alpha=keys) + plan.borrowed,
+                key_slot=self.indices(self.rows.key_slot, device)[:rows, :keys].flatten(),
+                key_place=column.add(row, alpha=keys) + self.rows.cached,
             )
         return self._layouts[tokens, device]
 
@@ -149,20 +149,18 @@ class StreamAttention:
         return self._masks[device, dtype, window]
 
     def _visible(self, device: torch.device, window: int | None) -> Bool[Tensor, "row query key"]:
-        plan = self.rows
-
         def of_key(table: np.ndarray) -> Int[Tensor, "row 1 key"]:
             return self.indices(table, device)[:, None]
 
         def of_query(table: np.ndarray) -> Int[Tensor, "row query 1"]:
-            return self.indices(table, device)[:, -plan.query_start.shape[1] :, None]
+            return self.indices(table, device)[:, -self.rows.query_start.shape[1] :, None]
 
-        token = of_query(plan.key_token)
-        is_ancestor = (of_key(plan.key_token) <= token) & (token <= of_key(plan.key_last))
-        visible = is_ancestor | (of_key(plan.key_cached_at) < of_query(plan.query_start))
-        return (
-            visible if window is None else visible & (of_key(plan.key_position) > of_query(plan.key_position) - window)
-        )
+        token = of_query(self.rows.key_token)
+        is_ancestor = (of_key(self.rows.key_token) <= token) & (token <= of_key(self.rows.key_last))
+        visible = is_ancestor | (of_key(self.rows.key_cached_at) < of_query(self.rows.query_start))
+        if window is None:
+            return visible
+        return visible & (of_key(self.rows.key_position) > of_query(self.rows.key_position) - window)
 
     def _key_positions(self, layout: _Layout, heads: int, device: torch.device) -> Int[Tensor, "row query head key"]:
         position = self.indices(self.rows.key_position, device)[: layout.rows, None, None, : layout.keys]
@@ -171,9 +169,8 @@ class StreamAttention:
     def _cuts(self, layout: _Layout, mask: Tensor, heads: int) -> Float[Tensor, "row head query key"]:
         """What edits add to the scores."""
         cuts = self.editor.apply(Tap("scores", self.layer), mask.new_zeros(len(layout.query_place), heads, self.width))
-        by_place = cuts.new_zeros(layout.rows * layout.queries, heads, self.width).index_copy_(
-            0, layout.query_place, cuts
-        )
+        by_place = cuts.new_zeros(layout.rows * layout.queries, heads, self.width)
+        by_place.index_copy_(0, layout.query_place, cuts)
         by_query = by_place.unflatten(0, (layout.rows, -1))
         return by_query.gather(-1, self._key_positions(layout, heads, mask.device)).transpose(1, 2)
 

@@ -14,110 +14,42 @@ from patchkit.metrics import Metric
 from patchkit.models.hooks import hooked
 from patchkit.planning.answers import finest_reads
 from patchkit.planning.ragged import Index, Ragged, evenly
-from patchkit.runtime.cases import Case, Sample
+from patchkit.runtime.cases import Case
 from patchkit.runtime.cells import Axes
-from patchkit.runtime.chunk import Chunk, Needs, run_chunk
-from patchkit.runtime.chunking import chunks
+from patchkit.runtime.chunk import Chunk, Needs, in_chunks
 from patchkit.runtime.device import download, take
-from patchkit.runtime.engine import PLAIN, Engine, Outputs
+from patchkit.runtime.engine import PLAIN, Engine
+from patchkit.runtime.forward import Outputs
 from patchkit.runtime.method import Estimates, Evidence, Measurement, Method
-from patchkit.runtime.scoring import Scorer
+from patchkit.runtime.scoring import MetricValues, Scorer
+
+_ROUNDING_MARGIN = 4  # an error may be this many times what one step of rounding does to the reference
+
+Merit = Float[np.ndarray, "#sample #cell"]
 
 
 class SpotCheck(NamedTuple):
     """What the fast engine found for one example, and perhaps for one cell on its one sample."""
 
-    case: Case  # with the samples that the spot_check is about
+    case: Case  # with the samples that the check is about
     runs: list[Outputs]  # the clean one, then the samples' corrupted ones, then their donors'
     cell: int | None = None
     evidence: Evidence = None
 
     @staticmethod
-    def of(chunk: Chunk, example: int, samples: Sequence[int] = ()) -> "SpotCheck":
+    def of(chunk: Chunk, example: int, samples: Sequence[int]) -> "SpotCheck":
         case = chunk.cases[example]._replace(samples=[chunk.samples[sample] for sample in samples])
-        return SpotCheck(case, unpatched_outputs(chunk, example, samples))
+        return SpotCheck(case, _unpatched_outputs(chunk, example, samples))
 
 
-def unpatched_outputs(chunk: Chunk, example: int, samples: Sequence[int]) -> list[Outputs]:
+def _unpatched_outputs(chunk: Chunk, example: int, samples: Sequence[int]) -> list[Outputs]:
     donors = [run for sample in samples for run in chunk.runs.donors[sample].values()]
     runs = [example, *chunk.corrupted_run[list(samples)], *donors]
     return [chunk.outputs[chunk.tree.reads.span(run)].clone() for run in runs]
 
 
-def longest_run(case: Case, sample: Sample) -> int:
-    """A counterfactual or a donor may be longer than any prompt, and so be alone in passing a window."""
-    prompts = [case.example.tokens, sample.tokens or (), *(donor.tokens for donor in sample.donors.values())]
-    return case.length - len(case.example.tokens) + max(map(len, prompts))
-
-
-class AuditSample:
-    """For each role, such as "an early layer on the longest example", the result that has fitted it best."""
-
-    def __init__(self) -> None:
-        self._best: dict[Hashable, tuple[tuple[float, ...], SpotCheck]] = {}
-
-    def offer(self, scorer: Scorer, axes: Axes, cells: Index, measured: Measurement) -> None:
-        chunk = scorer.chunk
-        size = np.nan_to_num(np.abs(measured.values[0, 0] - scorer.unpatched[0, 0, :, None]))
-        if measured.ran.shape[1] < len(cells):  # the evidence is of all a sample's cells at once
-            size, cells = size.max(1, keepdims=True), cells[:1]
-        for role, criteria in _roles(chunk, axes, cells, size):
-            merits = [measured.ran, *criteria, size]
-            sample, cell = _best_place(merits)
-            merit = tuple(float(np.broadcast_to(values, size.shape)[sample, cell]) for values in merits)
-            if role not in self._best or merit > self._best[role][0]:
-                spot_check, evidence = (
-                    SpotCheck.of(chunk, chunk.clean_run[sample], [sample]),
-                    measured.evidence(sample, cell),
-                )
-                unpatched = spot_check.runs[int(chunk.base_run[sample] == chunk.corrupted_run[sample])]
-                self._best[role] = (
-                    merit,
-                    spot_check._replace(cell=cells[cell], evidence=unpatched if evidence is None else evidence),
-                )
-
-    def distinct(self) -> list[SpotCheck]:
-        distinct = {
-            (id(spot_check.case.samples[0]), spot_check.cell): spot_check for _, spot_check in self._best.values()
-        }
-        return list(distinct.values())
-
-
-def _roles(chunk: Chunk, axes: Axes, cells: Index, size: np.ndarray) -> Iterator[tuple[Hashable, list[np.ndarray]]]:
-    """Each role with its criteria, the weightiest first, as arrays that broadcast to [sample, cell]."""
-    length = np.array([case.length for case in chunk.cases])[chunk.clean_run, None]
-    longest = np.array(
-        [[longest_run(chunk.cases[own], s)] for own, s in zip(chunk.clean_run, chunk.samples, strict=True)]
-    )
-    forks = np.array([case.forks for case in chunk.cases])[chunk.clean_run, None]
-    corruption = np.array([sample.corruption for sample in chunk.samples])[:, None]
-    depth, kind = axes.depth[cells], axes.kind[cells]
-    # Ties go to the sample with the largest effect, so that roles share their clean and corrupted runs.
-    peak = size.max(1, keepdims=True)
-    for extreme, example in ("longest", length), ("longest run", longest), ("shortest", -length):
-        yield (extreme, "early"), [example, -depth, peak]
-        yield (extreme, "late"), [example, depth, peak]
-    yield "most forks", [forks, length, -depth, peak]
-    for number in np.unique(corruption).tolist():
-        yield ("largest under", number), [corruption == number]
-    for name in np.unique(kind).tolist():
-        yield ("largest of kind", name), [kind == name]
-
-
-def _best_place(merits: list[np.ndarray]) -> tuple[int, int]:
-    best = np.ones(merits[0].shape, dtype=bool)
-    for values in merits:
-        spread = np.broadcast_to(values, best.shape)
-        best &= spread == spread[best].max()
-    sample, cell = np.unravel_index(best.argmax(), best.shape)
-    return int(sample), int(cell)
-
-
-_ROUNDING_MARGIN = 4  # an error may be this many times what one step of rounding does to the reference
-
-
 class _Readings(NamedTuple):
-    """What an engine says of some spot_checks, in an order that all engines share."""
+    """What an engine says in some spot checks, in an order that all engines share."""
 
     engine: Engine
     outputs: Outputs
@@ -135,39 +67,66 @@ class Audit:
     engine: Engine
     method: Method | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
-    spot_checks: AuditSample = field(default_factory=AuditSample)
     error: float = 0.0  # the largest that was seen, in logits
+    # For each role, such as "an early layer on the longest example", the result that has fitted it best so far.
+    _best: dict[Hashable, tuple[tuple[float, ...], SpotCheck]] = field(default_factory=dict)
 
     @property
     def is_needed(self) -> bool:
         return self.engine.tier is not PLAIN
 
-    def run(self) -> None:
-        """Rerun the spot_checks that have been collected."""
-        if spot_checks := self.spot_checks.distinct():
-            self.check(spot_checks)
-        self.spot_checks = AuditSample()
-
-    def check(self, spot_checks: Sequence[SpotCheck]) -> None:
+    def offer(self, scorer: Scorer, axes: Axes, cells: Index, measured: Measurement) -> None:
+        """Keep, of what has just been measured, the few results that are worth a rerun."""
         if not self.is_needed:
             return
-        cases: dict[int, list[SpotCheck]] = {}
-        for spot_check in spot_checks:
-            cases.setdefault(spot_check.case.example.index, []).append(spot_check)
-        reference = self.engine.reference
-        cells = np.array([spot_check.cell for spot_check in spot_checks if spot_check.cell is not None])
-        needs = self.method.needs(reference, cells) if self.method and len(cells) else Needs()
-        for group in chunks(reference, map(_merged, cases.values()), needs, len(cases)):
-            chosen = [spot_check for case in group for spot_check in cases[case.example.index]]
-            self._check_group(group, needs, chosen)
+        chunk = scorer.chunk
+        size = np.nan_to_num(np.abs(measured.values[0, 0] - scorer.unpatched[0, 0, :, None]))
+        if measured.ran.shape[1] < len(cells):  # the evidence is of all a sample's cells at once
+            size = size.max(1, keepdims=True)
+            cells = cells[:1]
+        for role, criteria in _roles(chunk, axes, cells, size):
+            merits = [measured.ran, *criteria, size]
+            sample, cell = _best_place(merits)
+            merit = tuple(float(np.broadcast_to(values, size.shape)[sample, cell]) for values in merits)
+            if role in self._best and merit <= self._best[role][0]:
+                continue
+            check = SpotCheck.of(chunk, chunk.clean_run[sample], [sample])
+            evidence = measured.evidence(sample, cell)
+            if evidence is None:  # the cell was not run, since it should change nothing
+                evidence = check.runs[1 if chunk.patched_run[sample] == chunk.corrupted_run[sample] else 0]
+            self._best[role] = merit, check._replace(cell=cells[cell], evidence=evidence)
 
-    def _check_group(self, cases: list[Case], needs: Needs, spot_checks: list[SpotCheck]) -> None:
-        found, expected = _readings(self.engine, spot_checks), self._rerun(cases, needs, spot_checks)
+    def run(self) -> None:
+        """Rerun the results that have been kept."""
+        distinct = {(id(check.case.samples[0]), check.cell): check for _, check in self._best.values()}
+        self._check(list(distinct.values()))
+        self._best = {}
+
+    def check_unpatched(self, chunk: Chunk, indices: set[int]) -> None:
+        """The runs of the chunk's examples that have these indices in the task."""
+        examples = [number for number, case in enumerate(chunk.cases) if case.example.index in indices]
+        self._check([SpotCheck.of(chunk, example, _samples_of(chunk, example)) for example in examples])
+
+    def _check(self, checks: Sequence[SpotCheck]) -> None:
+        if not (checks and self.is_needed):
+            return
+        by_example: dict[int, list[SpotCheck]] = {}
+        for check in checks:
+            by_example.setdefault(check.case.example.index, []).append(check)
+        reference = self.engine.reference
+        cells = np.array([check.cell for check in checks if check.cell is not None])
+        needs = self.method.needs(reference, cells) if self.method and len(cells) else Needs()
+        for cases in in_chunks(reference, map(_merged, by_example.values()), needs, len(by_example)):
+            self._check_chunk(cases, needs, [check for case in cases for check in by_example[case.example.index]])
+
+    def _check_chunk(self, cases: list[Case], needs: Needs, checks: list[SpotCheck]) -> None:
+        found = _readings(self.engine, checks)
+        expected = self._rerun(cases, needs, checks)
         error, share = _disagreement(found, expected)
         if not share <= self.engine.arithmetic.tolerance:
             # Some models magnify rounding. Move every embedding by one step, and see what that does.
             with hooked(self.engine.model.get_input_embeddings(), "output", self._jitter):
-                _, rounding = _disagreement(self._rerun(cases, needs, spot_checks), expected)
+                _, rounding = _disagreement(self._rerun(cases, needs, checks), expected)
             if not share <= _ROUNDING_MARGIN * rounding:
                 raise UnfitError(f"It is off by {share:.2g} of the spread, on {cases[0].example.name} or another.")
         self.error = max(self.error, error)
@@ -176,19 +135,19 @@ class Audit:
         signs = torch.arange(embeddings.shape[-1], device=embeddings.device).sin().sign().to(embeddings.dtype)
         return embeddings + embeddings * (signs * self.engine.arithmetic.epsilon)
 
-    def _rerun(self, cases: list[Case], needs: Needs, spot_checks: list[SpotCheck]) -> _Readings:
-        chunk = run_chunk(self.engine.reference, cases, needs)
+    def _rerun(self, cases: list[Case], needs: Needs, checks: list[SpotCheck]) -> _Readings:
+        chunk = Chunk(self.engine.reference, cases, needs)
         number_of = {id(sample): number for number, sample in enumerate(chunk.samples)}
         example_of = {case.example.index: number for number, case in enumerate(cases)}
         replayed = []
-        for spot_check in spot_checks:
-            samples = [number_of[id(sample)] for sample in spot_check.case.samples]
-            runs = unpatched_outputs(chunk, example_of[spot_check.case.example.index], samples)
-            replayed.append(spot_check._replace(runs=runs))
-        if patched := [number for number, spot_check in enumerate(spot_checks) if spot_check.cell is not None]:
+        for check in checks:
+            samples = [number_of[id(sample)] for sample in check.case.samples]
+            runs = _unpatched_outputs(chunk, example_of[check.case.example.index], samples)
+            replayed.append(check._replace(runs=runs))
+        if patched := [number for number, check in enumerate(checks) if check.cell is not None]:
             assert self.method is not None
-            sample = np.array([number_of[id(spot_checks[number].case.samples[0])] for number in patched])
-            cell = np.array([spot_checks[number].cell for number in patched])
+            sample = np.array([number_of[id(checks[number].case.samples[0])] for number in patched])
+            cell = np.array([checks[number].cell for number in patched])
             for number, evidence in zip(patched, self.method.replay(chunk, self.metrics, sample, cell), strict=True):
                 replayed[number] = replayed[number]._replace(evidence=evidence)
         return _readings(chunk.engine, replayed)
@@ -201,37 +160,41 @@ class Audit:
         if not self.engine.arithmetic.is_reduced:
             self._check_every_example(chunk)
             return
-        wide = replace(self.engine, arithmetic=self.engine.arithmetic.in_float32())  # rounding would hide a weak hook
-        for cases in chunks(wide, chunk.cases, Needs(), len(chunk.cases)):
-            Audit(wide)._check_every_example(run_chunk(wide, cases, Needs()))
+        engine = self.engine.in_float32()  # rounding would hide a weak hook
+        for cases in in_chunks(engine, chunk.cases, Needs(), len(chunk.cases)):
+            Audit(engine)._check_every_example(Chunk(engine, cases, Needs()))
 
     def _check_every_example(self, chunk: Chunk) -> None:
-        for number in range(len(chunk.cases)):
-            samples = range(len(chunk.samples))[chunk.runs.samples_of.span(number)]
-            first_draws = {chunk.samples[sample].corruption: sample for sample in reversed(samples)}
-            self.check([SpotCheck.of(chunk, number, list(first_draws.values()))])
+        for example in range(len(chunk.cases)):
+            first_draws = {chunk.samples[sample].corruption: sample for sample in reversed(_samples_of(chunk, example))}
+            self._check([SpotCheck.of(chunk, example, list(first_draws.values()))])
 
     def _check_copies(self, chunk: Chunk, tokens: int) -> None:
         """Fill a pass with unpatched copies of one run, some of which join at each entry. All must agree with it."""
-        tree, entries = chunk.tree, chunk.needs.entries
+        tree = chunk.tree
+        entries = chunk.needs.entries
         # A copy is of the first clean run, in a stream from its last token on, so that every token of it is read.
-        own_sequences = tree.sequences.span(0)
         left_out = tree.prompt_length[0] - 1 if self.engine.tier.tokens else 0
-        copies = max(tokens // (tree.nodes.counts[own_sequences] - left_out).sum(), len(entries))
+        tokens_of_copy = (tree.nodes.counts[tree.sequences.span(0)] - left_out).sum()
+        copies = max(tokens // tokens_of_copy, len(entries))
         entry = np.array([*entries, *[entries[0]] * (copies - len(entries))])
-        copy, like = tree.sequences.items(np.zeros_like(entry))
+        copy, original = tree.sequences.items(np.zeros_like(entry))
         reads = Ragged(np.full_like(entry, tree.reads.counts[0]))
-        sequences = chunk.reruns(like, tree.prompt_length[like] - 1, entry[copy])
-        outputs = chunk.run(sequences, reads.starts[copy], lambda batch: chunk.order(batch, []))
+        sequences = chunk.reruns(original, tree.prompt_length[original] - 1, entry[copy])
+        outputs = chunk.run(map(chunk.plan, chunk.batches(sequences)), reads.starts[copy])
         found = _Readings(self.engine, outputs, np.arange(reads.total), [])
         expected = _Readings(self.engine, chunk.outputs[tree.reads.span(0)], reads.rank, [])
         _, share = _disagreement(found, expected)
         if not share <= _ROUNDING_MARGIN * self.engine.arithmetic.tolerance:
             raise UnfitError("A token's output depends on where in a pass it stands.")
 
-    def explain_overflow(self, case: Case) -> None:
-        """For an example that gave NaN: raises the refusal if that is the model's doing."""
-        chunk = run_chunk(replace(self.engine, tier=PLAIN), [case], Needs())
+    def check_baselines(self, scorer: Scorer) -> None:
+        """If an unpatched run gave NaN, find out whether that is the tier's doing or the model's."""
+        is_broken = np.isnan(scorer.baselines["clean_logprob"] + scorer.baselines["corrupted_logprob"])
+        if not is_broken.any():
+            return
+        case = scorer.chunk.cases[scorer.chunk.clean_run[is_broken.argmax()]]
+        chunk = Chunk(replace(self.engine, tier=PLAIN), [case], Needs())
         (broken,) = download([(chunk.outputs.isnan() | chunk.outputs.isposinf()).any(1).float()])
         if not broken.any() and self.is_needed:
             raise UnfitError(f"It gives NaN on {case.example.name}.")
@@ -241,26 +204,78 @@ class Audit:
             f"{self.engine.arithmetic.name}. Load it in float32 or bfloat16, or weaken the corruption."
         )
 
+    def check_finite(self, chunk: Chunk, axes: Axes, cells: Index, values: MetricValues) -> None:
+        if np.isfinite(values).all():
+            return
+        assert self.method is not None
+        metric, _, sample, column = np.argwhere(~np.isfinite(values))[0]
+        case = chunk.cases[chunk.clean_run[sample]]._replace(samples=[chunk.samples[sample]])
+        cell = cells[[column]]
+        # The plain engine refuses by name some patches that the others turn into NaN.
+        plain = self.engine.on(PLAIN)
+        self.method.replay(Chunk(plain, [case], self.method.needs(plain, cell)), self.metrics, np.array([0]), cell)
+        raise PatchkitError(
+            f"{case.example.name}: the metric {list(self.metrics)[metric]} is NaN or infinite at {axes.name(cell[0])}. "
+            "If it divides by something near zero, return Ratio(numerator, denominator); if the model overflows, "
+            "load it in float32."
+        )
 
-def _merged(spot_checks: list[SpotCheck]) -> Case:
-    """One example with the samples of all its spot_checks, each once."""
-    samples = {id(sample): sample for spot_check in spot_checks for sample in spot_check.case.samples}
-    return spot_checks[0].case._replace(samples=list(samples.values()))
+
+def extreme_examples(cases: Sequence[Case]) -> set[int]:
+    """The indices of the longest, the shortest, and the one with the most answers."""
+    criteria = (lambda case: case.length, lambda case: -case.length, lambda case: case.forks)
+    return {max(cases, key=criterion).example.index for criterion in criteria if cases}
 
 
-def _readings(engine: Engine, spot_checks: Sequence[SpotCheck]) -> _Readings:
-    def outputs(spot_check: SpotCheck) -> Iterator[Outputs]:
-        yield from spot_check.runs
-        if isinstance(spot_check.evidence, Tensor):
-            yield spot_check.evidence
+def _roles(chunk: Chunk, axes: Axes, cells: Index, size: Merit) -> Iterator[tuple[Hashable, list[Merit]]]:
+    """Each role with its criteria, the weightiest first."""
+    cases = [chunk.cases[example] for example in chunk.clean_run]
+    length = np.array([[case.length] for case in cases])
+    # A counterfactual or a donor may be longer than any prompt, and so be alone in passing a window.
+    longest = np.array([[case.longest_run(sample)] for case, sample in zip(cases, chunk.samples, strict=True)])
+    forks = np.array([case.forks for case in chunk.cases])[chunk.clean_run, None]
+    corruption = np.array([[sample.corruption] for sample in chunk.samples])
+    depth = axes.depth[cells]
+    kind = axes.kind[cells]
+    # Ties go to the sample with the largest effect, so that roles share their clean and corrupted runs.
+    peak = size.max(1, keepdims=True)
+    for extreme, example in ("longest", length), ("longest run", longest), ("shortest", -length):
+        yield (extreme, "early"), [example, -depth, peak]
+        yield (extreme, "late"), [example, depth, peak]
+    yield "most forks", [forks, length, -depth, peak]
+    for number in np.unique(corruption).tolist():
+        yield ("largest under", number), [corruption == number]
+    for name in np.unique(kind).tolist():
+        yield ("largest of kind", name), [kind == name]
 
-    runs = [(spot_check.case, run) for spot_check in spot_checks for run in outputs(spot_check)]
+
+def _best_place(merits: list[Merit]) -> tuple[int, int]:
+    best = np.ones(merits[0].shape, dtype=bool)
+    for values in merits:
+        spread = np.broadcast_to(values, best.shape)
+        best &= spread == spread[best].max()
+    sample, cell = np.unravel_index(best.argmax(), best.shape)
+    return int(sample), int(cell)
+
+
+def _samples_of(chunk: Chunk, example: int) -> range:
+    return range(len(chunk.samples))[chunk.runs.samples_of.span(example)]
+
+
+def _merged(checks: list[SpotCheck]) -> Case:
+    """One example with the samples of all its checks, each once."""
+    samples = {id(sample): sample for check in checks for sample in check.case.samples}
+    return checks[0].case._replace(samples=list(samples.values()))
+
+
+def _readings(engine: Engine, checks: Sequence[SpotCheck]) -> _Readings:
+    runs = [(check.case, run) for check in checks for run in (*check.runs, check.evidence) if isinstance(run, Tensor)]
     first_read = Ragged(np.array([len(run) for _, run in runs])).starts
-    rows: list[Index] = [
+    rows = [
         first + finest_reads(case.answers, case.foils, engine.tier.forks)
         for first, (case, _) in zip(first_read, runs, strict=True)
     ]
-    estimates = [spot_check.evidence for spot_check in spot_checks if isinstance(spot_check.evidence, Estimates)]
+    estimates = [check.evidence for check in checks if isinstance(check.evidence, Estimates)]
     return _Readings(engine, torch.cat([run for _, run in runs]), np.concatenate(rows), estimates)
 
 
@@ -279,6 +294,7 @@ def logit_error(found: Float[Tensor, "read token"], expected: Float[Tensor, "rea
     """The root mean square error of the worst read: in logits, and as a share of their spread."""
     expected = expected.to(found)
     # Models mask tokens with minus infinity, and a shift of all logits changes no probability.
-    gap, expected = (values.where(expected.isfinite(), 0) for values in (found - expected, expected))
-    error, spread = download([gap.std(1), expected.std(1)])
+    is_finite = expected.isfinite()
+    gap = (found - expected).where(is_finite, 0)
+    error, spread = download([gap.std(1), expected.where(is_finite, 0).std(1)])
     return float(error.max()), float((error / np.maximum(spread, 1e-6)).max())

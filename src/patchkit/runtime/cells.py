@@ -4,29 +4,35 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from patchkit.ablations import Ablation
 from patchkit.errors import PatchkitError, at_most, is_integer
+from patchkit.facts import Label
 from patchkit.patchers import Patch, Shape, check_labels
-from patchkit.planning.ragged import Index, Mask, Ragged
+from patchkit.planning.ragged import Index, PerCell, PerMember, Ragged
 from patchkit.planning.where import Position, Where
 from patchkit.sites import UNIT_AXIS, Tap
-from patchkit.values import Component, Condition, Live, PatchValue, Value
+from patchkit.values import ZEROS, Component, Condition, PatchValue, Value
 
 MOST_CELLS = {"exact": 200_000, "attribution": 4_000_000}
 MOST_VALUES = 250_000_000  # examples × cells × corruptions × metrics
+WHOLE = -1  # in place of a unit
+NONE = -1  # in place of keys or a component
 
-Coords = dict[str, Sequence[Any]]
+Coords = dict[str, Sequence[Label]]
 
 
 @dataclass(frozen=True)
 class Axes:
+    """The labelled axes of a result, and what the sweep's loop needs to know of each cell on them."""
+
     coords: Coords
-    depth: Index  # of each cell: how late in the model it begins to act
-    kind: Index  # cells of different kinds take different ways through the engine
+    depth: PerCell  # how late in the model it begins to act
+    kind: PerCell  # cells of different kinds take different ways through the engine
     order: Index  # all cells, with those side by side that run well together
 
     @property
@@ -38,20 +44,18 @@ class Axes:
         return len(self.order)
 
     def name(self, cell: int) -> str:
-        indices = np.unravel_index(cell, self.shape)
-        return ", ".join(
-            f"{dim} {labels[int(i)]}" for (dim, labels), i in zip(self.coords.items(), indices, strict=True)
-        )
+        indices = dict(zip(self.coords, np.unravel_index(cell, self.shape), strict=True))
+        return ", ".join(f"{dim} {labels[int(indices[dim])]}" for dim, labels in self.coords.items())
 
 
-def checked_coords(given: Mapping[str, Any], method: str, copies: int) -> Coords:
+def checked_coords(given: Mapping[str, object], method: str, copies: int) -> Coords:
     """`copies` is how many values the result holds for each cell."""
     coords = {str(dim): _labels(dim, labels) for dim, labels in given.items()}
     check_size(prod(map(len, coords.values())), method, copies)
     return coords
 
 
-def _labels(dim: str, labels: Any) -> Sequence[Any]:
+def _labels(dim: str, labels: object) -> Sequence[Label]:
     if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise PatchkitError(f"The axis {dim!r} needs a list of at least one number or string, not {labels!r}.")
     listed = at_most(max(MOST_CELLS.values()), labels, f"The axis {dim!r}")
@@ -76,10 +80,6 @@ def check_size(cells: int, method: str, copies: int) -> None:
         )
 
 
-WHOLE = -1  # in place of a unit
-NONE = -1  # in place of keys or a component
-
-
 class Member(NamedTuple):
     """One patch of a cell, in numbers. `Cells` has a column for each field."""
 
@@ -100,28 +100,41 @@ class Cells:
     values: list[Value]
     default_value: Value  # of a patch that names none
     members: Ragged  # of each cell
-    tap: Index  # of each member, as are the rest
-    unit: Index
-    where: Index
-    value: Index
-    keys: Index
-    component: Index
+    tap: PerMember
+    unit: PerMember
+    where: PerMember
+    value: PerMember
+    keys: PerMember
+    component: PerMember
 
     @cached_property
-    def is_function(self) -> Mask:
-        return np.array([value.function is not None for value in self.values])
+    def changes_equal_values(self) -> Bool[np.ndarray, " value"]:
+        return np.array([value.combination.changes_equal_values for value in self.values])
 
     @cached_property
-    def is_input(self) -> Mask:
+    def is_input(self) -> Bool[np.ndarray, " tap"]:
         return np.array([tap.layer == 0 and tap.site in ("resid_pre", "embeddings") for tap in self.taps])
 
     @cached_property
-    def layer_spread(self) -> Index:
-        """How many layers each cell reaches across."""
-        layer = np.array([tap.layer for tap in self.taps])[self.tap]
-        return self.members.reduce(np.maximum, layer) - self.members.reduce(np.minimum, layer) + 1
+    def layer(self) -> PerMember:
+        return np.array([tap.layer for tap in self.taps])[self.tap]
 
-    def entries(self, depth_for: Callable[[Tap], int]) -> Index:
+    @cached_property
+    def site(self) -> PerMember:
+        """Numbered in alphabetical order."""
+        return np.unique([tap.site for tap in self.taps], return_inverse=True)[1][self.tap]
+
+    @cached_property
+    def layer_spread(self) -> PerCell:
+        """How many layers each cell reaches across."""
+        return self.members.reduce(np.maximum, self.layer) - self.members.reduce(np.minimum, self.layer) + 1
+
+    @property
+    def everywhere(self) -> Where:
+        """All positions, as a patch with no value has them."""
+        return Where(("all",)).settled(None, self.default_value.kinds, is_scored=True)
+
+    def entries(self, depth_for: Callable[[Tap], int]) -> PerCell:
         """The depth at which each cell joins a pass."""
         return self.members.reduce(np.minimum, np.array([depth_for(tap) for tap in self.taps])[self.tap])
 
@@ -129,9 +142,9 @@ class Cells:
         return [self.taps[number] for number in np.unique(self.tap[self.members.items(cells)[1]])]
 
     def axes(self, coords: Coords) -> Axes:
-        depth, first = self.entries(lambda tap: tap.latest_entry.depth), self.members.starts
-        site = np.unique([tap.site for tap in self.taps], return_inverse=True)[1][self.tap[first]]
-        return Axes(coords, depth, site, np.lexsort((depth, self.where[first])))
+        depth = self.entries(lambda tap: tap.latest_entry.depth)
+        first = self.members.starts
+        return Axes(coords, depth, kind=self.site[first], order=np.lexsort((depth, self.where[first])))
 
     def with_members(self, members: Index) -> "Cells":
         """A cell for each of these members."""
@@ -140,7 +153,7 @@ class Cells:
 
     def with_cell(self, taps: list[Tap]) -> "Cells":
         """One more cell, which takes all of these taps from the other run, or from the ablation."""
-        everywhere = Where(("all",)).settled(None, self.default_value.sources, is_scored=True)
+        everywhere = self.everywhere
         all_taps = [*dict.fromkeys([*self.taps, *taps])]
         wheres = [*dict.fromkeys([*self.wheres, everywhere])]
         values = [*dict.fromkeys([*self.values, self.default_value])]
@@ -174,7 +187,7 @@ def compile_cells(
     )
 
 
-def _as_where(positions: object) -> Where:
+def as_where(positions: object) -> Where:
     if isinstance(positions, Where):
         return positions
     return Where(positions if isinstance(positions, tuple) else (positions,))
@@ -188,10 +201,12 @@ class _Numbering:
         self.wheres: dict[Where, int] = {}
         self.values: list[Value] = []
         self.default_value = Value.parse(None, conditions)
-        self._shape, self._conditions, self._is_scored = shape, conditions, is_scored
+        self._shape = shape
+        self._conditions = conditions
+        self._is_scored = is_scored
         # What a mean or a donor gives a token depends on the other positions of its patch.
-        self._merges = not any(isinstance(condition.default, Ablation) for condition in conditions)
-        self._units: list[int] = []
+        self._merges = not any(condition.ablation for condition in conditions)
+        self._units: list[int] = []  # of each tap
         self._value_numbers: dict[Hashable, int] = {}
         self._where_numbers: dict[Hashable, list[int]] = {}
 
@@ -205,12 +220,8 @@ class _Numbering:
             tap, unit = self._tap_and_unit(patch)
             value, component = self._value_and_component(patch.value)
             merges = self._merges and patch.value is None and not isinstance(patch.at, Where)
-            kind = (
-                Member(tap, unit, NONE, value, keys, component),
-                patch.onward,
-                None if merges else _as_where(patch.at),
-            )
-            positions.setdefault(kind, []).append(patch.at)
+            member = Member(tap=tap, unit=unit, where=NONE, value=value, keys=keys, component=component)
+            positions.setdefault((member, patch.onward, None if merges else as_where(patch.at)), []).append(patch.at)
         if not positions:
             raise PatchkitError(f"The cell {name} patches nothing. Return at least one Patch for it.")
         return [
@@ -221,18 +232,21 @@ class _Numbering:
 
     def _wheres(self, positions: tuple[object, ...], onward: bool | None, value: int) -> list[int]:
         if (key := (positions, onward, value)) not in self._where_numbers:
-            sources = self.values[value].sources
-            wheres = [_as_where(own) for own in positions]
+            parsed = self.values[value]
+            wheres = [as_where(own) for own in positions]
             named: tuple[Position, ...] = tuple(dict.fromkeys(at for where in wheres for at in where.named))
-            where = Where(named, wheres[0].side).settled(onward, sources, is_scored=self._is_scored)
-            self._where_numbers[key] = [self._number(piece) for piece in where.pieces(sources)]
+            where = Where(named, wheres[0].side).settled(onward, parsed.kinds, is_scored=self._is_scored)
+            # What "continuation" gets must not depend on the positions that it is listed with.
+            is_split = any(source.depends_on_positions(onward=True) for source in parsed.sources)
+            pieces = where.split_at_continuation() if is_split else [where]
+            self._where_numbers[key] = [self._number(piece) for piece in pieces]
         return self._where_numbers[key]
 
     def _keys(self, patch: Patch) -> int:
         if patch.keys is None:
             return NONE
         # The continuation is among the keys where it would be among the positions of a zero.
-        return self._number(_as_where(patch.keys).settled(None, [Live.NOTHING], is_scored=self._is_scored))
+        return self._number(as_where(patch.keys).settled(None, [ZEROS.kind], is_scored=self._is_scored))
 
     def _number(self, where: Where) -> int:
         where.check()
@@ -247,9 +261,12 @@ class _Numbering:
         return self._value_numbers[key], value.unit if isinstance(value, Component) else NONE
 
     def _tap_and_unit(self, patch: Patch) -> tuple[int, int]:
-        site, layer, unit = patch.site, self._shape._from_zero(patch.layer), patch.unit
+        site = patch.site
+        layer = self._shape._from_zero(patch.layer)
+        unit = patch.unit
         if (site, layer) not in self.taps:
-            self._units.append(self._shape.units(site, layer) * (site in UNIT_AXIS))
+            units = self._shape.units(site, layer)  # which refuses a site or layer that the model lacks
+            self._units.append(units if site in UNIT_AXIS else 0)
             self.taps[site, layer] = len(self.taps)
         tap = self.taps[site, layer]
         if unit is None:

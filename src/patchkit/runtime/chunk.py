@@ -1,80 +1,36 @@
-"""The unpatched runs of a chunk of examples, and what is stored of them."""
+"""A chunk of examples: their unpatched runs, what is stored of those, and passes that start from there."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from patchkit.ablations import ResampleAblation
+from patchkit.errors import PatchkitError
+from patchkit.models.sites import Activation
 from patchkit.planning.answers import Answers, answer_tree
-from patchkit.planning.batches import Batch, Sequences
-from patchkit.planning.ragged import NEVER, Ids, Index, Ragged, common_prefix
-from patchkit.planning.tree import TokenTree, grow_tree
-from patchkit.runtime import cases as positions
-from patchkit.runtime.cases import Case, Sample
+from patchkit.planning.batches import Batch, Sequences, row_batches, stream_batches
+from patchkit.planning.ragged import NEVER, Index, PerNode, PerSample, PerSequence, Ragged, combined, stretches
+from patchkit.planning.tree import grow_tree
+from patchkit.runtime.cases import Case, Text, list_runs
 from patchkit.runtime.cells import Cells
-from patchkit.runtime.device import take, upload
-from patchkit.runtime.edits import Edit, Kept, Operation, Store, StoreKey, keep
-from patchkit.runtime.engine import Engine, Outputs
-from patchkit.runtime.forward import PassPlan
-from patchkit.runtime.placement import PatchedRuns, Placement, align, patch_edits
+from patchkit.runtime.device import return_freed_pages, take, upload
+from patchkit.runtime.edits import Add, Edit, Probe, Store, StoredTokens, StoreKey, Write
+from patchkit.runtime.engine import Engine
+from patchkit.runtime.forward import Outputs, PassPlan
+from patchkit.runtime.placement import Partners, PatchedRuns, Placement
 from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Tap
-from patchkit.tasks.encoding import Encoded
+from patchkit.values import REPLACE, Combination
 
+_INDEX_BYTES = 100  # that planning takes for a token
+_PROBES = StoreKey("probes", 0)
+_LAST_PROBE = StoreKey("last probe", 0)
 
-@dataclass(frozen=True)
-class Runs:
-    samples: list[Sample]
-    samples_of: Ragged  # each case
-    corrupted: Index  # each sample's corrupted run; its clean one if it has none
-    donors: list[dict[ResampleAblation, int]]  # each sample's other runs
-    example: Index  # of each run, as are the rest
-    prompts: list[Ids]
-    texts: list[Encoded]  # whose prompt or counterfactual that is
-    is_displaced: list[bool]  # it has the counterfactual's positions, and those are not the prompt's
-    shareable: Index  # how many first tokens it may take from another run that has them
-
-
-def list_runs(cases: Sequence[Case], given: Cells | None) -> Runs:
-    """Two runs share a prefix only up to where their inputs or their `given` patches may differ."""
-
-    def first_given(text: Encoded, is_displaced: bool = False) -> int:
-        if given is None:
-            return NEVER
-        find = positions.in_counterfactual if is_displaced else positions.in_prompt
-        return min((position for where in given.wheres for position in find(text, where)), default=NEVER)
-
-    rows = [
-        (number, case.example.tokens, case.example, False, first_given(case.example))
-        for number, case in enumerate(cases)
-    ]
-    corrupted, donors = [], []
-    for number, case in enumerate(cases):
-        example, clean_given = case.example, rows[number][-1]
-        for sample in case.samples:
-            corrupted.append(number if sample.tokens is None else len(rows))
-            if sample.tokens is not None:
-                patched = min(clean_given, first_given(example, True)) if sample.is_displaced else NEVER
-                rows.append((number, sample.tokens, example, sample.is_displaced, min(sample.changed[0], patched)))
-            donors.append({ablation: len(rows) + index for index, ablation in enumerate(sample.donors)})
-            for donor in sample.donors.values():
-                alike = min(common_prefix(example.tokens, donor.tokens), len(donor.tokens) - 1, len(example.tokens) - 1)
-                rows.append((number, donor.tokens, donor, False, min(alike, clean_given, first_given(donor))))
-    run_example, prompts, texts, is_displaced, shareable = map(list, zip(*rows, strict=True))
-    return Runs(
-        samples=[sample for case in cases for sample in case.samples],
-        samples_of=Ragged(np.array([len(case.samples) for case in cases])),
-        corrupted=np.array(corrupted, dtype=int),
-        donors=donors,
-        example=np.array(run_example),
-        prompts=prompts,
-        texts=texts,
-        is_displaced=is_displaced,
-        shareable=np.array(shareable),
-    )
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -82,7 +38,7 @@ class Needs:
     """What a method asks of the unpatched runs."""
 
     taps: Collection[Tap] = ()
-    cells: Cells | None = None  # the patches that it will make; without any, every token is kept
+    cells: Cells | None = None  # the patches that it will make; without any, every token is stored
     entries: Sequence[int] = (FROM_EMBEDDINGS,)  # the depths at which its tokens join, ascending
     direction: str | None = "denoise"  # None if there is no corruption
     last_only: bool = False  # a patch before the last position cannot matter
@@ -90,181 +46,277 @@ class Needs:
     values_per_token: int = 0
 
     @cached_property
-    def stored(self) -> list[Tap]:
+    def stored_taps(self) -> list[Tap]:
         brought = (tap for depth in self.entries if depth != FROM_EMBEDDINGS for tap in Entry.at(depth).stored)
         return sorted({*self.taps, *brought})
 
 
-class Override(NamedTuple):
-    """Embeddings that are not those of the tokens."""
+class _OtherEmbeddings(NamedTuple):
+    """Noise for some tokens' embeddings, or what takes their place."""
 
-    operation: Operation
-    source: StoreKey
-    row: Index  # of each node of the tree, or -1
+    combination: Combination
+    key: StoreKey
+    row: PerNode  # -1 where there is none
 
 
-@dataclass(frozen=True)
 class Chunk:
-    """Examples that run together."""
+    """Examples that run together. Making one runs their clean and corrupted prompts, and stores what `needs` says."""
 
-    engine: Engine
-    cases: Sequence[Case]
-    needs: Needs
-    store: Store
-    memo: dict[Any, Any] = field(default_factory=dict)  # for a method, between its steps
+    def __init__(self, engine: Engine, cases: Sequence[Case], needs: Needs) -> None:
+        self.engine = engine
+        self.cases = cases
+        self.needs = needs
+        self.store = Store(engine.table_rows)
+        self._remembered: dict[Hashable, object] = {}
 
-    @cached_property
-    def runs(self) -> Runs:
-        return list_runs(self.cases, self.engine.given)
+        self.runs = runs = list_runs(cases, engine.given.wheres if engine.given else ())
+        self.samples = runs.samples
+        self.clean_run: PerSample = runs.samples_of.owner  # which is also the sample's example
+        self.corrupted_run: PerSample = runs.corrupted
+        self.patched_run: PerSample = self.corrupted_run if needs.direction == "denoise" else self.clean_run
+        self.answers = Answers.of([answer_tree(case.answers, case.foils, engine.tier.forks) for case in cases])
+        self.tree = grow_tree(runs.prompts, runs.example, runs.shareable, self.answers, share=engine.tier.tokens)
+        self.stored = self._tokens_to_store()
+        self.outputs = self.run(self._unpatched_passes(), self.tree.reads.starts[self.tree.sequences.owner])
 
-    @property
-    def samples(self) -> list[Sample]:
-        return self.runs.samples
+    def _tokens_to_store(self) -> StoredTokens:
+        """Those from which some cell may start, and those that it may take."""
+        tree = self.tree
+        if not (self.engine.tier.tokens and self.needs.cells):
+            return StoredTokens.of(tree, np.arange(tree.nodes.total if self.needs.stored_taps else 0))
+        placement = self.placement
+        earliest = tree.prompt_length - 1  # the audit may start a run there
+        np.minimum.at(earliest, placement.sequence, placement.start[placement.bases.owner])
+        nodes = [np.flatnonzero(tree.nodes.rank >= earliest[tree.nodes.owner])]
+        for targets in (rows.targets for rows in placement.source_rows if rows.is_run):
+            nodes.append(targets.partner[targets.rank >= placement.start[placement.run_of(targets)]])
+        return StoredTokens.of(tree, np.concatenate(nodes))
 
-    @property
-    def clean_run(self) -> Index:
-        """Of each sample. It is also the sample's example."""
-        return self.runs.samples_of.owner
-
-    @property
-    def corrupted_run(self) -> Index:
-        return self.runs.corrupted
-
-    @property
-    def base_run(self) -> Index:
-        """The run of each sample that is patched."""
-        return self.corrupted_run if self.needs.direction == "denoise" else self.clean_run
-
-    @cached_property
-    def answers(self) -> Answers:
-        return Answers.of([answer_tree(case.answers, case.foils, self.engine.tier.forks) for case in self.cases])
-
-    @cached_property
-    def tree(self) -> TokenTree:
-        runs = self.runs
-        return grow_tree(runs.prompts, runs.example, runs.shareable, self.answers, share=self.engine.tier.tokens)
-
-    @cached_property
-    def _changes(self) -> tuple[Ragged, Index]:
-        return Ragged.flatten([sample.changed for sample in self.samples])
+    def _unpatched_passes(self) -> Iterator[PassPlan]:
+        tree = self.tree
+        every = np.arange(len(tree.start))
+        sequences = Sequences(every, tree.clean, tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
+        # A last token may take what the last MLP gave at a token that is not read.
+        needs_every_token = any(sample.donors or not sample.lines_up for sample in self.samples)
+        for batch in self.batches(sequences):
+            plan = self.plan(batch, self.stored.records(batch, self.needs.stored_taps))
+            yield replace(plan, fills_cache=True, needs_every_token=needs_every_token)
 
     @cached_property
     def placement(self) -> Placement:
-        """Of the method's cells, on each sample's base run."""
+        """Of the method's cells, on each sample's patched run."""
         assert self.needs.cells is not None
-        tree, runs, (changes, position) = self.tree, self.runs, self._changes
-        denoising, skips = self.needs.direction == "denoise", self.engine.skips_unchanged
+        tree = self.tree
+        is_denoising = self.needs.direction == "denoise"
         examples = [self.cases[example].example for example in self.clean_run]
+        changes, position = self._changes
+        is_clean = np.arange(len(self.runs.example)) < len(self.cases)
         patched = PatchedRuns(
             tree=tree,
-            run=self.base_run,
+            run=self.patched_run,
+            texts=[self.runs.texts[run] for run in self.patched_run],
             examples=examples,
-            is_displaced=[denoising and sample.is_displaced for sample in self.samples],
-            task_examples=examples,
-            samples=self.samples,
-            other_run=self.clean_run if denoising else self.corrupted_run,
-            donor_run=runs.donors,
-            shared=np.where(np.arange(len(runs.example)) < len(self.cases), NEVER, runs.shareable),
-            changed_nodes=tree.nodes_at(self.corrupted_run[changes.owner], position)[0],
+            corruption=[sample.corruption for sample in self.samples],
+            partners=Partners(
+                samples=self.samples,
+                other_run=self.clean_run if is_denoising else self.corrupted_run,
+                donor_runs=self.runs.donors,
+                like_clean=np.where(is_clean, NEVER, self.runs.shareable),
+                changed_nodes=tree.nodes_at(self.corrupted_run[changes.owner], position)[0],
+            ),
         )
-        last = tree.prompt_length[tree.sequences.starts[self.base_run]] - 1
-        return align(
-            patched, self.needs.cells, self.engine.tables, last * (skips and self.needs.last_only), skips=skips
-        )
+        skips = self.engine.skips_unchanged
+        last = tree.prompt_length[tree.sequences.starts[self.patched_run]] - 1
+        earliest = last if skips and self.needs.last_only else np.zeros_like(last)
+        return Placement(patched, self.needs.cells, self.engine.tables, earliest=earliest, skips=skips)
 
     @cached_property
     def _given(self) -> Placement:
         assert self.engine.given is not None
-        runs, every = self.runs, np.arange(len(self.runs.example))
-        task_examples = [self.cases[example].example for example in runs.example]
+        every = np.arange(len(self.runs.example))
+        examples = [self.cases[example].example for example in self.runs.example]
         patched = PatchedRuns(
-            self.tree, every, runs.texts, runs.is_displaced, task_examples, [Sample(0, 1)] * len(every)
+            tree=self.tree, run=every, texts=self.runs.texts, examples=examples, corruption=[0] * len(every)
         )
-        return align(patched, self.engine.given, self.engine.tables, np.zeros_like(every), skips=False)
+        return Placement(patched, self.engine.given, self.engine.tables, earliest=np.zeros_like(every), skips=False)
 
     @cached_property
-    def kept(self) -> Kept:
-        """The tokens from which some cell may start, and those that it may take."""
-        tree = self.tree
-        if not (self.engine.tier.tokens and self.needs.cells):
-            return keep(tree.slot, np.arange(tree.nodes.total if self.needs.stored else 0))
-        placement = self.placement
-        start = placement.start[placement.sequences.owner]
-        earliest = tree.prompt_length - 1  # the audit may start a run there
-        np.minimum.at(earliest, placement.sequence, start)
-        nodes = [np.flatnonzero(tree.nodes.rank >= earliest[tree.nodes.owner])]
-        for targets in (supply.targets for supply in placement.supplies if supply.is_run):
-            nodes.append(targets.partner[targets.rank >= start[targets.of.owner // len(placement.cells.wheres)]])
-        return keep(tree.slot, np.concatenate(nodes))
+    def _changes(self) -> tuple[Ragged, Index]:
+        """The positions that each sample's corruption changed."""
+        return Ragged.flatten([sample.changed for sample in self.samples])
 
     @cached_property
-    def _overrides(self) -> list[Override]:
-        (changes, position), overrides = self._changes, []
-        for operation, name in (Operation.ADD, "noise"), (Operation.REPLACE, "embeddings"):
-            if chosen := [number for number, sample in enumerate(self.samples) if getattr(sample, name) is not None]:
-                values = [getattr(self.samples[number], name) for number in chosen]
-                table = upload(np.concatenate(values), self.engine.device) if name == "noise" else torch.cat(values)
-                _, change = changes.items(np.array(chosen))
-                nodes, row_of_table = self.tree.nodes_at(self.corrupted_run[changes.owner[change]], position[change])
-                row = np.full(len(self.tree.token), -1)
-                row[nodes] = row_of_table
-                overrides.append(Override(operation, source := StoreKey(name, len(table)), row))
-                self.store[source, EMBEDDINGS] = table[:, None]
-        return overrides
+    def _other_embeddings(self) -> list[_OtherEmbeddings]:
+        noise = {number: own.noise for number, own in enumerate(self.samples) if own.noise is not None}
+        given = {number: own.embeddings for number, own in enumerate(self.samples) if own.embeddings is not None}
+        found = []
+        if noise:
+            found.append(
+                self._stored_embeddings(Add(), noise, upload(np.concatenate([*noise.values()]), self.engine.device))
+            )
+        if given:
+            found.append(self._stored_embeddings(REPLACE, given, torch.cat([*given.values()])))
+        return found
 
-    def order(self, batch: Batch, edits: Sequence[Edit]) -> PassPlan:
-        """A pass with these edits, after those that every run has."""
-        return PassPlan(batch, [*self._corrupting_edits(batch), *self._given_edits(batch), *edits], self.kept)
+    def _stored_embeddings(
+        self, combination: Combination, samples: Collection[int], table: Float[Tensor, "changed width"]
+    ) -> _OtherEmbeddings:
+        changes, position = self._changes
+        _, change = changes.items(np.array([*samples]))
+        nodes, table_row = self.tree.nodes_at(self.corrupted_run[changes.owner[change]], position[change])
+        row = np.full(len(self.tree.token), -1)
+        row[nodes] = table_row
+        key = StoreKey(combination, len(table))
+        self.store[key, EMBEDDINGS] = table[:, None]
+        return _OtherEmbeddings(combination, key, row)
 
-    def _corrupting_edits(self, batch: Batch) -> Iterator[Edit]:
-        for operation, source, row in self._overrides:
-            tokens = np.flatnonzero(row[batch.node] >= 0)
-            yield Edit(EMBEDDINGS, operation, source, tokens, row[batch.node[tokens]])
-
-    def _given_edits(self, batch: Batch) -> Iterator[Edit]:
-        if (given := self.engine.given) is None:
-            return
-        # What a token brings with it when it joins was stored with these patches made.
-        last_entry = np.array([tap.last_depth_to_compute for tap in given.taps])[given.tap]
-        sequence, member = np.nonzero(batch.sequences.entry[:, None] <= last_entry)
-        yield from patch_edits(batch, self._given, self.kept, sequence, batch.sequences.like[sequence], member)
-
-    def reruns(self, like: Index, start: Index, entry: Index) -> Sequences:
+    def reruns(self, original: Index, start: Index, entry: Index) -> Sequences:
         """Sequences that run those of the tree again, from `start` and `entry` if the tier can leave work out."""
         tier = self.engine.tier
-        entry = entry if tier.layers else np.full_like(entry, FROM_EMBEDDINGS)
-        return Sequences(like, like, start if tier.tokens else np.zeros_like(start), entry, np.arange(len(like)))
+        return Sequences(
+            original=original,
+            prefix_from=original,
+            start=start if tier.tokens else np.zeros_like(start),
+            entry=entry if tier.layers else np.full_like(entry, FROM_EMBEDDINGS),
+            number=np.arange(len(original)),
+        )
 
-    def run(self, sequences: Sequences, first_read: Index, order: Callable[[Batch], PassPlan]) -> Outputs:
-        return self.run_passes(self.engine.passes(self.tree, sequences), first_read, order)
+    def batches(self, sequences: Sequences, *, share: int = 1) -> Iterator[Batch]:
+        """Each takes up to one `share`-th of the budget."""
+        engine = self.engine
+        tokens = max(engine.budget.tokens // share, 1)
+        if engine.tier.tokens:
+            return stream_batches(self.tree, sequences, tokens)
+        if engine.reads_logits:  # at every position, as the model gives them
+            tokens = min(tokens, 8 * engine.budget.logits // (4 * engine.sites.vocabulary))
+        return row_batches(self.tree, sequences, tokens if engine.tier.batch else 0, padding=engine.tier.padding)
 
-    def run_passes(self, passes: Iterable[Batch], first_read: Index, order: Callable[[Batch], PassPlan]) -> Outputs:
+    def plan(self, batch: Batch, edits: Sequence[Edit] = ()) -> PassPlan:
+        """A pass with these edits, after those that every run has."""
+        return PassPlan(batch, [*self._corrupting_edits(batch), *self._given_edits(batch), *edits], self.stored)
+
+    def _corrupting_edits(self, batch: Batch) -> Iterator[Edit]:
+        for combination, key, row in self._other_embeddings:
+            tokens = np.flatnonzero(row[batch.node] >= 0)
+            yield Write(EMBEDDINGS, tokens, key, row[batch.node[tokens]], combination)
+
+    def _given_edits(self, batch: Batch) -> list[Write]:
+        if (given := self.engine.given) is None:
+            return []
+        # What a token brings with it when it joins was stored with these patches made.
+        last_depth = np.array([tap.last_depth_to_compute for tap in given.taps])[given.tap]
+        sequence, member = np.nonzero(batch.sequences.entry[:, None] <= last_depth)
+        base = batch.sequences.original[sequence]
+        return [write for write, _ in self._given.edits(batch, self.stored, sequence, base, member)]
+
+    def run(self, plans: Iterable[PassPlan], first_read: PerSequence) -> Outputs:
         """The reads of the sequence with number i land from row `first_read[i]` of the outputs on."""
-        outputs, places = [], []
-        for batch in passes:
-            outputs.append(self.engine.run(order(batch), self.store))
-            places.append(batch.read_places(first_read))
-        return take(torch.cat([part for part in outputs if part is not None]), np.argsort(np.concatenate(places)))
+        outputs = []
+        places = []
+        for plan in plans:
+            outputs.append(self.engine.run(plan, self.store))
+            places.append(plan.batch.read_places(first_read))
+        return take(torch.cat(outputs), np.argsort(np.concatenate(places)))
 
-    @cached_property
-    def outputs(self) -> Outputs:
-        """Of every unpatched run. They run when this is first read."""
-        tree, every = self.tree, np.arange(len(self.tree.start))
-        sequences = Sequences(every, tree.clean, tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
-        # A last token may take what the last MLP gave at a token that is not read.
-        is_whole = any(sample.is_displaced or sample.donors for sample in self.samples)
-
-        def order(batch: Batch) -> PassPlan:
-            records = self.kept.edits(batch, self.needs.stored, Operation.RECORD)
-            return replace(self.order(batch, records), keeps_keys=True, needs_every_token=is_whole)
-
-        return self.run(sequences, tree.reads.starts[tree.sequences.owner], order)
+    def run_for_gradients(self, plan: PassPlan, taps: Sequence[Tap]) -> tuple[Outputs, dict[Tap, Activation]]:
+        """One pass's outputs, and for each tap a tensor whose gradient is that of the activation there."""
+        every = plan.batch.every_token
+        probes = [Probe(tap, every, _PROBES) for tap in taps]
+        if self.engine.given:  # which may cut off all other probes, and leave the outputs with no gradient at all
+            probes.append(Probe(Tap("resid_post", len(self.engine.sites.blocks) - 1), every, _LAST_PROBE))
+        with torch.enable_grad():
+            outputs = self.engine.run(replace(plan, edits=[*plan.edits, *probes]), self.store)
+        return outputs, {tap: self.store.pop((_PROBES, tap)) for tap in taps}
 
     def outputs_of(self, runs: Index) -> Outputs:
         return take(self.outputs, self.tree.reads.items(runs)[1])
 
+    def table(self, tap: Tap) -> Activation:
+        """The stored tokens' activations."""
+        return self.store[self.stored.key, tap]
 
-def run_chunk(engine: Engine, cases: Sequence[Case], needs: Needs) -> Chunk:
-    chunk = Chunk(engine, cases, needs, Store(engine.tables.store))
-    _ = chunk.outputs
-    return chunk
+    def remembered(self, name: Hashable, compute: Callable[[], T]) -> T:
+        """For what a method needs again in its later steps."""
+        if name not in self._remembered:
+            self._remembered[name] = compute()
+        return cast(T, self._remembered[name])
+
+    def mean_of_draws(
+        self, values: Float[np.ndarray, "*kind sample cell"]
+    ) -> Float[np.ndarray, "corruption *kind example cell"]:
+        corruption = np.array([sample.corruption for sample in self.samples])
+        draws = stretches(combined(self.clean_run, corruption))  # samples lie by example, and then by corruption
+        if len(draws.counts) < len(corruption):
+            weights = np.array([sample.weight for sample in self.samples])
+            values = draws.reduce(np.add, values * weights[:, None], axis=-2)
+        by_corruption = values.reshape(*values.shape[:-2], len(self.cases), -1, values.shape[-1])
+        return np.moveaxis(by_corruption, -2, 0)
+
+
+def in_chunks(engine: Engine, cases: Iterable[Case], needs: Needs, most: int) -> Iterator[list[Case]]:
+    """Take examples until what is stored of them fills the budget."""
+    footprint = _Footprint(engine, needs)
+    taken = []
+    size = 0
+    for case in cases:
+        size += footprint(case)
+        taken.append(case)
+        if size >= engine.budget.store or len(taken) >= most:
+            yield taken
+            if size >= engine.budget.store:
+                return_freed_pages()
+            taken = []
+            size = 0
+    if taken:
+        yield taken
+
+
+class _Footprint:
+    """About how many bytes an example's runs take."""
+
+    def __init__(self, engine: Engine, needs: Needs) -> None:
+        self.engine = engine
+        self.needs = needs
+        sites = engine.sites
+        item = 4 if engine.arithmetic.widened else engine.arithmetic.weights.itemsize
+        key = sites.places.get(Tap("k", 0))
+        self.cache_bytes = item * 2 * len(sites.blocks) * (key.units * key.features if key else sites.width)
+        places = [sites.places[tap] for tap in needs.stored_taps]
+        self.tap_bytes = item * sum(place.units * place.features for place in places)
+        self.pattern_bytes = item * sum(place.units for place in places if place.side == "pattern")
+        self.read_bytes = 4 * (sites.vocabulary if engine.reads_logits else sites.width)
+
+    def __call__(self, case: Case) -> int:
+        tier = self.engine.tier
+        answers = answer_tree(case.answers, case.foils, tier.forks)
+        prompts = [(len(case.example.tokens), 0)]  # each run's length, and where it leaves the clean run
+        for sample in case.samples:
+            prompts += [(len(donor.tokens), 0) for donor in sample.donors.values()]
+            prompts += [] if sample.tokens is None else [(len(sample.tokens), sample.changed[0])]
+        longest = max(prompts)[0]
+        tokens = len(answers.sequence_sizes) * (longest - 1) + len(answers.nodes)  # of a run
+        stored = tokens - self._first_stored(case) if tier.tokens else tokens
+        size = len(prompts) * stored * (self.tap_bytes + self.pattern_bytes * tokens)
+        size += len(case.samples) * stored * 4 * self.needs.values_per_token
+        if tier.tokens:
+            size += sum(tokens - longest + length - start for length, start in prompts) * self.cache_bytes
+        if size > (free := self.engine.budget.free):
+            raise PatchkitError(
+                f"{case.example.name}: its activations need {size / 2**30:.1f} GiB, and {free / 2**30:.1f} "
+                "GiB is free. Choose fewer layers=, positions or draws=, or a shorter prompt."
+            )
+        size += len(prompts) * (answers.reads * self.read_bytes + _INDEX_BYTES * tokens)
+        return size + len(case.samples) * 8 * self.needs.values_per_sample
+
+    def _first_stored(self, case: Case) -> int:
+        cells = self.needs.cells
+        last = len(case.example.tokens) - 1
+        if self.needs.last_only:
+            return last
+        if cells is None:
+            return 0
+        changed = 0
+        if not any(value.written for value in cells.values):  # the other run is the same before its first change
+            changed = min(sample.changed[0] if sample.changed else 0 for sample in case.samples)
+        patched = (position for where in cells.wheres for position in Text(case.example).positions(where))
+        return min((position for position in patched if position >= changed), default=last)

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -13,12 +13,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from patchkit.ablations import Ablation
-from patchkit.corruptions import GaussianNoise, SymmetricTokenReplacement, standard_noise
+from patchkit.corruptions import Corruption, GaussianNoise, SymmetricTokenReplacement, standard_noise
 from patchkit.errors import PatchkitError
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.planning.ragged import Ids, common_prefix
-from patchkit.runtime.cases import Sample
+from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.device import download, upload
 from patchkit.tasks.encoding import Encoded
 
@@ -37,21 +37,27 @@ class _Draw(NamedTuple):
     embeddings: Embeddings
     tokens: Ids
     is_text: bool  # the embeddings are just those of the tokens
-    is_displaced: bool
+    lines_up: bool
 
 
 class Corrupter:
+    """Draws each example's samples, under all of a job's corruptions."""
+
     def __init__(
         self,
         model: Model,
         examples: Sequence[Encoded],
-        corruptions: Mapping[str, Any],
+        corruptions: Mapping[str, Corruption | Ablation | None],
+        *,
         draws: int,
         seed: int,
         skips_unaligned: bool,
     ) -> None:
-        self.model, self.examples = model, examples
-        self.corruptions, self.draws, self.seed = corruptions, draws, seed
+        self.model = model
+        self.examples = examples
+        self.corruptions = corruptions
+        self.draws = draws
+        self.seed = seed
         self.skips_unaligned = skips_unaligned
         self.device = input_device(model)
         self.counterfactuals_read = 0
@@ -65,7 +71,8 @@ class Corrupter:
         counts = Counter(token for example in self.examples for token in example.tokens)
         total = squares = size = 0.0
         for batch in torch.tensor(sorted(counts.items())).split(1024):
-            values, weights = self.embed(batch[:, 0]).cpu().double(), batch[:, 1:]
+            values = self.embed(batch[:, 0]).cpu().double()
+            weights = batch[:, 1:]
             total += float((values * weights).sum())
             squares += float((values.square() * weights).sum())
             size += float(weights.sum()) * values.shape[1]
@@ -81,8 +88,9 @@ class Corrupter:
         seen = Counter[object]()
         found = {}
         for example in self.examples:
-            if count := seen[content := (example.tokens, example.answers)]:
-                found[example.index] = count
+            content = example.tokens, example.answers
+            if seen[content]:
+                found[example.index] = seen[content]
             seen[content] += 1
         return found
 
@@ -127,8 +135,18 @@ class Corrupter:
             elif isinstance(corruption, Ablation | None):
                 samples.append(Sample(number, 1.0, ablation=corruption))
             else:
-                samples += self._called(example, number, label)
+                samples += self._called(example, number, label, corruption)
         return samples
+
+    def check_is_text(self, example: Encoded, samples: Sequence[Sample]) -> None:
+        """For a model that reads token ids elsewhere than in its embeddings."""
+        for sample in samples:
+            if sample.noise is not None or sample.embeddings is not None:
+                raise PatchkitError(
+                    f"{example.name}: {list(self.corruptions)[sample.corruption]} changes embeddings, but this "
+                    "model also reads the token ids elsewhere, so the clean prompt would leak through. Use "
+                    "SymmetricTokenReplacement, or a corruption that returns prompt.embed(tokens)."
+                )
 
     def counterfactual(self, example: Encoded) -> Ids:
         ways_out = "use GaussianNoise, or drop such examples with skip_unaligned=True on the task."
@@ -158,62 +176,51 @@ class Corrupter:
             changed = _from_first_change(common_prefix(example.tokens, tokens), example, len(tokens))
         if not changed:
             raise _changed_nothing(example, label)
-        return Sample(number, 1.0, tokens, changed, is_displaced=not example.lines_up)
+        return Sample(number, 1.0, tokens, changed, lines_up=example.lines_up)
 
     def _noised(self, example: Encoded, number: int, corruption: GaussianNoise) -> Iterator[Sample]:
-        (std, width), rng = self._embedding_statistics, torch.Generator()
+        std, width = self._embedding_statistics
+        rng = torch.Generator()
         changed = list(example.positions(corruption.span))
         for seed in self.seeds(example):
             noise = standard_noise((len(example.tokens), width), rng.manual_seed(seed)).numpy()[changed]
             yield Sample(number, 1 / self.draws, example.tokens, changed, noise * np.float32(corruption.noise_std(std)))
 
-    def _called(self, example: Encoded, number: int, label: str) -> Iterator[Sample]:
+    def _called(self, example: Encoded, number: int, label: str, corruption: Corruption) -> Iterator[Sample]:
         clean = self.embed(torch.tensor(example.tokens))
-        draws = [self._draw(example, clean, label, seed) for seed in self.seeds(example)]
-        facts = [(draw.embeddings - draw.embeddings).sum(-1) for draw in draws]
-        facts += [(draw.embeddings[: len(clean)] - clean[: len(draw.embeddings)]).abs().amax(-1) for draw in draws]
-        found = download(facts)
-        not_finite, distances = found[: len(draws)], found[len(draws) :]
-        if broken := [np.flatnonzero(flags)[0] for flags in not_finite if flags.any()]:
-            raise PatchkitError(
-                f"{example.name}: the corruption {label} returned NaN or infinity at position {broken[0]}. Return "
-                f"values that are finite in {clean.dtype}."
-            )
-        if not any(
-            distance.any() or len(draw.embeddings) != len(clean)
-            for draw, distance in zip(draws, distances, strict=True)
-        ):
-            raise _changed_nothing(example, label)
-        counts = Counter[int]()
-        for own, draw in enumerate(draws):
-            alike = (
-                d
-                for d in counts
-                if np.array_equal(distances[d], distances[own]) and draws[d].embeddings.equal(draw.embeddings)
-            )
-            counts[next(alike, own)] += 1
-        for own, count in counts.items():
-            embeddings, tokens, is_text, is_displaced = draws[own]
-            changed: Sequence[int] = np.flatnonzero(distances[own]).tolist() or [
-                len(clean) - 1
-            ]  # a lone draw may change nothing
-            if len(embeddings) != len(clean):
-                changed = _from_first_change(
-                    min(changed[0], common_prefix(example.tokens, tokens)), example, len(tokens)
-                )
-            values = None if is_text else embeddings[list(changed)]
-            yield Sample(number, count / self.draws, tokens, changed, None, values, is_displaced)
+        draws = [self._draw(example, clean, label, corruption, seed) for seed in self.seeds(example)]
+        distances = _checked_distances(example, label, clean, draws)
+        counts = Counter[int]()  # of each distinct draw, under its first number
 
-    def _draw(self, example: Encoded, clean: Embeddings, label: str, seed: int) -> _Draw:
+        def are_equal(first: int, second: int) -> bool:
+            is_as_far = np.array_equal(distances[first], distances[second])
+            return is_as_far and draws[first].embeddings.equal(draws[second].embeddings)
+
+        for own in range(len(draws)):
+            counts[next((earlier for earlier in counts if are_equal(earlier, own)), own)] += 1
+        for own, count in counts.items():
+            draw = draws[own]
+            # A lone draw may change nothing.
+            changed: Sequence[int] = np.flatnonzero(distances[own]).tolist() or [len(clean) - 1]
+            if len(draw.embeddings) != len(clean):
+                first_change = min(changed[0], common_prefix(example.tokens, draw.tokens))
+                changed = _from_first_change(first_change, example, len(draw.tokens))
+            embeddings = None if draw.is_text else draw.embeddings[list(changed)]
+            yield Sample(
+                number, count / self.draws, draw.tokens, changed, embeddings=embeddings, lines_up=draw.lines_up
+            )
+
+    def _draw(self, example: Encoded, clean: Embeddings, label: str, corruption: Corruption, seed: int) -> _Draw:
         # A corruption that forgets `rng` and uses a global generator is then just as repeatable.
         torch.default_generator.manual_seed(seed + 1)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed + 1)
         random.seed(seed)
         np.random.seed(divmod(seed, 2**32))
-        prompt, read_before = _Prompt(self, example, clean), self.counterfactuals_read
+        prompt = _Prompt(self, example, clean)
+        read_before = self.counterfactuals_read
         try:
-            result: object = self.corruptions[label](prompt, torch.Generator().manual_seed(seed))
+            result: object = corruption(prompt, torch.Generator().manual_seed(seed))
         except (RuntimeError, IndexError) as error:
             if example.has_equal_lengths or self.counterfactuals_read == read_before:
                 raise
@@ -229,24 +236,47 @@ class Corrupter:
                 f"{example.name}: the corruption {label} returned {got}. Return embeddings of shape "
                 f"{' or '.join(map(str, shapes))}, [position, width]; prompt.embed turns token ids into them."
             )
-        embeddings, embedded = result.detach().to(clean, copy=True), prompt.last_embedded
-        is_displaced = other is not None and len(other) == len(embeddings) and not example.lines_up
+        embeddings = result.detach().to(clean, copy=True)
+        embedded = prompt.last_embedded
+        lines_up = other is None or len(other) != len(embeddings) or example.lines_up
         if embedded is not None and self.embed(embedded).equal(embeddings):
-            return _Draw(embeddings, tuple(embedded.tolist()), True, is_displaced)
-        return _Draw(embeddings, shapes[len(embeddings), clean.shape[1]], False, is_displaced)
+            return _Draw(embeddings, tuple(embedded.tolist()), is_text=True, lines_up=lines_up)
+        return _Draw(embeddings, shapes[len(embeddings), clean.shape[1]], is_text=False, lines_up=lines_up)
 
-    def signature(self, example: Encoded, samples: Sequence[Sample], corruption: int) -> float:
-        """A number that changes if a user's corruption does, and does not depend on the model's forward."""
+    def signatures(self, cases: Sequence[Case]) -> Float[np.ndarray, "corruption example"]:
+        """Numbers that change if a user's corruption does, and do not depend on the model's forward."""
+        return np.array([[self._signature(case, number) for case in cases] for number in range(len(self.corruptions))])
+
+    def _signature(self, case: Case, corruption: int) -> float:
         if type([*self.corruptions.values()][corruption]) in _BUILT_IN:
             return 0.0
-        clean, changes = self.embed(torch.tensor(example.tokens)), []
-        for sample in (sample for sample in samples if sample.corruption == corruption):
+        clean = self.embed(torch.tensor(case.example.tokens))
+        changes = []
+        for sample in (sample for sample in case.samples if sample.corruption == corruption):
             embeddings = self.embed(torch.tensor(sample.tokens)).clone()
             if sample.embeddings is not None:
                 embeddings[list(sample.changed)] = sample.embeddings
             changes.append((embeddings - clean if len(embeddings) == len(clean) else embeddings).flatten())
         squares = (np.square(change + 1e-3) for change in download(changes))
         return float(sum(own @ (np.cos(np.arange(len(own)) * 0.7) + 1.5) for own in squares))
+
+
+def _checked_distances(
+    example: Encoded, label: str, clean: Embeddings, draws: Sequence[_Draw]
+) -> list[Float[np.ndarray, " position"]]:
+    """How far each draw is from the clean embeddings, at the positions that both have."""
+    nan_where_not_finite = [(draw.embeddings - draw.embeddings).sum(-1) for draw in draws]
+    gaps = [(draw.embeddings[: len(clean)] - clean[: len(draw.embeddings)]).abs().amax(-1) for draw in draws]
+    found = download([*nan_where_not_finite, *gaps])
+    if broken := [np.flatnonzero(flags)[0] for flags in found[: len(draws)] if flags.any()]:
+        raise PatchkitError(
+            f"{example.name}: the corruption {label} returned NaN or infinity at position {broken[0]}. Return "
+            f"values that are finite in {clean.dtype}."
+        )
+    distances = found[len(draws) :]
+    if not any(distance.any() for distance in distances) and all(len(draw.embeddings) == len(clean) for draw in draws):
+        raise _changed_nothing(example, label)
+    return distances
 
 
 def _from_first_change(first: int, example: Encoded, length: int) -> range:
@@ -263,7 +293,8 @@ def _changed_nothing(example: Encoded, label: str) -> PatchkitError:
 
 class _Prompt:
     def __init__(self, corrupter: Corrupter, example: Encoded, clean: Embeddings) -> None:
-        self._corrupter, self._example = corrupter, example
+        self._corrupter = corrupter
+        self._example = example
         self.embeddings = clean.clone()
         self.last_embedded: Int[Tensor, " position"] | None = None
 

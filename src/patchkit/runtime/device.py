@@ -3,11 +3,10 @@
 import ctypes
 import gc
 import platform
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import psutil
@@ -18,7 +17,6 @@ from patchkit.errors import PatchkitError
 from patchkit.models.loading import Model
 from patchkit.models.sites import Sites
 
-T = TypeVar("T")
 _MIB = 2**20
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _OWN_GROUPS = Path("/proc/self/cgroup")
@@ -30,23 +28,29 @@ class Budget:
     store: int  # bytes of keys, values and activations kept for a chunk of examples
     logits: int  # bytes of logits in one call of a metric
     free: int  # bytes that nothing can exceed
+    _ran_out: bool = False
 
-    def retry(self, work: Callable[[], T]) -> T:
-        """Call `work` until it fits in memory. It must keep what it finishes and skip that next time."""
-        while True:
-            try:
-                return work()
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
-                    raise
-                if self.tokens == 1:
-                    raise PatchkitError(
-                        "Memory ran out with one prompt at a time. Use shorter prompts, fewer draws or "
-                        'layers, a smaller dtype, or load(name, device_map="auto").'
-                    ) from error
-            self.tokens, self.store, self.logits = max(self.tokens // 2, 1), self.store // 2, self.logits // 2
+    @contextmanager
+    def halved_if_memory_runs_out(self) -> Iterator[None]:
+        """For a loop that tries again. The work must keep what it finishes, and skip that next time."""
+        if self._ran_out:  # only now has the exception let go of its tensors
+            self._ran_out = False
             gc.collect()
             torch.cuda.empty_cache()
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+            if self.tokens == 1:
+                raise PatchkitError(
+                    "Memory ran out with one prompt at a time. Use shorter prompts, fewer draws or "
+                    'layers, a smaller dtype, or load(name, device_map="auto").'
+                ) from error
+            self._ran_out = True
+            self.tokens = max(self.tokens // 2, 1)
+            self.store //= 2
+            self.logits //= 2
 
 
 def return_freed_pages() -> None:
@@ -68,12 +72,12 @@ def choose_budget(model: Model, sites: Sites, max_tokens: int | None) -> Budget:
         free = min(_free_on(gpu) for gpu in gpus)
         # An MLP's hidden layer and its temporaries come to a few dozen times the stream.
         tokens = max(1, min(32_768, free // 4 // (40 * stream_bytes)))
-        return Budget(max_tokens or tokens, free // 3, min(free // 32, 1024 * _MIB), free)
+        return Budget(tokens=max_tokens or tokens, store=free // 3, logits=min(free // 32, 1024 * _MIB), free=free)
     # On a CPU, larger batches only leave the cache and fault in new pages.
-    tokens, free = max_tokens or 1024, _free_on_host()
+    free = _free_on_host()
     asked_for = 4 * (max_tokens or 0) * len(sites.blocks) * stream_bytes  # keys, values and two taps in each layer
     store = max(128 * _MIB, sum(weight.nbytes for weight in weights) // 5, asked_for)
-    return Budget(tokens, min(store, free // 3), 30 * _MIB, free)
+    return Budget(tokens=max_tokens or 1024, store=min(store, free // 3), logits=30 * _MIB, free=free)
 
 
 def _free_on(gpu: torch.device) -> int:
@@ -127,9 +131,14 @@ def take(tensor: Tensor, index: np.ndarray) -> Tensor:
 class Indices:
     """Integer arrays that go to a device as one block, when the first of them is needed there."""
 
-    def __init__(self, arrays: Iterable[np.ndarray | None]) -> None:
-        self._arrays = {id(array): array for array in arrays if array is not None}
+    def __init__(self, arrays: Iterable[np.ndarray]) -> None:
+        self._arrays: dict[int, np.ndarray] = {}
         self._copies: dict[torch.device, dict[int, Tensor]] = {}
+        self.add(arrays)
+
+    def add(self, arrays: Iterable[np.ndarray]) -> None:
+        """Before any is needed."""
+        self._arrays |= {id(array): array for array in arrays}
 
     def __call__(self, array: np.ndarray, device: torch.device) -> Tensor:
         if device not in self._copies:
@@ -138,3 +147,8 @@ class Indices:
             self._copies[device] = dict(zip(self._arrays, pieces, strict=True))
         flat = self._copies[device][id(array)]
         return flat if array.ndim == 1 else flat.view(array.shape)
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """In float32, unless it is wider."""
+    return tensor if tensor.itemsize >= 4 else tensor.float()

@@ -1,13 +1,13 @@
-"""A model, and one tier's way of running sequences on it."""
+"""A model, one tier's way of running a pass on it, and the logits that follow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchkit.errors import UnfitError
 from patchkit.models.hooks import shadowed
@@ -15,60 +15,64 @@ from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Sites
 from patchkit.planning.answers import Forks
-from patchkit.planning.batches import Batch, Sequences, row_passes, stream_passes
-from patchkit.planning.tree import TokenTree
+from patchkit.planning.ragged import Ids
 from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.blame import is_rejection
 from patchkit.runtime.cells import Cells
-from patchkit.runtime.device import Budget, out_of_memory
+from patchkit.runtime.device import Budget, out_of_memory, wide
 from patchkit.runtime.edits import Store
-from patchkit.runtime.forward import Forward, PassPlan
-from patchkit.runtime.kernels import Replacements
-from patchkit.runtime.placement import Tables
-from patchkit.runtime.unembedding import Unembedding, wide
+from patchkit.runtime.forward import Forward, Outputs, PassPlan, Shadows, Stream, logits_of, skipped
+from patchkit.runtime.kernels import Replacements, linear
+from patchkit.runtime.placement import Table
 from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, BlockPart, Entry, Tap
+from patchkit.values import Source
 
 
 @dataclass(frozen=True)
 class Tier:
+    """A way to run a model. Each shortcut includes those before it."""
+
     name: str
     batch: bool = False  # many sequences share a pass
     padding: bool = False  # whatever their lengths
     layers: bool = False  # a cell starts at its layer, and does not run if it changes nothing
-    tokens: bool = False  # a cell starts at its position, in one stream, on stored keys
+    tokens: bool = False  # a cell starts at its position, in one stream, on cached keys
 
     @property
     def forks(self) -> Forks:
-        return Forks.TREE if self.tokens else Forks.LEAVES if self.padding else Forks.APART
+        if self.tokens:
+            return Forks.TREE
+        return Forks.LEAVES if self.padding else Forks.APART
 
 
 STREAM = Tier("stream", batch=True, padding=True, layers=True, tokens=True)
 ROWS = Tier("rows", batch=True, padding=True, layers=True)
 BATCHES = Tier("batches", batch=True)
 PLAIN = Tier("plain")
-TIERS = STREAM, ROWS, BATCHES, PLAIN
+TIERS = STREAM, ROWS, BATCHES, PLAIN  # from the fastest to the one that is right by definition
 
 PADDED = Tier("padded", batch=True, padding=True)  # the audit's reference, on a model without hooks
 
 
-Outputs = Float[Tensor, "read feature"]  # what the unembedding is given; or the logits, if the tier reads those
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Engine:
     model: Model
     sites: Sites
-    user_code: list[str]  # where the model carries code that is not a known library's
+    user_code: list[str]  # the modules that carry a hook or code that is not a known library's
     arithmetic: Arithmetic
     budget: Budget
     product_kernels: Replacements
     fused_kernels: Replacements
     tier: Tier
     given: Cells | None = None  # one cell, whose patches hold in every run
-    tables: Tables = field(default_factory=Tables)
+    tables: Mapping[Source, Table] = field(default_factory=dict)  # of the means and tensors that patches write
+    table_rows: Store = field(default_factory=Store)
 
     def on(self, tier: Tier) -> "Engine":
         return replace(self, tier=tier, fused_kernels={} if tier is PLAIN else self.fused_kernels)
+
+    def in_float32(self) -> "Engine":
+        return replace(self, arithmetic=self.arithmetic.in_float32())
 
     @property
     def reference(self) -> "Engine":
@@ -95,41 +99,28 @@ class Engine:
         return self.tier.tokens or self._trims_blocks
 
     @cached_property
-    def unembedding(self) -> Unembedding:
-        return Unembedding(self.model, self.sites, self.arithmetic.in_float32(), bool(self.user_code))
+    def unembedding(self) -> "Unembedding":
+        return Unembedding(self.model, self.sites, self.arithmetic.in_float32(), is_watched=bool(self.user_code))
 
     @property
     def unembeds_tokens(self) -> bool:
         return not self.reads_logits and self.unembedding.takes_tokens
-
-    @property
-    def shortcuts(self) -> list[str]:
-        tier = self.tier
-        used = {
-            "kernels": bool(self.product_kernels or self.fused_kernels),
-            "batch": tier.batch,
-            "padding": tier.padding,
-            "unchanged": self.skips_unchanged,
-            "layers": tier.layers,
-            "first_block": self._trims_blocks and self.sites.residual_scale is not None,
-            "tokens": tier.tokens,
-            "last_mlp": self._trims_blocks,
-            "unembedding": self.unembeds_tokens,
-        }
-        return [name for name in used if used[name]]
 
     def depth_for(self, tap: Tap) -> int:
         """Where a token joins that is first patched at `tap`."""
         if not self.tier.layers or tap == EMBEDDINGS:
             return FROM_EMBEDDINGS
         entry = tap.latest_entry
-        adds_up = self._trims_blocks and self.sites.residual_scale is not None
-        adds_up &= not self.is_given(Tap("resid_post", tap.layer))
-        if (tap.site == "mlp_out" and not adds_up) or (
-            entry.part is BlockPart.AFTER_ATTENTION and not self.can_skip_attention(tap.layer)
-        ):
+        if tap.site == "mlp_out" and not self._can_add_to_output(tap.layer):
+            entry = Entry(tap.layer)
+        if entry.part is BlockPart.AFTER_ATTENTION and not self.can_skip_attention(tap.layer):
             entry = Entry(tap.layer)
         return min(entry, Entry(self.first_shared_key_layer)).depth
+
+    def _can_add_to_output(self, layer: int) -> bool:
+        """Whether a change of the MLP's output is simply added to the block's."""
+        adds_up = self._trims_blocks and self.sites.residual_scale is not None
+        return adds_up and not self.is_given(Tap("resid_post", layer))
 
     def is_given(self, tap: Tap) -> bool:
         return self.given is not None and tap in self.given.taps
@@ -142,20 +133,11 @@ class Engine:
     def first_shared_key_layer(self) -> int:
         """The first whose keys later layers reuse, as in Gemma 4. It must see every token."""
         blocks = self.sites.blocks
-        lends = (any(vars(module).get("store_full_length_kv") for module in block.children()) for block in blocks)
-        return next((layer for layer, found in enumerate(lends) if found), len(blocks))
+        shares = (any(vars(module).get("store_full_length_kv") for module in block.children()) for block in blocks)
+        return next((layer for layer, found in enumerate(shares) if found), len(blocks))
 
-    def passes(self, tree: TokenTree, sequences: Sequences, *, share: int = 1) -> Iterator[Batch]:
-        """Passes that each take up to one `share`-th of the budget."""
-        tokens = max(self.budget.tokens // share, 1)
-        if self.tier.tokens:
-            return stream_passes(tree, sequences, tokens)
-        if self.reads_logits:  # at every position, as the model gives them
-            tokens = min(tokens, 8 * self.budget.logits // (4 * self.sites.vocabulary))
-        return row_passes(tree, sequences, tokens * self.tier.batch, padding=self.tier.padding)
-
-    def run(self, order: PassPlan, store: Store) -> Outputs | None:
-        forward = Forward(self.model, self.sites, order, store)
+    def run(self, plan: PassPlan, store: Store) -> Outputs:
+        forward = Forward(self.model, self.sites, plan, store)
         kernels = {**self.product_kernels, **self.fused_kernels}
         if self.reads_logits and self.arithmetic.is_reduced:
             kernels[self.unembedding.head] = self.unembedding.in_float32
@@ -168,6 +150,11 @@ class Engine:
         with self._tried():
             return self.unembedding(outputs, tokens)
 
+    def last_logits(self, prompt: Ids) -> Float[Tensor, "1 vocabulary"]:
+        """As the user would get them."""
+        with self.arithmetic.in_effect():
+            return wide(logits_of(self.model, input_ids=torch.tensor([prompt], device=self.device))[:, -1])
+
     @contextmanager
     def _tried(self) -> Iterator[None]:
         try:
@@ -176,3 +163,73 @@ class Engine:
             if self.tier is PLAIN or out_of_memory(error) or not is_rejection(error):
                 raise
             raise UnfitError(f"{type(error).__name__}: {error}") from error
+
+
+Hidden = Float[Tensor, "read width"]
+
+
+@dataclass(frozen=True)
+class Unembedding:
+    """Logits from what the unembedding is given, always in float32 or wider."""
+
+    model: Model
+    sites: Sites
+    arithmetic: Arithmetic  # in float32
+    is_watched: bool  # by hooks, which must see a whole call of the model
+
+    @cached_property
+    def head(self) -> nn.Linear:
+        return self.model.get_output_embeddings()
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        head = self.head
+        has_weight = type(head) is nn.Linear and type(head.weight) is nn.Parameter and not head.weight.is_meta
+        return has_weight and not self.is_watched
+
+    @cached_property
+    def takes_tokens(self) -> bool:
+        """Whether the logits of a few tokens can be had alone: a cap or scale allows it, a mask may not."""
+        if not self._is_plain or self.sites.head_is_last:
+            return self._is_plain
+        weight = self.head.weight
+        hidden = weight[-2:].float()
+        tokens = torch.arange(len(weight) - 1, -1, -max(len(weight) // 64, 1), device=weight.device)
+        try:
+            return self(hidden, tokens).allclose(self(hidden)[:, tokens], 1e-3, 1e-5)
+        except (IndexError, RuntimeError):
+            return False
+
+    def __call__(self, hidden: Hidden, tokens: Int[Tensor, " token"] | None = None) -> Float[Tensor, "read token"]:
+        if self._is_plain and self.sites.head_is_last:
+            return self._project(hidden, tokens, self.head.forward)
+        # The model's forward applies its own cap and scale, so the head's output is put into an idle call of it.
+        shadows: Shadows = {
+            block: partial(_idle_block, self.sites, layer) for layer, block in enumerate(self.sites.blocks)
+        }
+        shadows[self.head] = lambda original, _: self._project(hidden, tokens, original)[None]
+        with shadowed(shadows):
+            return logits_of(self.model, input_ids=self._one_token)[0]
+
+    @cached_property
+    def _one_token(self) -> Int[Tensor, "1 1"]:
+        return torch.zeros(1, 1, dtype=torch.long, device=input_device(self.model))
+
+    def _project(self, hidden: Hidden, tokens: Tensor | None, original: Callable[[Tensor], Tensor]) -> Tensor:
+        if not self._is_plain:
+            return self.in_float32(original, hidden[None])[0]
+        weight = self.head.weight
+        bias: Tensor | None = self.head.bias
+        hidden = wide(hidden.to(weight.device))
+        if tokens is None:
+            return linear(hidden, weight, bias)
+        tokens = tokens.to(weight.device)
+        return nn.functional.linear(hidden, wide(weight[tokens]), None if bias is None else wide(bias[tokens]))
+
+    def in_float32(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        with self.arithmetic.in_effect():
+            return head(wide(hidden))
+
+
+def _idle_block(sites: Sites, layer: int, _: object, *args: Stream, **kwargs: Stream) -> object:
+    return skipped(sites, layer, args[0] if args else kwargs["hidden_states"])

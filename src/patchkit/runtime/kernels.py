@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from patchkit.models.loading import Model
 
 Kernel = Callable[..., Tensor]
-Replacements = dict[nn.Module, Callable[..., Any]]
+Replacements = dict[nn.Module, Callable[..., object]]
 
 _SMALLEST_WEIGHT = 2**16  # elements; below that a product costs less than choosing its kernel
-_TRIAL_ROWS, _TRIAL_OUTPUTS = 256, 4096
+_TRIAL_ROWS = 256
+_TRIAL_OUTPUTS = 4096
 _MARGIN = 0.9  # a rival must take less than this share of the default's time
 _winners: dict[Hashable, int] = {}
 
@@ -39,7 +40,8 @@ def fused_kernels(model: Model) -> Replacements:
 
     kernels: Replacements = {}
     for module in model.modules():
-        kind, own = type(module), vars(module)
+        kind = type(module)
+        own = vars(module)
         if "forward" in own:
             continue
         if kind in (NewGELUActivation, FastGELUActivation):
@@ -50,7 +52,9 @@ def fused_kernels(model: Model) -> Replacements:
             and hasattr(module, "weight")
             and kind.__module__.startswith("transformers.")
         ):
-            kernels[module] = partial(_fused, (kind, module.weight.dtype), [partial(_rms_norm, module)])
+            kernels[module] = partial(
+                _fused, (kind, module.weight.dtype), [partial(_rms_norm, module.weight, module.variance_epsilon)]
+            )
     return kernels
 
 
@@ -60,11 +64,13 @@ def _sigmoid_gelu(values: Tensor) -> Tensor:
     return (values * values).mul_(0.044715 * twice).add_(twice).mul_(values).sigmoid_() * values
 
 
-def _rms_norm(module: Any, values: Tensor) -> Tensor:
-    return nn.functional.rms_norm(values, module.weight.shape, module.weight.to(values.dtype), module.variance_epsilon)
+def _rms_norm(weight: Tensor, epsilon: float, values: Tensor) -> Tensor:
+    return nn.functional.rms_norm(values, weight.shape, weight.to(values.dtype), epsilon)
 
 
-def _fused(kind: object, rivals: list[Kernel], original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _fused(
+    kind: object, rivals: list[Kernel], original: Callable[..., Tensor], *args: Tensor, **kwargs: object
+) -> Tensor:
     if kwargs or len(args) != 1 or torch.is_autocast_enabled(args[0].device.type):
         return original(*args, **kwargs)
     (values,) = args
@@ -74,7 +80,7 @@ def _fused(kind: object, rivals: list[Kernel], original: Callable[..., Tensor], 
     return [original, *rivals][_winners[key]](values)
 
 
-def _linear(weight: Tensor, bias: Tensor | None, _: Any, inputs: Tensor) -> Tensor:
+def _linear(weight: Tensor, bias: Tensor | None, _: object, inputs: Tensor) -> Tensor:
     return linear(inputs, weight, bias)
 
 
@@ -131,12 +137,10 @@ def _size_class(values: Tensor) -> int:
 
 def _trial_rows(values: Tensor) -> Tensor:
     """Made-up rows, since a pass may begin with zeros or hold NaN."""
-    rows, width = min(values.numel() // values.shape[-1], _TRIAL_ROWS), values.shape[-1]
-    return (
-        (3 * torch.arange(rows * width, dtype=torch.float32, device=values.device).sin())
-        .view(rows, width)
-        .to(values.dtype)
-    )
+    width = values.shape[-1]
+    rows = min(values.numel() // width, _TRIAL_ROWS)
+    numbers = 3 * torch.arange(rows * width, dtype=torch.float32, device=values.device).sin()
+    return numbers.view(rows, width).to(values.dtype)
 
 
 def _fastest(kernels: list[Kernel], *arguments: Tensor | None) -> int:

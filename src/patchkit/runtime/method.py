@@ -9,7 +9,8 @@ from jaxtyping import Bool, Float
 from patchkit.metrics import Metric
 from patchkit.planning.ragged import Index
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.engine import Engine, Outputs
+from patchkit.runtime.engine import Engine
+from patchkit.runtime.forward import Outputs
 from patchkit.runtime.scoring import MetricValues, Scorer
 
 
@@ -36,7 +37,7 @@ class Method(Protocol):
     def needs(self, engine: Engine, cells: Index) -> Needs:
         """What the clean and corrupted runs must store for these cells."""
 
-    def reference(self, chunk: Chunk) -> Outputs | None:
+    def stand_ins(self, chunk: Chunk) -> Outputs | None:
         """For each sample, a run that metrics see in place of the corrupted one, if the method has such."""
 
     def steps(self, chunk: Chunk, cells: Index, most: int) -> list[Index]:

@@ -13,24 +13,23 @@ from patchkit.planning.answers import ANSWER, ANY_OTHER, FOIL, UNREAD
 from patchkit.planning.ragged import Index, Ragged, evenly, groups
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import Indices, take, upload
-from patchkit.runtime.engine import Outputs
+from patchkit.runtime.forward import Outputs
 
 AnswerAndFoil = Float[Tensor, "run answer_or_foil"]
 
 
 class Reader:
-    """Reads the unpatched runs of one chunk, and after them any `references`, one for each sample."""
+    """Reads the unpatched runs of one chunk, and after them any `stand_ins`, one for each sample."""
 
-    def __init__(self, chunk: Chunk, references: Outputs | None = None) -> None:
-        self.outputs, self.run_example = chunk.outputs, chunk.tree.run_example
-        if references is not None:
-            self.outputs, self.run_example = (
-                torch.cat([self.outputs, references]),
-                np.append(self.run_example, chunk.clean_run),
-            )
-        self.reads = Ragged(chunk.answers.reads[self.run_example])
-        self.chunk, self.answers = chunk, chunk.answers
-        answers = self.answers
+    def __init__(self, chunk: Chunk, stand_ins: Outputs | None = None) -> None:
+        self.chunk = chunk
+        self.answers = answers = chunk.answers
+        self.outputs = chunk.outputs
+        self.run_example = chunk.tree.run_example
+        if stand_ins is not None:
+            self.outputs = torch.cat([self.outputs, stand_ins])
+            self.run_example = np.append(self.run_example, chunk.clean_run)
+        self.reads = Ragged(answers.reads[self.run_example])
         self.first_tokens, column = np.unique(answers.token[..., 0], return_inverse=True)
         self.column = column.reshape(answers.side.shape)  # of each option's first token among those
         self.indices = Indices([answers.side, answers.token, answers.read, self.first_tokens, self.column])
@@ -38,7 +37,8 @@ class Reader:
 
     def tiles(self, example: Index, *, whole_vocabulary: bool) -> Iterator[Index]:
         """Runs whose answers are of one length, few enough for their logits to fit the budget."""
-        engine, answers = self.chunk.engine, self.answers
+        engine = self.chunk.engine
+        answers = self.answers
         for _, runs in groups(answers.emitting[example]):
             reads = answers.reads[example[runs]]
             narrow = not whole_vocabulary and self.can_narrow(reads)
@@ -49,7 +49,7 @@ class Reader:
         """With one read, one softmax normalizes answer and foil, and cancels in their difference."""
         return self.chunk.engine.unembeds_tokens and bool((reads == 1).all())
 
-    def base(self, runs: Index) -> "Scores":
+    def unpatched(self, runs: Index) -> "Scores":
         return Scores(self, self.run_example[runs], take(self.outputs, self.reads.items(runs)[1]))
 
 
@@ -57,7 +57,9 @@ class Scores:
     """The model's verdict on some runs, each of one example."""
 
     def __init__(self, reader: Reader, example: Index, outputs: Outputs) -> None:
-        self.reader, self.example, self.outputs = reader, example, outputs
+        self.reader = reader
+        self.example = example
+        self.outputs = outputs
         self.reads = Ragged(reader.answers.reads[example])
         self._indices = Indices([example, self.reads.starts])
 
@@ -73,7 +75,8 @@ class Scores:
         self,
     ) -> tuple[Int[Tensor, "run option step"], Int[Tensor, "run option step"], Bool[Tensor, "run option step"]]:
         """Each step's row of the logits, its token, and whether it is only padding."""
-        answers, device = self.reader.answers, self.logits.device
+        answers = self.reader.answers
+        device = self.logits.device
         read = self._of_runs(answers.read, device)
         row = self._indices(self.reads.starts, device)[:, None, None] + read.clamp(min=0)
         return row, self._of_runs(answers.token, device), read == UNREAD
@@ -92,7 +95,8 @@ class Scores:
 
     @cached_property
     def logprobs(self) -> AnswerAndFoil:
-        (row, token, is_padding), logprobs = self._steps, self.logits.log_softmax(-1)
+        row, token, is_padding = self._steps
+        logprobs = self.logits.log_softmax(-1)
         steps = logprobs[row, token]
         if self._barred is not None:
             steps = steps.where(token != ANY_OTHER, logprobs.masked_fill(self._barred, -torch.inf).logsumexp(-1)[row])
@@ -135,7 +139,8 @@ class RunReadout:
     """Some runs as a metric sees them. Each value is a copy, so a metric cannot spoil it for the next."""
 
     def __init__(self, reader: Reader, example: Index) -> None:
-        self._reader, self._example = reader, example
+        self._reader = reader
+        self._example = example
         self.read: set[str] = set()
 
     def _value(self, name: str) -> Tensor:
@@ -192,20 +197,22 @@ class PatchedReadout(RunReadout):
 class UnpatchedReadout(RunReadout):
     """Of unpatched runs. Their log-probabilities are known; their logits are too large to keep.
 
-    The last row of `logprobs` is of no run, but of the reference that knows nothing. Its logits are flat.
+    The last row of `logprobs` is of no run, but of a model that knows nothing. Its logits are flat.
     """
 
     def __init__(
         self, reader: Reader, logprobs: AnswerAndFoil, example: Index, runs: Index, scale: np.ndarray | None = None
     ) -> None:
         super().__init__(reader, example)
-        self._logprobs, self._runs, self._scale = logprobs, runs, scale
+        self._logprobs = logprobs
+        self._runs = runs
+        self._scale = scale
 
     def _value(self, name: str) -> Tensor:
         if name == "logits":
             is_flat = self._runs == len(self._logprobs) - 1
             distinct, index = np.unique(np.where(is_flat, self._example, self._runs), return_inverse=True)
-            value = take(self._reader.base(distinct).emitted, index)
+            value = take(self._reader.unpatched(distinct).emitted, index)
             if is_flat.any():
                 value.masked_fill_(upload(is_flat, value.device)[:, None, None], 0)
         else:
@@ -217,4 +224,6 @@ class UnpatchedReadout(RunReadout):
 
 def _pick(logprobs: AnswerAndFoil, name: str) -> Float[Tensor, " run"]:
     answer, foil = logprobs.unbind(1)
-    return answer - foil if name == "logit_diff" else answer if name == "logprob" else foil
+    if name == "logit_diff":
+        return answer - foil
+    return answer if name == "logprob" else foil

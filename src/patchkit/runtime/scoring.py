@@ -12,10 +12,10 @@ from torch import Tensor
 
 from patchkit.errors import PatchkitError
 from patchkit.metrics import Metric, Ratio, traits_of
-from patchkit.planning.ragged import Index, Ragged
+from patchkit.planning.ragged import Index, PerSample, Ragged
 from patchkit.runtime.chunk import Chunk
 from patchkit.runtime.device import download, take
-from patchkit.runtime.engine import Outputs
+from patchkit.runtime.forward import Outputs
 from patchkit.runtime.readouts import AnswerAndFoil, PatchedReadout, Reader, RunReadout, Scores, UnpatchedReadout
 
 # A part is the numerator or the denominator, which is 1 for a metric that is no Ratio.
@@ -29,40 +29,43 @@ class MetricNeeds:
 
     is_ratio: Bool[np.ndarray, " metric"]
     whole_vocabulary: bool  # whether they read more of a patched run than its logit difference
-    base_logits: bool  # whether they read the logits of any run
+    logits: bool  # whether they read the logits of any run
 
 
 class Scorer:
-    """Scores the runs of one chunk. `needs_of_metrics` is known after the first chunk.
+    """Scores the runs of one chunk. `metric_needs` is known after the first chunk.
 
     As the corrupted run, metrics see flat logits under an ablation and the clean run under no corruption. One of
-    `references` takes the place of any of those.
+    `stand_ins` takes the place of any of those.
     """
 
     def __init__(
         self,
         chunk: Chunk,
         metrics: Mapping[str, Metric],
-        needs_of_metrics: MetricNeeds | None = None,
-        references: Outputs | None = None,
+        metric_needs: MetricNeeds | None = None,
+        stand_ins: Outputs | None = None,
     ) -> None:
-        self.chunk, self.metrics, self.reader = chunk, metrics, Reader(chunk, references)
-        runs, is_ablated = len(self.reader.run_example), [sample.ablation is not None for sample in chunk.samples]
-        self.reference_run = (
-            np.where(is_ablated, runs, chunk.corrupted_run)
-            if references is None
-            else np.arange(runs - len(is_ablated), runs)
-        )
-        # Noising asks what a patch takes away. Against a reference run, the metric says what is left.
-        self._subtracts = chunk.needs.direction == "noise" and references is None
-        self.logprobs, self._correct = self._read_base_runs()
-        self.needs_of_metrics = needs_of_metrics or self._try_metrics()
+        self.chunk = chunk
+        self.metrics = metrics
+        self.reader = Reader(chunk, stand_ins)
+        self._flat_run = len(self.reader.run_example)
+        if stand_ins is None:
+            is_ablated = [sample.ablation is not None for sample in chunk.samples]
+            self._seen_as_corrupted: PerSample = np.where(is_ablated, self._flat_run, chunk.corrupted_run)
+        else:
+            self._seen_as_corrupted = np.arange(self._flat_run - len(chunk.samples), self._flat_run)
+        # Noising asks what a patch takes away. Against a stand-in, the metric says what is left.
+        self._subtracts = chunk.needs.direction == "noise" and stand_ins is None
+        self.logprobs, self._correct = self._read_unpatched()
+        self.metric_needs = metric_needs or self._try_metrics()
 
-    def _read_base_runs(self) -> tuple[AnswerAndFoil, Bool[Tensor, " run"]]:
-        logprobs, correct = [], []
+    def _read_unpatched(self) -> tuple[AnswerAndFoil, Bool[Tensor, " run"]]:
+        logprobs = []
+        correct = []
         tiles = list(self.reader.tiles(self.reader.run_example, whole_vocabulary=True))
         for runs in tiles:
-            scores = self.reader.base(runs)
+            scores = self.reader.unpatched(runs)
             logprobs.append(scores.logprobs)
             is_clean = runs[0] < len(self.chunk.cases)
             correct.append(scores.correct if is_clean else scores.logprobs.new_zeros(len(runs), dtype=torch.bool))
@@ -72,9 +75,11 @@ class Scorer:
 
     def _try_metrics(self) -> MetricNeeds:
         """Give one example's two runs each other's roles and three sizes, so that it makes a mixed batch."""
-        roles = np.array([[0, 1, 0], [0, 1, 1], [1, 0, 1]]) * self.reference_run[0]  # [row, argument]
+        roles = np.array([[0, 1, 0], [0, 1, 1], [1, 0, 1]]) * self._seen_as_corrupted[0]  # [row, argument]
         sizes = np.array([1, 0.6, 0.3], dtype=np.float32)
-        is_ratio, read_patched, read_any = [], set[str](), set[str]()
+        is_ratio = []
+        read_patched = set[str]()
+        read_any = set[str]()
         for label, metric in self.metrics.items():
             is_built_in = type(metric).__module__ == Ratio.__module__
             batches = [slice(1)] if is_built_in else [slice(3), slice(1), slice(1, 2), slice(2, 3)]
@@ -89,27 +94,32 @@ class Scorer:
             is_ratio.append(len(trials[0]) == 2)
             if not is_built_in:
                 _check_elementwise(label, trials)
-        return MetricNeeds(np.array(is_ratio), bool(read_patched - {"logit_diff"}), "logits" in read_any)
+        return MetricNeeds(
+            np.array(is_ratio), whole_vocabulary=bool(read_patched - {"logit_diff"}), logits="logits" in read_any
+        )
 
     @cached_property
-    def _at_base_runs(self) -> MetricValues:
+    def _at_unpatched(self) -> MetricValues:
         """The metrics where the patched run is the clean one, and where it is the corrupted one or else flat."""
-        chunk, calls = self.chunk, []
+        chunk = self.chunk
+        calls = []
         sample = np.tile(np.arange(len(chunk.samples)), 2)
-        flat = np.full_like(chunk.clean_run, len(self.logprobs) - 1)
-        run = np.concatenate([chunk.clean_run, flat if chunk.needs.direction is None else self.reference_run])
-        for tile in self.reader.tiles(chunk.clean_run[sample], whole_vocabulary=self.needs_of_metrics.base_logits):
-            parts = [self.parts(label, sample[tile], self._base(sample[tile], run[tile])) for label in self.metrics]
+        flat = np.full_like(chunk.clean_run, self._flat_run)
+        run = np.concatenate([chunk.clean_run, flat if chunk.needs.direction is None else self._seen_as_corrupted])
+        for tile in self.reader.tiles(chunk.clean_run[sample], whole_vocabulary=self.metric_needs.logits):
+            parts = [
+                self.parts(label, sample[tile], self._unpatched(sample[tile], run[tile])) for label in self.metrics
+            ]
             calls.append((tile, parts))
         return self._collect(calls, len(sample)).reshape(len(self.metrics), 2, 2, -1)
 
     @property
     def at_clean(self) -> MetricValues:
-        return self._at_base_runs[:, :, 0]
+        return self._at_unpatched[:, :, 0]
 
     @property
     def at_corrupted(self) -> MetricValues:
-        return self._at_base_runs[:, :, 1]
+        return self._at_unpatched[:, :, 1]
 
     @cached_property
     def unpatched(self) -> MetricValues:
@@ -129,15 +139,16 @@ class Scorer:
         example = self.chunk.clean_run[samples]
         reads = Ragged(self.chunk.answers.reads[example])
         for tile in self.reader.tiles(
-            example, whole_vocabulary=self.needs_of_metrics.whole_vocabulary or self.needs_of_metrics.base_logits
+            example, whole_vocabulary=self.metric_needs.whole_vocabulary or self.metric_needs.logits
         ):
             yield tile, Scores(self.reader, example[tile], take(outputs, reads.items(tile)[1]))
 
     def parts(self, label: str, samples: Index, patched: RunReadout) -> Parts:
-        base_runs = self.chunk.clean_run[samples], self.reference_run[samples]
-        return self._call(label, [*(self._base(samples, runs) for runs in base_runs), patched], len(samples))
+        clean = self._unpatched(samples, self.chunk.clean_run[samples])
+        corrupted = self._unpatched(samples, self._seen_as_corrupted[samples])
+        return self._call(label, [clean, corrupted, patched], len(samples))
 
-    def _base(self, samples: Index, runs: Index) -> UnpatchedReadout:
+    def _unpatched(self, samples: Index, runs: Index) -> UnpatchedReadout:
         return UnpatchedReadout(self.reader, self.logprobs, self.chunk.clean_run[samples], runs)
 
     def _call(self, label: str, readouts: Sequence[RunReadout], count: int) -> Parts:
@@ -150,7 +161,10 @@ class Scorer:
     def _collect(self, calls: list[tuple[Index, list[Parts]]], count: int) -> MetricValues:
         values = np.ones((len(self.metrics), 2, count))
         found = [
-            ((m, p, tile), part) for tile, call in calls for m, parts in enumerate(call) for p, part in enumerate(parts)
+            ((metric, number, tile), part)
+            for tile, call in calls
+            for metric, parts in enumerate(call)
+            for number, part in enumerate(parts)
         ]
         for (place, _), part in zip(found, download([part for _, part in found]), strict=True):
             values[place] = part
@@ -161,11 +175,12 @@ class Scorer:
             values[:, 0] = self.at_clean[:, 0, samples] - values[:, 0]
         return values
 
+    @cached_property
     def baselines(self) -> dict[str, Float[np.ndarray, " sample"]]:
         chunk = self.chunk
         logprobs, correct = download([self.logprobs, self._correct.to(self.logprobs.dtype)])
         baselines: dict[str, np.ndarray] = {}
-        for side, run in {"clean": chunk.clean_run, "corrupted": self.reference_run}.items():
+        for side, run in {"clean": chunk.clean_run, "corrupted": self._seen_as_corrupted}.items():
             answer, foil = logprobs[run].T
             with np.errstate(invalid="ignore"):
                 gap = np.where(self.reader.has_foil[chunk.clean_run], answer - foil, np.nan)

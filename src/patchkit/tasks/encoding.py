@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from patchkit.errors import PatchkitError, excerpt, is_integer
-from patchkit.facts import PositionName as Position
 from patchkit.planning.ragged import Ids
+from patchkit.planning.where import Position
 from patchkit.tasks.counterparts import (
     Counterparts,
     Pair,

@@ -1,9 +1,9 @@
 """The gradients of metrics, and the checks that a gradient says anything."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from patchkit.errors import PatchkitError
 from patchkit.models.hooks import first, observed
 from patchkit.planning.ragged import Index, Ragged
-from patchkit.runtime.device import download, out_of_memory, upload
-from patchkit.runtime.engine import Engine, Outputs
+from patchkit.runtime.device import download, out_of_memory, upload, wide
+from patchkit.runtime.engine import Engine
+from patchkit.runtime.forward import Outputs
 from patchkit.runtime.readouts import PatchedReadout, Scores
 from patchkit.runtime.scoring import Scorer
-from patchkit.runtime.unembedding import wide
 
 EXACT_INSTEAD = 'or use method="exact".'
 _TINY = 1e-30
@@ -37,7 +37,8 @@ class MetricGradient(NamedTuple):
 
 def metric_gradients(scorer: Scorer, samples: Index, outputs: Outputs) -> list[MetricGradient]:
     """At runs with these outputs, one for each of `samples`."""
-    outputs, reads = wide(outputs), Ragged(scorer.chunk.answers.reads[scorer.chunk.clean_run[samples]])
+    outputs = wide(outputs)
+    reads = Ragged(scorer.chunk.answers.reads[scorer.chunk.clean_run[samples]])
     gradients: dict[tuple[int, int], Tensor] = {}
     for tile, scores in scorer.tiled(samples, outputs):
         scores.outputs.requires_grad_()
@@ -48,11 +49,12 @@ def metric_gradients(scorer: Scorer, samples: Index, outputs: Outputs) -> list[M
                     if value.requires_grad:
                         (gradient,) = torch.autograd.grad(value.sum(), scores.outputs, retain_graph=True)
                         gradients.setdefault((metric, part), torch.zeros_like(outputs)).index_copy_(0, rows, gradient)
-    run, slopes = upload(reads.owner, outputs.device), []
+    run = upload(reads.owner, outputs.device)
+    found = []
     for (metric, part), gradient in gradients.items():
         size = gradient.new_full((len(samples),), _TINY).scatter_reduce_(0, run, gradient.abs().amax(1), "amax")
-        slopes.append(MetricGradient(metric, part, gradient / size[run, None], size))
-    return slopes
+        found.append(MetricGradient(metric, part, gradient / size[run, None], size))
+    return found
 
 
 def _differentiable(scorer: Scorer, label: str, samples: Index, scores: Scores) -> list[Tensor]:
@@ -68,23 +70,23 @@ def _differentiable(scorer: Scorer, label: str, samples: Index, scores: Scores) 
     return parts
 
 
-def check_not_flat(scorer: Scorer, samples: Index, slopes: list[MetricGradient]) -> None:
-    """Refuse a metric whose slope at the base run could carry it nowhere."""
+def check_not_flat(scorer: Scorer, samples: Index, gradients: list[MetricGradient]) -> None:
+    """Refuse a metric whose gradient at the patched run could carry it nowhere."""
     chunk = scorer.chunk
     is_at_clean = chunk.needs.direction != "denoise"
     clean, corrupted = (wide(chunk.outputs_of(runs[samples])) for runs in (chunk.clean_run, chunk.corrupted_run))
-    distance, length, *sizes = download(
-        [(corrupted - clean).norm(dim=1), clean.norm(dim=1), *(slope.size for slope in slopes)]
-    )
+    norms = (corrupted - clean).norm(dim=1), clean.norm(dim=1)
+    distance, length, *sizes = download([*norms, *(gradient.size for gradient in gradients)])
     reads = Ragged(chunk.answers.reads[chunk.clean_run[samples]])
     way = reads.reduce(np.add, np.where(distance > 0, distance, length))  # an ablation has no corrupted run
-    for slope, size in zip(slopes, sizes, strict=True):
-        change = np.abs(scorer.at_clean[slope.metric, 0] - scorer.at_corrupted[slope.metric, 0])[samples]
+    for gradient, size in zip(gradients, sizes, strict=True):
+        change = np.abs(scorer.at_clean[gradient.metric, 0] - scorer.at_corrupted[gradient.metric, 0])[samples]
         reach = np.where(size > 2 * _TINY, size, 0) * np.sqrt(clean.shape[1]) * way
-        # A divergence is at its minimum on the clean run, where only rounding gives it a slope.
-        if slope.part == 0 and change.any() and (reach <= 1e-3 * change * is_at_clean).all():
+        # A divergence is at its minimum on the clean run, where only rounding gives it a gradient.
+        least_reach = 1e-3 * change if is_at_clean else 0
+        if gradient.part == 0 and change.any() and (reach <= least_reach).all():
             raise PatchkitError(
-                f"The metric {list(scorer.metrics)[slope.metric]} has no gradient at the "
+                f"The metric {list(scorer.metrics)[gradient.metric]} has no gradient at the "
                 f"{'clean' if is_at_clean else 'corrupted'} run: it is flat there, so every estimate would be zero. "
                 f'Use another metric or direction, method="integrated", {EXACT_INSTEAD}'
             )
@@ -94,10 +96,14 @@ def check_not_flat(scorer: Scorer, samples: Index, slopes: list[MetricGradient])
 def backward_checked(engine: Engine, checked: set[object]) -> Iterator[None]:
     """Refuse a module that passes no gradient back, as quantized layers may. One of each kind is tried."""
 
-    def check(name: str, kind: object, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        given, result = args[0] if args else kwargs.get("hidden_states"), first(output)
-        is_float = isinstance(result, Tensor) and result.is_floating_point()
-        if kind in checked or not (is_float and getattr(given, "requires_grad", False) and torch.is_grad_enabled()):
+    def check(
+        name: str, kind: object, module: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor], output: object
+    ) -> None:
+        given = args[0] if args else kwargs.get("hidden_states")
+        result = first(output)
+        if kind in checked or not (isinstance(given, Tensor) and given.requires_grad and torch.is_grad_enabled()):
+            return
+        if not (isinstance(result, Tensor) and result.is_floating_point()):
             return
         checked.add(kind)
         if _has_gradient(result, given):

@@ -2,15 +2,16 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from patchkit.errors import PatchkitError, UnfitError
+from patchkit.runtime.runner import Ranks
 
 T = TypeVar("T")
 _FAILED = "failed"
@@ -25,47 +26,36 @@ class _PeerFailedError(PatchkitError):
     pass
 
 
-class Ranks:
-    """This process's place among all. Without a group it is the only one."""
-
-    def __init__(self, group: Any = None) -> None:
+class _Group(Ranks):
+    def __init__(self, group: "dist.ProcessGroup") -> None:
         self._group = group
-        self.rank: int = group.rank() if group else 0
-        self.size: int = group.size() if group else 1
-
-    def share(self, items: Any) -> Any:
-        return items[self.rank :: self.size]
+        self.rank = group.rank()
+        self.size = group.size()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, or the error of one that failed."""
+        """Raises the error of a rank that has failed."""
         values = self._exchange(value)
         if failures := [other.message for other in values if isinstance(other, _Failure)]:
             raise _PeerFailedError(failures[0])
         return values
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`. If the audit fails on one rank, it fails on all."""
-        outcome: T | UnfitError
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        own = None
         try:
-            outcome = work()
+            yield
         except UnfitError as error:
-            if self.size == 1:
-                raise
-            outcome = error
-        outcomes = self.gather(outcome)
-        for other in outcomes:
-            if isinstance(other, UnfitError):  # a cause does not travel, so each rank keeps its own
-                raise other from outcome.__cause__ if isinstance(outcome, UnfitError) else None
-        return cast(list[T], outcomes)
+            own = error
+        for unfit in filter(None, self.gather(own)):
+            raise unfit from own and own.__cause__  # a cause does not travel, so each rank keeps its own
 
-    def _exchange(self, value: Any) -> list[Any]:
+    def _exchange(self, value: T) -> list[T]:
         values = [value] * self.size
-        if self._group:
-            dist.all_gather_object(values, value, group=self._group)
+        dist.all_gather_object(values, value, group=self._group)
         return values
 
     def stop_if_any_failed(self) -> None:
-        if self._group and self._group.get_group_store().check([_FAILED]):
+        if self._group.get_group_store().check([_FAILED]):
             self.gather(None)
 
     def report(self, error: Exception) -> None:
@@ -75,10 +65,7 @@ class Ranks:
 
 
 @contextmanager
-def joined(distributed: bool) -> Iterator[Ranks]:
-    if not distributed:
-        yield Ranks()
-        return
+def joined() -> Iterator[Ranks]:
     if not dist.is_initialized():
         if "RANK" not in os.environ:
             raise PatchkitError(
@@ -90,7 +77,7 @@ def joined(distributed: bool) -> Iterator[Ranks]:
     # Results are on the host, so they travel by gloo whatever the default group is. A rank may wait long
     # for a slower one; a dead one closes its socket, which ends the wait at once.
     group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    ranks = Ranks(group)
+    ranks = _Group(group)
     try:
         yield ranks
     except Exception as error:
