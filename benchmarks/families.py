@@ -1,9 +1,9 @@
 """Every causal model type of the installed transformers, shrunk, with each site checked three ways.
 
-    python benchmarks/families.py [TYPE ...] [--docs]
+    python benchmarks/families.py [TYPE ...] [--site SITE] [--docs]
 
 The default engine must give what the plain one does; the plain one what bare hooks do; and the site must be what
-its name says. `--docs` writes the table in docs/models.md.
+its name says. `--docs` writes the table in docs/models.md, or with `--site` that one column.
 """
 
 import argparse
@@ -147,6 +147,10 @@ class Probe:
             nudge = "resid_pre", self.places[before], lambda x: x.index_fill(0, torch.tensor([2]), 0.3)
             is_local = torch.allclose(self.read(CLEAN, tap, [nudge, *held])[3:], self.read(CLEAN, tap)[3:], 1e-3, 1e-5)
             return (is_local or self.family in SECOND_MIXER) and self.moved(tap, after, tokens=2)[2].any()
+        if site == "resid_mid":  # it follows attention, and the MLP follows it
+            mixer, mlp = Tap("attn_out", layer), Tap("mlp_out", layer)
+            if self.moved(mlp, tap).any() or not (self.moved(mixer, tap).any() and self.moved(tap, mlp).any()):
+                return False
         # The whole stream decides the output, unless the model also reads what came before it.
         restored = run(self.model, CORRUPTED, [self.restore(tap)])
         return self.family in SIDE_STREAM or torch.allclose(restored, run(self.model, CLEAN), 0, TOLERANCE)
@@ -209,7 +213,8 @@ def is_decoder_on_request(family):
 def table(rows):
     alike = defaultdict(list)
     for family, marks in rows.items():
-        alike[tuple(marks.values())].append(f"`{family}`†" if is_decoder_on_request(family) else f"`{family}`")
+        name = f"`{family}`†" if is_decoder_on_request(family) else f"`{family}`"
+        alike[tuple(marks[site] for site in SITES)].append(name)
     lines = [["`model_type`", *(site.replace("_", " ") for site in SITES)], ["---"] * (len(SITES) + 1)]
     lines += [[", ".join(alike[marks]), *marks] for marks in sorted(alike, key=lambda m: (m.count(ABSENT), m))]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
@@ -217,9 +222,11 @@ def table(rows):
 
 def documented():
     """The marks of each family in the docs' table."""
-    rows = [line.strip("| ").split(" | ") for line in TABLE.search(PAGE.read_text("utf-8")).group().splitlines()[2:]]
+    lines = TABLE.search(PAGE.read_text("utf-8")).group().splitlines()
+    header, _, *rows = (line.strip("| ").split(" | ") for line in lines)
+    sites = [title.replace(" ", "_") for title in header[1:]]
     return {
-        name.strip("`†"): dict(zip(SITES, marks, strict=True)) for names, *marks in rows for name in names.split(", ")
+        name.strip("`†"): dict(zip(sites, marks, strict=True)) for names, *marks in rows for name in names.split(", ")
     }
 
 
@@ -227,24 +234,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--docs", action="store_true")
+    parser.add_argument("--site", choices=SITES)
     options = parser.parse_args()
+    sites = [options.site] if options.site else SITES
     rows = {}
     if options.docs and len(options.types) < len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         parser.error("--docs writes the table of all types.")
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     for family in options.types:
-        if (found := check_family(family)) is None:
+        if (found := check_family(family, sites)) is None:
             print(f"{family:28} does not build, or is not causal", flush=True)
             continue
         rows[family], failed = found
         print(f"{family:28}", *rows[family].values(), *(f"(not {tier})" for tier in failed), flush=True)
     print(f"\ntransformers {transformers.__version__}: {len(rows)} of {len(options.types)} types build and are causal.")
-    for site in SITES:
+    for site in sites:
         count = sum(marks[site] == WORKS for marks in rows.values())
         print(f"{site:12}{count:4} {count / max(len(rows), 1):4.0%}")
     if faulty := [family for family, marks in rows.items() if set(marks.values()) - {WORKS, ABSENT}]:
         sys.exit(f"Wrong, or an error that is no refusal: {', '.join(faulty)}")
+    if options.docs and options.site:
+        known = documented()
+        if unmatched := known.keys() ^ rows.keys():
+            sys.exit(f"The table is of other types, so write all of it: {', '.join(sorted(unmatched))}")
+        rows = {family: known[family] | marks for family, marks in rows.items()}
     if options.docs:
         PAGE.write_text(TABLE.sub(table(rows), PAGE.read_text("utf-8")), "utf-8")
 
