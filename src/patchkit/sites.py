@@ -24,6 +24,7 @@ class Site:
 
 SITES = {
     "resid_pre": Site("block inputs", "block input", BlockPart.START, is_stream=True),
+    "resid_mid": Site("mid-block streams", "mid-block stream", BlockPart.AFTER_ATTENTION, is_stream=True),
     "resid_post": Site("block outputs", "block output", BlockPart.END, is_stream=True),
     "attn_out": Site("attention outputs", "attention output", BlockPart.AFTER_ATTENTION),
     "mlp_out": Site("MLP outputs", "MLP output", BlockPart.END),

@@ -26,7 +26,8 @@ def counted(model):
 
 @pytest.mark.parametrize("position", [4, 7, 9])
 @pytest.mark.parametrize(
-    ("site", "attends", "first"), [("resid_pre", 1, 1), ("attn_out", 2, 1), ("mlp_out", 2, 2), ("resid_post", 2, 2)]
+    ("site", "attends", "first"),
+    [("resid_pre", 1, 1), ("attn_out", 2, 1), ("resid_mid", 2, 1), ("mlp_out", 2, 2), ("resid_post", 2, 2)],
 )
 def test_a_cell_runs_nothing_below_its_layer_or_before_its_position(model, counted, site, attends, first, position):
     sweep(model, ONE, STR, LD, pk.SingleLayer(site, position, layers=[1]))

@@ -73,8 +73,44 @@ def _locate(model, site, layer):
 
 
 @contextmanager
+def _touching_middle(model, layer, action):
+    """Work out the block's input plus attention, and have attention add whatever makes that sum the new value."""
+    block = blocks(model)[layer]
+    attention, *_ = _locate(model, "attn_out", layer)
+    forward = block.forward
+    inputs = []
+
+    def keep_input(stream, *args, **kwargs):
+        inputs.append(stream.clone())
+        with during_block:
+            return forward(stream, *args, **kwargs)
+
+    def add(_, __, output):
+        before = inputs.pop()
+        scale = getattr(block, "residual_multiplier", 1)
+        stream = before + scale * output
+        action([stream.view(-1, stream.shape[-1])])
+        if scale != 1:  # dividing by it would round, and leave no true zero
+            block.residual_multiplier = 1
+            undo = block.mlp.register_forward_pre_hook(lambda *_: setattr(block, "residual_multiplier", scale))
+            during_block.enter_context(undo)
+        return stream - before
+
+    def hook_attention(*_):  # this late, so as to follow any hook for attn_out
+        during_block.enter_context(attention.register_forward_hook(add))
+
+    during_block = ExitStack()
+    with mock.patch.object(block, "forward", keep_input), block.register_forward_pre_hook(hook_attention):
+        yield
+
+
+@contextmanager
 def touching(model, site, layer, action):
     """Call `action(units)` on views of the activation, which it may overwrite."""
+    if site == "resid_mid":
+        with _touching_middle(model, layer, action):
+            yield
+        return
     module, is_input, units = _locate(model, site, layer)
 
     def apply(value):

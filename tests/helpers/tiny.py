@@ -85,6 +85,7 @@ RECURRENT = {
         **{"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
     },
 }
+PARALLEL = "gptj", "gpt_neox", "falcon", "falcon-grouped", "phi", "cohere"  # their MLP runs beside attention
 
 
 def fastest_tier(model):

@@ -17,7 +17,9 @@ from patchkit.models.families import FAMILIES
 from patchkit.models.inspection import inspect_model
 from patchkit.sites import SITES, UNIT_AXIS, Tap
 
-LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"], "mamba": list(SITES)[3:]}
+LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"]}
+LACKS |= {family: ["resid_mid"] for family in tiny.PARALLEL}
+LACKS["mamba"] = [site for site in SITES if site not in ("resid_pre", "resid_post", "attn_out")]
 EAGER_ONLY = ("gptj", "gpt_neo", "bloom", "gpt_oss", "gemma2")
 
 
@@ -228,7 +230,10 @@ def test_the_docs_mark_the_types_that_are_refused_as_they_come(family, tmp_path)
     assert (f"`{family}`†" in families.PAGE.read_text("utf-8")) == ("encoder" in str(failure.value))
 
 
-@pytest.mark.parametrize(("site", "other"), [("q", "k"), ("v", "q"), ("mlp_out", "attn_out"), ("attn_out", "mlp_out")])
+@pytest.mark.parametrize(
+    ("site", "other"),
+    [("q", "k"), ("v", "q"), ("mlp_out", "attn_out"), ("attn_out", "mlp_out"), ("resid_mid", "attn_out")],
+)
 def test_the_benchmark_notices_a_wrong_site(site, other):
     model = tiny.build("gpt2", "eager").cpu().eval()
     places = inspected(model).places

@@ -30,7 +30,8 @@ def examples(draw, length):
 @given(st.data())
 def test_engines_agree(data):
     family = data.draw(st.sampled_from(list(tiny.CONFIGS)))
-    site = data.draw(st.sampled_from([s for s in SITES if s != "neuron" or family not in ("mixtral", "gpt_oss")]))
+    lacks = {"neuron": ("mixtral", "gpt_oss"), "resid_mid": tiny.PARALLEL}
+    site = data.draw(st.sampled_from([s for s in SITES if family not in lacks.get(s, ())]))
     lengths = data.draw(st.lists(st.integers(2, 8), min_size=1, max_size=3))
     task = pk.Task([data.draw(examples(length)) for length in lengths])
     positions = ["last", "all", 0, -2, "key", "key.first", "key.last"]

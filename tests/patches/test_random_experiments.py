@@ -20,9 +20,8 @@ from tiny import STR
 import patchkit as pk
 
 DRAWS = range(*map(int, os.environ.get("PATCHKIT_DRAWS", "40").split(":")))
-RARE_DRAWS = 2280, 2920, 2950  # of patches that look as if they had to be refused, and need not be
 FAMILIES = [*tiny.CONFIGS, *tiny.RECURRENT]
-SITES = ["resid_pre", "q", "k", "v", "pattern", "head", "attn_out", "neuron", "mlp_out", "resid_post"]
+SITES = ["resid_pre", "q", "k", "v", "pattern", "head", "attn_out", "resid_mid", "neuron", "mlp_out", "resid_post"]
 WITH_UNITS = ["q", "k", "v", "pattern", "head", "neuron"]
 PROMPTS = {
     "equal": [
@@ -75,6 +74,7 @@ def taps(family):
     lacking = {
         "mamba": SITES[1:-1],
         **dict.fromkeys(["mixtral", "gpt_oss"], ("neuron",)),
+        **dict.fromkeys(tiny.PARALLEL, ("resid_mid",)),
         "qwen3_next": ["neuron", "q"],
     }
     attention = [1] if family in tiny.RECURRENT else range(3)
@@ -212,6 +212,45 @@ def outcome(draw):
     return "compared"
 
 
-@pytest.mark.parametrize("number", sorted({*DRAWS, *RARE_DRAWS}))
+@pytest.mark.parametrize("number", DRAWS)
 def test_a_random_experiment_equals_bare_hooks_or_is_refused_as_documented(number, record_property):
     record_property("outcome", outcome(Draw(number)))
+
+
+# Patches that look as if they had to be refused, and need not be. Few draws are such.
+RARE = {
+    "two values meet in the prompt, but not in the counterfactual that is patched": (
+        "gpt_oss",
+        [PROMPTS["unequal"][1], PROMPTS["unequal"][0]],
+        [pk.Patch("resid_post", 2, at="noun.last", onward=False), pk.Patch("resid_post", 2, at=-4, value=blend)],
+    ),
+    "a pattern stays in place while two patches of queries reach moved words": (
+        "olmo2",
+        [PROMPTS["moved"][0], PROMPTS["equal"][1]],
+        [
+            pk.Patch("q", 1, at=[-2, slice(-3, None, 2)], unit=0, value="clean", onward=True),
+            pk.Patch("pattern", 2, at=["key.first", -2], unit=3, onward=False),
+            pk.Patch("resid_post", 0, at=slice(0, 4, 2), value="corrupted"),
+            pk.Patch("q", 1, at=[slice(-2, None), "all"], unit=0, onward=True),
+        ],
+    ),
+    "a pattern stays in place while another site reaches moved words": (
+        "falcon-alibi",
+        [PROMPTS["moved"][1], PROMPTS["equal"][0]],
+        [
+            pk.Patch("attn_out", 0, at="all"),
+            pk.Patch("mlp_out", 1, at=slice(-3, None, 2), value="clean"),
+            pk.Patch("pattern", 1, at="key.first", onward=True),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_a_rare_experiment_is_not_refused(name):
+    family, prompts, cell = RARE[name]
+    model = tiny.shared(family, "eager")
+    examples = [marked(text, "New York", "Rome") for text in prompts]
+    expected = [interventions.gap(model, examples, example, cell, align=True) for example in examples]
+    found = tiny.sweep(model, pk.Task(examples, align=True), STR, tiny.gap, pk.Grid({"cell": [0]}, lambda _: cell))
+    np.testing.assert_allclose(found.per_example[:, 0], expected, atol=2e-4, rtol=0)

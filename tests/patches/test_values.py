@@ -35,6 +35,8 @@ from patchkit.sites import SITES, UNIT_AXIS
 def test_every_value_equals_bare_hooks(family, site):
     if site == "neuron" and family == "gpt_oss":
         pytest.skip("experts have no neurons")
+    if site == "resid_mid" and family in tiny.PARALLEL:
+        pytest.skip("the MLP runs beside attention")
     model, unit = tiny.shared(family, "eager"), 1 if site in UNIT_AXIS else None
     values = [(ZERO, unit)]
     if site != "pattern":
@@ -102,16 +104,18 @@ def test_any_combination_equals_bare_hooks(data):
     )
     clear = ["last", "key.last", "key.first"] + ["all", "key", 0, -2] * (examples is ALIGNED)
 
+    sites = [s for s in SITES if s != "pattern" and (s != "resid_mid" or family not in tiny.PARALLEL)]
+
     def patches(values, most):
         taps = data.draw(
             st.sets(
-                st.tuples(st.sampled_from([s for s in SITES if s != "pattern"]), st.integers(0, 2)),
+                st.tuples(st.sampled_from(sites), st.integers(0, 2)),
                 min_size=most - 2,
                 max_size=most,
             )
         )
         units = [data.draw(st.sampled_from([None, 1])) if site in UNIT_AXIS else None for site, _ in sorted(taps)]
-        order = ["resid_pre", "q", "k", "v", "head", "attn_out", "neuron", "mlp_out", "resid_post"]
+        order = ["resid_pre", "q", "k", "v", "head", "attn_out", "resid_mid", "neuron", "mlp_out", "resid_post"]
         made = [
             pk.Patch(*tap, at=data.draw(st.sampled_from(clear)), unit=unit, value=data.draw(st.sampled_from(values)))
             for tap, unit in zip(sorted(taps), units, strict=True)

@@ -63,8 +63,10 @@ def _set_forward(module: nn.Module, own: object) -> None:
 
 def hooked(module: nn.Module, side: str, change: Change) -> AbstractContextManager[object]:
     """Pass a module's input, output, attention scores or pattern through `change`, after the user's own hooks."""
-    if side == "input":
-        return module.register_forward_pre_hook(_Hook(lambda _, args: with_first(args, change(args[0]))))
+    if side in ("input", "stream"):
+        hook = _Hook(lambda _, args: with_first(args, change(args[0])))
+        # The stream is changed in place, so before any other hook can swap it for a copy.
+        return module.register_forward_pre_hook(hook, prepend=side == "stream")
     if side == "output":
         return module.register_forward_hook(_Hook(lambda _, __, out: with_first(out, change(first(out)))))
 

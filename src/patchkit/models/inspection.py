@@ -15,7 +15,7 @@ from patchkit.models.discovery import discover
 from patchkit.models.families import FAMILIES, Layout, ModuleName
 from patchkit.models.hooks import attention_set_to
 from patchkit.models.loading import Model
-from patchkit.models.sites import LAYOUT_HELP, SIDES, Place, Places, Sites
+from patchkit.models.sites import LAYOUT_HELP, SIDES, Place, Places, Sites, StreamPlace
 from patchkit.models.tracing import FlowTrace, StreamError
 from patchkit.sites import EMBEDDINGS, SITES, Tap
 
@@ -53,6 +53,8 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
     for layer, run in trace.runs.items():
         found = {site: Place(blocks[layer], side, 1, run.width) for site, side in SIDES.items() if side == "block"}
         found |= _named_places(trace, layer, named, heads) if named else discover(trace, layer)
+        if middle := _middle(trace, layer, found):
+            found["resid_mid"] = middle
         places |= {Tap(site, layer): place for site, place in found.items()}
     scale = float(getattr(config, "residual_multiplier", 1.0))
     adds_up = all(trace.adds_up(places, layer, run.before, run.after, scale) for layer, run in trace.runs.items())
@@ -76,6 +78,21 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
         reads_token_ids=trace.flow.reads_token_ids,
         projection_is_last=frozenset(layer for layer in trace.runs if _projection_is_last(trace, places, layer)),
     )
+
+
+def _middle(trace: FlowTrace, layer: int, found: dict[str, Place]) -> Place | None:
+    """The first stream after attention and before the MLP, if every way through the block leads through it."""
+    run = trace.runs[layer]
+    if not (run.output and "attn_out" in found and "mlp_out" in found):
+        return None
+    for module, stream in trace.streams.items():
+        earlier = {value.module for value in stream.ancestors(lambda _: False)}
+        if found["attn_out"].module in earlier and found["mlp_out"].module not in earlier:
+            # Only the block's input has no parents.
+            is_bypassed = not all(value.parents for value in run.output.ancestors({stream}.__contains__))
+            if not is_bypassed and prod(trace.shape(module, "input")) == prod(run.shape):
+                return StreamPlace(module, "stream", 1, run.width)
+    return None
 
 
 def _remedy_for_blocks(model: Model, layout: Layout | None, count: int) -> str:

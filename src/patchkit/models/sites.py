@@ -14,7 +14,7 @@ from patchkit.models.hooks import hooked
 from patchkit.sites import SITES, Tap
 
 Activation = Float[Tensor, "token unit feature"]
-ModuleSide = Literal["input", "output", "block", "pattern"]
+ModuleSide = Literal["input", "output", "block", "pattern", "stream"]
 Exchange = Callable[[nn.Module], nn.Module]
 
 # The sites that one module holds, and where. The engine reaches "block" itself, as it runs the blocks.
@@ -83,6 +83,16 @@ class Place:
 
     def with_modules(self, exchange: Exchange) -> Self:
         return replace(self, module=exchange(self.module))
+
+
+class StreamPlace(Place):
+    """A module's input that the block also carries past it. Only a write in place reaches both ways."""
+
+    def read(self, raw: Float[Tensor, "... width"]) -> Activation:
+        return super().read(raw).clone()  # autograd may keep what was read
+
+    def write(self, raw: Float[Tensor, "... width"], activation: Activation) -> Float[Tensor, "... width"]:
+        return raw.copy_(super().write(raw, activation))
 
 
 Places = dict[Tap, Place]

@@ -256,6 +256,7 @@ class FlowTrace(Trace):
 
     def run(self) -> Tensor:
         self.runs: dict[int, BlockRun] = {}  # by layer; one that attends to images alone does not run on text
+        self.streams: dict[nn.Module, TracedTensor] = {}  # what a module was given, if that is the stream; in order
         self._unhooked: dict[nn.Module, TracedTensor] = {}  # the outputs of modules whose hooks have yet to run
         forwards = {getattr(unwrap(type(module).forward), "__code__", None) for module in self.model.modules()}
         self.flow = Flow(self.tokens, forwards)
@@ -317,6 +318,10 @@ class FlowTrace(Trace):
         self, module: nn.Module, original: Callable[..., object], *args: object, **kwargs: object
     ) -> object:
         flow = self.flow
+        given = flow.traced(args[:1])
+        if given and given[0].is_stream and isinstance(args[0], Tensor):
+            # A new value tells later uses, which a write in place would reach, from earlier ones.
+            self.streams[module] = flow.values[args[0]] = flow.derive(given)
         inputs = flow.traced((args, kwargs))
         flow.running.append(module)
         output = original(*args, **kwargs)
