@@ -129,7 +129,7 @@ def compare(
 ) -> Comparison:
     """Run one sweep under several corruptions and metrics, to see whether a finding survives the method.
 
-    All metrics come from one pass per corruption, and all results are of the same examples. Batch lists, or
+    All metrics come from one pass per corruption, and all results are of the same examples. Pass lists, or
     dicts from a label to a part. With an ablation among the corruptions, the direction is `"noise"` for all.
     The other arguments are those of `patch_sweep`.
 
@@ -143,7 +143,7 @@ def compare(
         isinstance(patcher, SingleLayer) and patcher.site == "head" and patcher.units is None and method == "exact"
     ):
         raise PatchkitError(
-            'Paths start at single heads and are exact. Batch SingleLayer("head", at), and leave method= out.'
+            'Paths start at single heads and are exact. Pass SingleLayer("head", at), and leave method= out.'
         )
     parts = _parts(corruptions, metrics)
     request = Request(model, task, *parts, direction=direction, method=method, steps=steps, verify=verify, **options)
@@ -179,7 +179,7 @@ def path_sweep(
     check_options(path_sweep, options, Options.__annotations__)
     _need_corruption("path_sweep", corruption)
     if receivers is None:
-        raise PatchkitError('Batch receivers="logits", or a list such as [("q", 9, 6)] of (input, layer, head).')
+        raise PatchkitError('Pass receivers="logits", or a list such as [("q", 9, 6)] of (input, layer, head).')
     senders = SingleLayer("head", at, layers=layers)
     return _only(
         compare(model, task, [corruption], [metric], senders, receivers=receivers, direction=direction, **options)
@@ -307,7 +307,7 @@ def _request(model: Model, task: Task, corruption: Corruption | Ablation | None,
 def _need_corruption(what: str, corruption: object) -> None:
     if corruption is None:
         raise PatchkitError(
-            f"{what} takes its activations from a corruption or an ablation. Batch one, such as "
+            f"{what} takes its activations from a corruption or an ablation. Pass one, such as "
             "SymmetricTokenReplacement() or MeanAblation()."
         )
 

@@ -75,3 +75,20 @@ def test_with_no_corruption_the_clean_run_is_patched(model):
         pk.predict(model, task, patches=[pk.Patch("mlp_out", 1)], **QUIET)
     with pytest.raises(pk.PatchkitError, match="no run of its own"):
         pk.activations(model, task, "mlp_out", corruption=ZERO, **QUIET)
+
+
+def test_a_listed_span_need_be_one_token_only_in_the_run_that_is_read(model):
+    example = pk.Example("the big cat sat on", "a", counterfactual="the dog sat on", spans={"pet": "big cat"})
+    options = {"tokenizer": tiny.tokenizer(), "progress": False}
+    found = pk.activations(
+        model,
+        pk.Task([example]),
+        "mlp_out",
+        ["pet"],
+        corruption=lambda p, _: p.embed(p.counterfactual_tokens),
+        **options,
+    )
+    expected = pk.activations(model, pk.Task([pk.Example("the dog", "a")]), "mlp_out", **options)
+    np.testing.assert_allclose(found[:, :, 0], expected, atol=1e-5)
+    with pytest.raises(pk.PatchkitError, match="must be one token"):
+        pk.activations(model, pk.Task([example]), "mlp_out", ["pet"], **options)

@@ -47,13 +47,13 @@ def read_activations(request: Request, site: str, at: Positions, layers: Sequenc
         labels = None if None in axis else list(axis)
         wheres = [as_where(positions) for positions in axis.values()]
         runner = with_patches(without_shifted_spans(runner, wheres), [])
-        _check_positions(runner.patching, wheres, has_axis=labels is not None)
+        _check_positions(runner.patching, wheres)
         if site == "pattern":
             use_eager_attention(runner)
 
         def look(runner: Runner, cases: Sequence[Case]) -> list[ExampleActivations]:
             prompts = [runner.corrupted(Case.of_prompt(case.example)) for case in cases]
-            return _read(runner, prompts, Needs(taps), partial(_stored_activations, taps, wheres))
+            return _read(runner, prompts, Needs(taps), partial(_stored_activations, taps, wheres, labels is not None))
 
         runner, cases, blocks = _looked(runner, request.precision, look, look)
     array = np.full((len(blocks), *np.max([block.shape for block in blocks], axis=0)), np.nan, dtype=blocks[0].dtype)
@@ -69,22 +69,24 @@ def _taps(shape: Shape, site: str, layers: Sequence[int] | None) -> list[Tap]:
     return [Tap(site, layer) for layer in chosen]
 
 
-def _check_positions(patching: Patching, wheres: Sequence[Where], *, has_axis: bool) -> None:
+def _check_positions(patching: Patching, wheres: Sequence[Where]) -> None:
     for where in wheres:
         where.check()
         if CONTINUATION in where.named:
             raise PatchkitError("activations reads the prompts alone. Move the tokens that follow into the prompt.")
         for text in patching.texts(with_corrupted=True):
-            is_read = text.is_counterfactual or text.example.lines_up or not patching.only_replaces_tokens
-            if len(text.positions(where)) != 1 and has_axis and is_read:
-                raise PatchkitError(
-                    f"{text.example.name}: each item of a list at= must be one token. Use 'span.last', or one "
-                    "span alone."
-                )
+            text.positions(where)  # which refuses one that is missing
 
 
-def _stored_activations(taps: Sequence[Tap], wheres: Sequence[Where], chunk: Chunk) -> list[ExampleActivations]:
+def _stored_activations(
+    taps: Sequence[Tap], wheres: Sequence[Where], has_axis: bool, chunk: Chunk
+) -> list[ExampleActivations]:
     texts = [chunk.runs.texts[run] for run in chunk.corrupted_run]
+    for text in texts if has_axis else ():
+        if any(len(text.positions(where)) != 1 for where in wheres):
+            raise PatchkitError(
+                f"{text.example.name}: each item of a list at= must be one token. Use 'span.last', or one span alone."
+            )
     tokens, position = Ragged.flatten([[own for where in wheres for own in text.positions(where)] for text in texts])
     nodes, _ = chunk.tree.nodes_at(chunk.corrupted_run[tokens.owner], position)
     values = [wide(take(chunk.table(tap), chunk.stored.row[nodes])).cpu().numpy() for tap in taps]
@@ -117,7 +119,7 @@ def _labelled(
 def read_predictions(request: Request, patches: Sequence[Patch] | Patch, top: int, new_tokens: int) -> Predictions:
     check_count("top", top)
     check_count("new_tokens", new_tokens, 0)
-    patches = [patches] if isinstance(patches, Patch) else list(patches)
+    patches = [patches] if isinstance(patches, Patch) else list(patches or ())
     if request.ablations and not patches:
         raise PatchkitError(
             f"{request.ablations[0]} has no run of its own. Say what to ablate with patches=[Patch(...)]."

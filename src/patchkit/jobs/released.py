@@ -194,7 +194,8 @@ def _may_have_moved_words(example: Encoded) -> bool:
     here, there = ([word.text for word in words] for words in (ours, theirs))
     for _ in "the start", "the end":
         shared = shared_lead(here, there)
-        here, there = here[shared:][::-1], there[shared:][::-1]
+        here = here[shared:][::-1]
+        there = there[shared:][::-1]
     return example.has_equal_lengths or not set(here).isdisjoint(there)
 
 

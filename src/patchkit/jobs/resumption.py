@@ -67,7 +67,7 @@ class _Resumption:
             samples = nlargest(_SAMPLED_PIECES, [*samples, self._sample(piece)], lambda own: np.abs(own.values).max())
         self._check_unpatched_runs()
         for sample in samples if users_functions(self.stage.job) else ():
-            self._checked(self._apart(), sample, set())
+            self._checked(self.runner.with_own_audit(), sample, set())
         if not doubted:
             return []
         rerun = []
@@ -81,10 +81,6 @@ class _Resumption:
                         rerun.append(new)
                 advance(1)
         return rerun
-
-    def _apart(self) -> Runner:
-        """A runner whose results stay out of the stage's audit."""
-        return self.runner.with_engine(self.runner.engine)
 
     def _own_pieces(self) -> Iterator[Saved]:
         """As far as they are of this rank's examples, and of cells that are still asked for."""
@@ -146,7 +142,7 @@ class _Resumption:
         reach = np.zeros_like(now.values)
         for seed, step in product(range(_JITTERS), (size, -size)):
             with hooked(engine.model.get_input_embeddings(), "output", partial(_jittered, seed, step)):
-                reach = np.maximum(reach, np.abs(self._measured(self._apart(), now).values - now.values))
+                reach = np.maximum(reach, np.abs(self._measured(self.runner.with_own_audit(), now).values - now.values))
         return reach
 
     def _check_unpatched_runs(self) -> None:

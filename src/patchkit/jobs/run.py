@@ -53,7 +53,7 @@ def _sweep(job: Job, checkpoint: Checkpoint | None, runner: Runner) -> Results:
     cells = study.axes.order if study.estimate is None else np.arange(study.axes.size)
     stage = _begin(job, checkpoint, runner, study.estimate or study.exact, selection.kept(runner), cells)
     if stage.decision.float32 and runner.task.only_correct and not saved:  # the filter's rounding counts too
-        selection = select(stage.runner)
+        selection = select(stage.runner.with_own_audit())
         stage = replace(stage, cases=selection.kept(runner))
     if checkpoint:
         checkpoint.begin(selection)
@@ -105,7 +105,7 @@ def measure(stage: Stage, finished: Callable[[Piece], object] = id, *, audited: 
     """Fill the stage's ledger. Each process measures what is missing of its share, and gets the others'."""
     runner = stage.runner
     with runner.ranks.together():
-        while True:
+        while True:  # until it fits in memory
             with runner.engine.budget.halved_if_memory_runs_out():
                 _measure_share(stage, finished, audited)
                 break

@@ -1,4 +1,4 @@
-"""Interpolation patching (Wang et al.): a sender's change reaches the receivers through MLPs, but no other head."""
+"""Path patching (Wang et al.): a sender's change reaches the receivers through MLPs, but no other head."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +19,13 @@ from patchkit.sites import Tap
 
 ReceivingHeads = dict[Tap, list[int]]  # the heads at each tap, and none at an MLP; empty for the logits
 
-_FORM = 'Batch "logits", or a list such as [("q", 9, 6), ("v", 8, 10), ("mlp", 11)].'
+_FORM = 'Pass "logits", or a list such as [("q", 9, 6), ("v", 8, 10), ("mlp", 11)].'
 
 
 def find_receivers(receivers: object, sites: Sites, senders: Sequence[int]) -> ReceivingHeads:
     if len(sites.layers("head")) < len(sites.blocks):
         raise PatchkitError(
-            "Interpolation patching holds every head fixed, and this model mixes tokens in layers that have no heads. "
+            "Path patching holds every head fixed, and this model mixes tokens in layers that have no heads. "
             "Use patch_sweep."
         )
     if isinstance(receivers, str) and receivers == "logits":

@@ -131,10 +131,8 @@ class Sites:
         found = [layer for layer in range(len(self.blocks)) if (site, layer) in self.places]
         if not found:
             present = ", ".join(name for name in SITES if any(tap.site == name for tap in self.places))
-            raise PatchkitError(
-                f"This {self.family} model has no site {site!r}. It has: {present}.\n"
-                f"If the site is there under another name: {LAYOUT_HELP}"
-            )
+            remedy = f"\nIf the site is there under another name: {LAYOUT_HELP}" if site in SIDES else ""
+            raise PatchkitError(f"This {self.family} model has no site {site!r}. It has: {present}.{remedy}")
         return found
 
     def place(self, site: str, layer: int) -> Place:

@@ -32,7 +32,7 @@ class Budget:
 
     @contextmanager
     def halved_if_memory_runs_out(self) -> Iterator[None]:
-        """For a loop that tries again. The work must keep what it finishes, and skip that next time."""
+        """Swallows that error, for a loop to try again. The work must keep what it finishes, and skip that then."""
         if self._ran_out:  # only now has the exception let go of its tensors
             self._ran_out = False
             gc.collect()

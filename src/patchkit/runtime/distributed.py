@@ -46,8 +46,8 @@ class _Group(Ranks):
             yield
         except UnfitError as error:
             own = error
-        for unfit in filter(None, self.gather(own)):
-            raise unfit from own and own.__cause__  # a cause does not travel, so each rank keeps its own
+        if unfit := next(filter(None, self.gather(own)), None):
+            raise unfit from (own.__cause__ if own else None)  # a cause does not travel, so each rank keeps its own
 
     def _exchange(self, value: T) -> list[T]:
         values = [value] * self.size

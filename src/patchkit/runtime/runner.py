@@ -100,7 +100,12 @@ class Runner:
         return compile_cells(cells, self.shape, self.patching.conditions, is_scored=self.patching.is_scored)
 
     def with_engine(self, engine: Engine) -> "Runner":
+        """An audit is of one engine, so that starts anew."""
         return replace(self, engine=engine, audit=Audit(engine, self.audit.method, self.audit.metrics))
+
+    def with_own_audit(self) -> "Runner":
+        """For work whose results should stay out of this one's."""
+        return self.with_engine(self.engine)
 
     def auditing(self, method: Method, metrics: Mapping[str, Metric]) -> "Runner":
         """With a new audit, which can rerun the method's cells."""
