@@ -194,6 +194,11 @@ class SlidingWindow:
         return _window_grid(self, self.width, shape)
 
 
+def is_built_in(patcher: Patcher) -> bool:
+    """A subclass is not, since it may make any grid."""
+    return type(patcher) in (SingleLayer, SlidingWindow)
+
+
 def window(layer: int, width: int) -> range:
     """The layers of a window, before clipping."""
     return range(layer - width // 2, layer - width // 2 + width)

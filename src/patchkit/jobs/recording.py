@@ -15,7 +15,7 @@ from patchkit.bases import Directions, Together
 from patchkit.corruptions import GaussianNoise, SymmetricTokenReplacement
 from patchkit.models.loading import adapters_of
 from patchkit.naming import describe
-from patchkit.patchers import Grid, Patcher, SingleLayer, SlidingWindow
+from patchkit.patchers import Grid, Patcher, is_built_in
 from patchkit.planning.ragged import Ids, Index, combined, groups
 from patchkit.planning.where import Onward, Where
 from patchkit.runtime.cells import NONE, WHOLE, Cells, Coords
@@ -143,7 +143,7 @@ def of_metric(metric: object, label: str) -> facts.MetricFacts:
 
 
 def of_grid(patcher: Patcher, grid: Grid) -> facts.GridFacts:
-    if type(patcher) in (SingleLayer, SlidingWindow):
+    if is_built_in(patcher):
         return facts.GridFacts(width=int(getattr(patcher, "width", 1)), name=None)
     names = (of_function(function)["name"] for function in (patcher, grid.cell) if not _is_ours(function))
     return facts.GridFacts(width=None, name=grid.name or next(filter(None, names), None))

@@ -22,7 +22,7 @@ from patchkit.methods.paths import Paths, find_receivers, senders_stop
 from patchkit.methods.wiring import Wiring, find_wiring, with_mlp_inputs
 from patchkit.models.sites import Sites
 from patchkit.naming import describe, describe_value
-from patchkit.patchers import Grid, Patcher, Shape
+from patchkit.patchers import Grid, Patcher, Shape, is_built_in
 from patchkit.runtime.cells import MOST_CELLS, Axes, Cells, checked_coords
 from patchkit.runtime.runner import Runner
 from patchkit.sites import SITES
@@ -59,7 +59,7 @@ MakeStudy = Callable[[Request, Runner], Study]
 
 def of_patches(patcher: Patcher, request: Request, runner: Runner) -> Study:
     grid = _grid(patcher, runner.shape)
-    cells, axes = _compiled(grid, request, runner)
+    cells, axes = _compiled(patcher, grid, request, runner)
     estimate = None
     if request.method != "exact":
         check_estimable(cells, axes, runner.engine)
@@ -82,7 +82,7 @@ def of_paths(senders: Patcher, receivers: object, request: Request, runner: Runn
     if found:
         stop = max(map(senders_stop, found))
         grid = Grid({**grid.coords, "layer": [layer for layer in layers if layer < stop]}, grid.cell)
-    cells, axes = _compiled(grid, request, runner)
+    cells, axes = _compiled(senders, grid, request, runner)
     info = _grid_info("path_sweep", senders, grid, cells)
     named: list[list[str | int | None]] = []
     for tap, heads in found.items():
@@ -188,9 +188,15 @@ def _grid(patcher: Patcher, shape: Shape) -> Grid:
     return grid
 
 
-def _compiled(grid: Grid, request: Request, runner: Runner) -> tuple[Cells, Axes]:
+def _compiled(patcher: Patcher, grid: Grid, request: Request, runner: Runner) -> tuple[Cells, Axes]:
     coords = checked_coords(grid.coords, request.method, _copies(request, runner))
-    cells = runner.compile((place, grid.cell(*place)) for place in product(*coords.values()))
+    *outer, inner = coords.values()
+    by_unit = is_built_in(patcher) and [*coords][-1] not in ("layer", "position")
+    # The cells of other units differ in that number alone. The last is compiled, since a layer may lack it.
+    places = product(*outer, inner[-1:] if by_unit else inner)
+    cells = runner.compile((place, grid.cell(*place)) for place in places)
+    if by_unit:
+        cells = cells.for_each_unit(len(inner))
     return cells, cells.axes(coords)
 
 

@@ -59,6 +59,8 @@ def _labels(dim: str, labels: object) -> Sequence[Label]:
     if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise PatchkitError(f"The axis {dim!r} needs a list of at least one number or string, not {labels!r}.")
     listed = at_most(max(MOST_CELLS.values()), labels, f"The axis {dim!r}")
+    if listed and isinstance(labels, range):  # whose labels are plain and distinct
+        return listed
     listed = [label.item() if hasattr(label, "item") else label for label in listed]
     check_labels(dim, listed)
     return listed
@@ -150,6 +152,15 @@ class Cells:
         """A cell for each of these members."""
         columns = {name: getattr(self, name)[members] for name in Member._fields}
         return replace(self, members=Ragged(np.ones_like(members)), **columns)
+
+    def for_each_unit(self, count: int) -> "Cells":
+        """Each cell, which patches one unit or component, as `count` cells that patch one each."""
+        members = Ragged(self.members.counts.repeat(count))
+        original = self.members.starts.repeat(count)[members.owner] + members.rank
+        columns = {name: getattr(self, name)[original] for name in Member._fields}
+        swept = "component" if (self.unit == WHOLE).all() else "unit"
+        columns[swept] = members.owner % count
+        return replace(self, members=members, **columns)
 
     def with_cell(self, taps: list[Tap]) -> "Cells":
         """One more cell, which takes all of these taps from the other run, or from the ablation."""
