@@ -7,7 +7,7 @@ import numpy as np
 
 from patchkit.errors import PatchkitError, StopsEarlyError
 from patchkit.naming import describe_value
-from patchkit.planning.ragged import Index, combined, groups
+from patchkit.planning.ragged import Index, combined, groups, stretches
 from patchkit.planning.where import Onward, Where
 from patchkit.runtime.cases import Text, counterfactual_pairs, donor_pairs
 from patchkit.runtime.cells import NONE, WHOLE, Cells
@@ -195,7 +195,9 @@ def _on_one_unit(cells: Cells) -> list[list[int]]:
 def _on_one_tap(cells: Cells) -> Iterator[Index]:
     """The members of one cell at one tap, wherever there are several."""
     place = combined(cells.members.owner, cells.tap)
-    shared = np.flatnonzero(np.bincount(place)[place] > 1)
+    order = np.argsort(place, kind="stable")
+    alike = stretches(place[order])
+    shared = order[alike.counts[alike.owner] > 1]
     return (shared[own] for _, own in groups(place[shared]))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from einops import rearrange, reduce
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from patchkit.bases import both_coordinates
@@ -51,8 +51,8 @@ class Attribution(Gradients):
         """`steps` and `kinds` are an interpolation's."""
         is_function = np.array([isinstance(value.combination, Call) for value in grid.values])[grid.value]
         own_unit = np.where(is_function, grid.unit, WHOLE)  # a function of one head sees that alone
-        traits = np.stack([grid.tap, grid.where, grid.value, grid.keys, own_unit])
-        _, firsts, change = np.unique(traits, axis=1, return_index=True, return_inverse=True)
+        traits = combined(grid.tap, grid.where, grid.value, grid.keys - NONE, own_unit - WHOLE)
+        _, firsts, change = np.unique(traits, return_index=True, return_inverse=True)
         cells = replace(grid.with_members(firsts), unit=own_unit[firsts], component=np.full_like(firsts, NONE))
         interpolation = None
         if steps is not None:
@@ -63,7 +63,7 @@ class Attribution(Gradients):
             size=len(grid.members.counts),
             interpolation=interpolation,
             grid=grid,
-            change=change.ravel(),
+            change=change,
             column=np.where(own_unit != WHOLE, WHOLE, np.maximum(grid.unit, grid.component)),
         )
 
@@ -92,32 +92,32 @@ class Attribution(Gradients):
     def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "part base cell"]]:
         bases, sequence_base = np.unique(probed.base, return_inverse=True)
         token_base = sequence_base[probed.batch.tokens.owner]
-        all_terms = chain(self._direct_terms(chunk, probed), self._recomputed_terms(chunk, probed))
-        pieces = [self._summed(terms, probed.factors, token_base, len(bases)) for terms in all_terms]
-        by_member = np.zeros((len(probed.gradients), len(bases), len(self.change)))
-        for (members, _), sums in zip(pieces, download([sums for _, sums in pieces]), strict=True):
-            by_member[..., members] += sums
-        return bases, self.grid.members.reduce(np.add, by_member, axis=2)
+        by_cell = probed.factors.new_zeros(len(probed.gradients), len(bases), self.size)
+        for terms in chain(self._direct_terms(chunk, probed), self._recomputed_terms(chunk, probed)):
+            cell, sums = self._summed(terms, probed.factors, token_base, len(bases))
+            by_cell.index_add_(2, cell.to(by_cell.device), sums.to(by_cell))
+        return bases, download([by_cell])[0]
 
     def _summed(
         self, terms: _Terms, factors: Float[Tensor, "part token"], token_base: PerToken, bases: int
-    ) -> tuple[Index, Float[Tensor, "part base member"]]:
-        """The grid's members that these terms are of, and for each the sum over a base's tokens."""
+    ) -> tuple[Int[Tensor, " member"], Float[Tensor, "part base member"]]:
+        """For each of the grid's members that these terms are of: its cell, and the sum over a base's tokens."""
+        parts, _, units = terms.values.shape
         changes, token_change = np.unique(terms.change, return_inverse=True)
         members_of, by_change = self._members_by_change
         member_change, place = members_of.items(changes)
         members = by_change[place]
-        column = self.column[members]
+        cell = self.grid.members.owner[members]
+        column = member_change * (units + 1) + self.column[members] % (units + 1)  # WHOLE comes after the units
         token_sum = token_base[terms.token] * len(changes) + token_change  # which sum each token goes into
-        on_device = partial(Indices([terms.token, token_sum, member_change, column]), device=terms.values.device)
+        on_device = partial(Indices([terms.token, token_sum, cell, column]), device=terms.values.device)
 
         values = terms.values * factors.to(terms.values.device)[:, on_device(terms.token), None]
-        parts, _, units = values.shape
         sums = values.new_zeros(bases * len(changes), parts, units)
         sums.index_put_((on_device(token_sum),), values.transpose(0, 1), accumulate=True)
-        with_whole = torch.cat([sums, sums.sum(-1, keepdim=True)], dim=-1)  # last, which is where WHOLE indexes
-        table = rearrange(with_whole, "(base change) part unit -> part base change unit", base=bases)
-        return members, table[:, :, on_device(member_change), on_device(column)]
+        with_whole = torch.cat([sums, sums.sum(-1, keepdim=True)], dim=-1)
+        table = rearrange(with_whole, "(base change) part unit -> part base (change unit)", base=bases)
+        return on_device(cell), table.index_select(2, on_device(column))
 
     def _edits(self, chunk: Chunk, probed: Probed, changes: Index) -> Iterator[tuple[Write, Index]]:
         """The edits that would make these changes in every sequence, each with its tokens' changes."""
@@ -191,12 +191,12 @@ def check_estimable(cells: Cells, axes: Axes, engine: Engine) -> None:
         return cells.members.reduce(np.minimum, values) != cells.members.reduce(np.maximum, values)
 
     is_shared = np.array([tap.site == "k" and tap.layer >= engine.first_shared_key_layer for tap in cells.taps])
-    places = np.unique([cells.members.owner, cells.tap, cells.unit], axis=1)
+    places = np.sort(combined(cells.members.owner, cells.tap, cells.unit - WHOLE))  # still cell by cell
     problems = {
         "spans layers": cells.layer_spread > 1,
         "spans sites": varies(cells.tap),
         "holds a site both whole and by unit": varies(cells.unit == WHOLE),
-        "has several patches of one unit": np.bincount(places[0]) < cells.members.counts,
+        "has several patches of one unit": cells.members.reduce(np.logical_or, np.diff(places, prepend=-1) == 0),
         "holds keys that later layers reuse": cells.members.reduce(np.logical_or, is_shared[cells.tap]),
     }
     for problem, found in problems.items():
