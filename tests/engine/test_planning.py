@@ -202,6 +202,51 @@ def assert_sees_its_ancestors(batch, history, stored, *, is_base):
             assert len(keys) - len(in_pass) == batch.sequences.start[batch.tokens.owner[token]]
 
 
+def assert_pieces_hold_what_is_seen(batch, window, scores, *, is_base):
+    """However many sequences have joined, causal rows and blocks give each token the keys that its mask would."""
+    rows = attention_rows(batch, fills_cache=is_base)
+    for tokens in {*batch.tokens.stops[[0, len(batch.tokens.stops) // 2, -1]].tolist()}:
+        placed, causal = rows.by_position(tokens), rows.causal_columns(tokens)
+        blocks = [*rows.blocks(tokens, 0, window, scores)]
+        block_of = [block for block in blocks for _ in range(block.queries.start, block.queries.stop)]
+        assert placed.query_token.ravel()[placed.place].tolist() == [*range(tokens)]
+        for token, (row, column) in enumerate(np.c_[rows.row, rows.column][:tokens]):
+            is_ancestor = (rows.key_token[row] <= token) & (token <= rows.key_last[row])
+            keys = np.flatnonzero(is_ancestor | (rows.key_cached_at[row] < rows.query_start[row, column]))
+            if column < causal:
+                own_row, position = divmod(placed.place[token], placed.key_slot.shape[1])
+                assert placed.key_slot[own_row, : position + 1].tolist() == rows.key_slot[row, keys].tolist()
+            near = keys[rows.key_position[row, keys] > rows.key_position[row, rows.cached + column] - window]
+            assert block_of[column].keys.start <= near.min() and near.max() < block_of[column].keys.stop
+
+
+@seeded
+@given(trees(Forks.TREE), BUDGETS, st.sampled_from([1, 4, 100]), st.sampled_from([1, 300]), st.data())
+def test_the_pieces_of_long_rows_hold_what_each_token_sees(planned, budget, window, scores, data):
+    tree = planned[0]
+    for batch in stream_batches(tree, base_sequences(tree), budget):
+        assert_pieces_hold_what_is_seen(batch, window, scores, is_base=True)
+    for batch in stream_batches(tree, reruns(tree, data), budget):
+        assert_pieces_hold_what_is_seen(batch, window, scores, is_base=False)
+
+
+def one_long_prompt(starts):
+    answers = Answers.of([answer_tree(((1,),), (), Forks.TREE)])
+    tree = grow_tree([(1,) * 20_000], np.array([0]), np.array([20_000]), answers, share=True)
+    zeros = np.zeros(len(starts), dtype=int)
+    return tree, Sequences(zeros, zeros, np.array(starts), zeros, np.arange(len(starts)))
+
+
+def test_cells_at_the_end_of_a_long_prompt_share_its_keys():
+    (batch,) = stream_batches(*one_long_prompt([19_999] * 200), 1024)
+    assert attention_rows(batch, fills_cache=False).key_slot.shape == (1, 19_999 + 200)
+
+
+def test_a_long_sequence_begins_a_row():
+    (batch,) = stream_batches(*one_long_prompt([19_999, 19_000]), 10**6)
+    assert attention_rows(batch, fills_cache=False).causal_columns(batch.tokens.total) == 1000
+
+
 @seeded
 @given(trees(Forks.TREE), BUDGETS, st.data())
 def test_each_token_of_a_stream_sees_exactly_its_ancestors(planned, budget, data):

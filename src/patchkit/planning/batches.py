@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -103,7 +104,8 @@ def stream_batches(tree: TokenTree, sequences: Sequences, budget: int) -> Iterat
         queries = row_count * widest
         keys = row_count * (cached + widest)
         padded = queries // _QUERIES_PER_TOKEN, keys // _KEYS_PER_TOKEN, keys * widest // _SCORES_PER_TOKEN
-        return np.maximum.reduce([np.cumsum(lengths[chosen]), *padded])
+        # One row has no padding. To cut it would only have each piece gather the same cached keys again.
+        return np.maximum(np.cumsum(lengths[chosen]), np.maximum.reduce(padded) * (row_count > 1))
 
     for chosen in _cut(lengths, cost, budget):
         chosen = chosen[np.argsort(sequences.entry[chosen], kind="stable")]
@@ -136,7 +138,8 @@ def _split_into_rows(sequences: Sequences, lengths: PerSequence) -> Ragged:
     offset = np.cumsum(lengths) - lengths
     offset -= offset[prefixes.starts][prefixes.owner]
     row_of_prefix = offset * row_count[prefixes.owner] // total[prefixes.owner]
-    return stretches(Ragged(row_count).starts[prefixes.owner] + row_of_prefix)
+    long_so_far = np.cumsum(lengths > _ROW_TOKENS[1])  # a long sequence begins a row, where it needs no mask
+    return stretches(Ragged(row_count).starts[prefixes.owner] + row_of_prefix + long_so_far)
 
 
 def _cut(lengths: PerSequence, cost: Callable[[slice], Index], budget: int) -> Iterator[Index]:
@@ -152,6 +155,22 @@ def _cut(lengths: PerSequence, cost: Callable[[slice], Index], budget: int) -> I
         yield chosen
         done += len(chosen)
         tokens_left -= int(lengths[chosen].sum())
+
+
+class Block(NamedTuple):
+    """A part of the attention rows: some queries, and keys among which are all that those see."""
+
+    rows: slice
+    queries: slice
+    keys: slice
+
+
+class RowsByPosition(NamedTuple):
+    """Attention rows in which the first sequence's tokens stand at their positions, as in a whole prompt."""
+
+    place: PerToken  # along the flattened rows
+    query_token: PerKey  # any token where the key is cached or padding
+    key_slot: PerKey
 
 
 @dataclass(frozen=True)
@@ -178,6 +197,41 @@ class AttentionRows:
     def extent(self, tokens: int) -> tuple[int, int]:
         """The rows and columns that the first `tokens` fill."""
         return int(self.row[:tokens].max()) + 1, int(self.column[:tokens].max()) + 1
+
+    def causal_columns(self, tokens: int) -> int:
+        """How many columns come before any row forks or begins a second sequence, among the first `tokens`."""
+        token = self.key_token[:, self.cached + 1 :]
+        last_of_previous = self.key_last[:, self.cached : -1]
+        branches = ((token > last_of_previous) & (token < tokens)).any(0)
+        return int(branches.argmax()) + 1 if branches.any() else self.extent(tokens)[1]
+
+    def by_position(self, tokens: int) -> RowsByPosition:
+        """There, a token of the causal columns sees just the keys up to its own."""
+        row = self.row[:tokens]
+        column = self.column[:tokens]
+        position = self.query_start[row, 0] + column
+        width = position.max() + 1
+        key_slot = np.zeros((row.max() + 1, width), dtype=int)
+        cached = min(self.cached, width)
+        key_slot[:, :cached] = self.key_slot[: len(key_slot), :cached]
+        key_slot[row, position] = self.key_slot[row, self.cached + column]
+        query_token = np.zeros_like(key_slot)
+        query_token[row, position] = np.arange(tokens)
+        return RowsByPosition(row * width + position, query_token, key_slot)
+
+    def blocks(self, tokens: int, first_column: int, window: int | None, scores: int) -> Iterator[Block]:
+        """The queries from `first_column` on, so many at a time that they have about `scores` with all keys."""
+        rows, columns = self.extent(tokens)
+        step = max(scores // (rows * (self.cached + columns)), 1)
+        for first in range(first_column, columns, step):
+            stop = min(first + step, columns)
+            own = slice(self.cached + first, self.cached + stop)
+            first_key = 0
+            if window is not None:
+                position = np.where(self.key_token[:rows, own] < tokens, self.key_position[:rows, own], NEVER)
+                is_near = self.key_position[:rows] > position.min(1, keepdims=True) - window
+                first_key = int(is_near.any(0).argmax())
+            yield Block(slice(rows), slice(first, stop), slice(first_key, own.stop))
 
 
 def attention_rows(batch: Batch, *, fills_cache: bool) -> AttentionRows:

@@ -16,11 +16,21 @@ from torch import Tensor, nn
 
 from patchkit.models.hooks import OnPattern, attention_set_to
 from patchkit.models.loading import Model
-from patchkit.planning.batches import AttentionRows, Batch
+from patchkit.planning.batches import AttentionRows, Batch, Block
+from patchkit.runtime.device import upload
 from patchkit.runtime.edits import Editor, StoreKey
 from patchkit.sites import Tap
 
 Heads = Float[Tensor, "1 head token feature"]
+Rows = Float[Tensor, "row head column feature"]
+Attended = Float[Tensor, "row query head feature"]
+
+_LONG_ROW = 2**18  # queries times keys; up to that, one mask serves a whole pass
+_BLOCK_ON_CPU = 2**20  # entries of the mask of a block of queries
+_BLOCK_ON_ACCELERATOR = 2**24
+# Causal attention needs a query for each cached key too. Beyond this many keys to a real query, masks cost less.
+_CAUSAL_KEYS_PER_QUERY = 3
+_WHOLE = Block(slice(None), slice(None), slice(None))
 
 _NAME = "patchkit_stream"
 _current: ContextVar["StreamAttention"] = ContextVar(_NAME)
@@ -50,6 +60,15 @@ class _Layout:
     key_place: Int[Tensor, " token"]
 
 
+@dataclass(frozen=True)
+class _Pieces:
+    """How long rows attend: their first columns causally if they can, and the others in blocks with a mask each."""
+
+    causal: _Layout | None
+    blocks: list[Block]
+    place: Int[Tensor, " token"]  # along the flattened outputs of the causal rows, and then of the blocks side by side
+
+
 class StreamAttention:
     """Gathers a pass's tokens into rows behind their cached keys, and calls the model's own attention on those."""
 
@@ -62,6 +81,8 @@ class StreamAttention:
         self.indices = editor.indices
         self.indices.add(array for array in (self.slots, *vars(rows).values()) if isinstance(array, np.ndarray))
         self._implementation = ""
+        self._is_long = rows.query_start.shape[1] * rows.key_slot.shape[1] > _LONG_ROW
+        self._known_pieces: dict[tuple[int, torch.device, int | None, bool], _Pieces] = {}
         self._layouts: dict[tuple[int, torch.device], _Layout] = {}
         self._masks: dict[tuple[torch.device, torch.dtype, int | None], Tensor] = {}
         self.begin(0)
@@ -87,19 +108,77 @@ class StreamAttention:
         self, module: nn.Module, query: Heads, key: Heads, value: Heads, attention_mask: object = None, **options: Any
     ) -> tuple[Tensor, None]:
         self.calls += 1
+        if self.slots is not None:
+            for kind, new in ("keys", key), ("values", value):
+                slots = self.indices(self.slots, new.device)
+                self.editor.store.record(self.cache, (kind, self.layer, self.calls), slots, _by_token(new))
+        edits_scores = Tap("scores", self.layer) in self.editor.at
+        edits_pattern = Tap("pattern", self.layer) in self.editor.at
+        if self._is_long and not (edits_scores or edits_pattern):  # an edit is given all tokens at once
+            return self._attend_in_pieces(module, query, key, value, options)[None], None
+
         layout = self._layout(query.shape[2], query.device)
-        queries = _by_token(query).index_select(0, layout.query_token)
-        keys = self._behind_cached("keys", key, layout)
-        values = self._behind_cached("values", value, layout)
+        rows = self._in_rows(layout, query, key, value)
         whole_mask = self._mask(query.device, value.dtype, options.get("sliding_window"))
         mask = whole_mask[: layout.rows, :, : layout.queries, : layout.keys]
-        if Tap("scores", self.layer) in self.editor.at:
+        if edits_scores:
             mask = mask + self._cuts(layout, mask, query.shape[1])
-        edits_pattern = Tap("pattern", self.layer) in self.editor.at
         with OnPattern(partial(self._edit_pattern, layout, mask)) if edits_pattern else nullcontext():
-            rows = (_by_row(tensor, layout.rows) for tensor in (queries, keys, values))
             output = self._own_function(module, options)(module, *rows, mask, **options)[0]
         return output.flatten(0, 1).index_select(0, layout.query_place)[None], None
+
+    def _attend_in_pieces(
+        self, module: nn.Module, query: Heads, key: Heads, value: Heads, options: Mapping[str, Any]
+    ) -> Float[Tensor, "token head feature"]:
+        """With no tensor of all queries by all keys."""
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        tokens = query.shape[2]
+        window = options.get("sliding_window")
+        scale = options.get("scaling")
+        own_function = self._own_function(module, options)
+        is_fused = own_function is sdpa_attention_forward and options.get("position_bias") is None
+        pieces = self._pieces(tokens, query.device, window, is_fused=is_fused)
+
+        def attend_with_masks(queries: Rows, keys: Rows, values: Rows) -> Iterator[Attended]:
+            if is_fused:
+                keys, values = (_for_kernel(own, queries, is_masked=True) for own in (keys, values))
+            for block in pieces.blocks:
+                rows = queries[:, :, block.queries], keys[:, :, block.keys], values[:, :, block.keys]
+                mask = _additive(self._visible(query.device, window, block), value.dtype)
+                yield _fused(*rows, mask, scale) if is_fused else own_function(module, *rows, mask, **options)[0]
+
+        outputs = []
+        if pieces.causal:
+            queries, keys, values = self._in_rows(pieces.causal, query, key, value)
+            keys, values = (_for_kernel(own, queries, is_masked=False) for own in (keys, values))
+            outputs.append(_fused(queries, keys, values, None, scale).flatten(0, 1))
+        if pieces.blocks:
+            queries, keys, values = self._in_rows(self._layout(tokens, query.device), query, key, value)
+            outputs.append(torch.cat([*attend_with_masks(queries, keys, values)], 1).flatten(0, 1))
+        return (torch.cat(outputs) if outputs[1:] else outputs[0]).index_select(0, pieces.place)
+
+    def _pieces(self, tokens: int, device: torch.device, window: int | None, *, is_fused: bool) -> _Pieces:
+        if (name := (tokens, device, window, is_fused)) in self._known_pieces:
+            return self._known_pieces[name]
+        placed = self.rows.by_position(tokens)
+        rows, width = placed.key_slot.shape
+        columns = self.rows.causal_columns(tokens)
+        fits_window = window is None or width <= window
+        causal = None
+        if is_fused and fits_window and width <= _CAUSAL_KEYS_PER_QUERY * columns:
+            own_place, query_token, key_slot = (upload(array.ravel(), device) for array in placed)
+            causal = _Layout(rows, width, width, query_token, own_place, key_slot, own_place)
+        first_masked = columns if causal else 0
+        scores = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ON_ACCELERATOR
+        blocks = [*self.rows.blocks(tokens, first_masked, window, scores)]
+
+        masked_column = self.rows.column[:tokens] - first_masked
+        first_place = rows * width if causal else 0
+        masked_place = first_place + self.rows.row[:tokens] * (masked_column.max() + 1) + masked_column
+        place = np.where(masked_column < 0, placed.place, masked_place)
+        self._known_pieces[name] = _Pieces(causal, blocks, upload(place, device))
+        return self._known_pieces[name]
 
     def _own_function(self, module: nn.Module, options: Mapping[str, object]) -> Callable[..., Sequence[Tensor]]:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -110,14 +189,15 @@ class StreamAttention:
             return sdpa_attention_forward
         return sys.modules[type(module).forward.__module__].eager_attention_forward
 
+    def _in_rows(self, layout: _Layout, query: Heads, key: Heads, value: Heads) -> tuple[Rows, Rows, Rows]:
+        queries = _by_token(query).index_select(0, layout.query_token)
+        keys = self._behind_cached("keys", key, layout)
+        values = self._behind_cached("values", value, layout)
+        return _by_row(queries, layout.rows), _by_row(keys, layout.rows), _by_row(values, layout.rows)
+
     def _behind_cached(self, kind: str, new: Heads, layout: _Layout) -> Float[Tensor, "place head feature"]:
-        store = self.editor.store
-        name = kind, self.layer, self.calls
-        own = _by_token(new)
-        if self.slots is not None:
-            store.record(self.cache, name, self.indices(self.slots, own.device), own)
-        gathered = store[self.cache, name].index_select(0, layout.key_slot)
-        return gathered if self.slots is not None else gathered.index_copy_(0, layout.key_place, own)
+        gathered = self.editor.store[self.cache, (kind, self.layer, self.calls)].index_select(0, layout.key_slot)
+        return gathered if self.slots is not None else gathered.index_copy_(0, layout.key_place, _by_token(new))
 
     def _layout(self, tokens: int, device: torch.device) -> _Layout:
         if (tokens, device) not in self._layouts:
@@ -142,18 +222,18 @@ class StreamAttention:
 
     def _mask(self, device: torch.device, dtype: torch.dtype, window: int | None) -> Float[Tensor, "row 1 query key"]:
         if (device, dtype, window) not in self._masks:
-            visible = self._visible(device, window)
-            # Additive, since eager attention would add a boolean mask as it is. Every query sees itself.
-            mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=device)
-            self._masks[device, dtype, window] = mask.masked_fill_(visible, 0)[:, None]
+            self._masks[device, dtype, window] = _additive(self._visible(device, window), dtype)
         return self._masks[device, dtype, window]
 
-    def _visible(self, device: torch.device, window: int | None) -> Bool[Tensor, "row query key"]:
+    def _visible(
+        self, device: torch.device, window: int | None, block: Block = _WHOLE
+    ) -> Bool[Tensor, "row query key"]:
         def of_key(table: np.ndarray) -> Int[Tensor, "row 1 key"]:
-            return self.indices(table, device)[:, None]
+            return self.indices(table, device)[block.rows, None, block.keys]
 
         def of_query(table: np.ndarray) -> Int[Tensor, "row query 1"]:
-            return self.indices(table, device)[:, -self.rows.query_start.shape[1] :, None]
+            own = range(table.shape[1])[-self.rows.query_start.shape[1] :][block.queries]
+            return self.indices(table, device)[block.rows, own.start : own.stop, None]
 
         token = of_query(self.rows.key_token)
         is_ancestor = (of_key(self.rows.key_token) <= token) & (token <= of_key(self.rows.key_last))
@@ -187,9 +267,30 @@ class StreamAttention:
         return by_position.gather(-1, position).transpose(1, 2).where(mask == 0, 0)
 
 
+def _additive(visible: Bool[Tensor, "row query key"], dtype: torch.dtype) -> Float[Tensor, "row 1 query key"]:
+    """Eager attention would add a boolean mask as it is. Every query sees itself."""
+    mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=visible.device)
+    return mask.masked_fill_(visible, 0)[:, None]
+
+
+def _for_kernel(grouped: Rows, queries: Rows, *, is_masked: bool) -> Rows:
+    """Keys or values, repeated for each head only where torch would otherwise compute all scores at once."""
+    suits_flash = grouped.is_cuda and not is_masked and grouped.itemsize == 2 and grouped.shape[-1] <= 256
+    group = queries.shape[1] // grouped.shape[1]
+    return grouped if group == 1 or grouped.is_cpu or suits_flash else grouped.repeat_interleave(group, 1)
+
+
+def _fused(queries: Rows, keys: Rows, values: Rows, mask: Tensor | None, scale: float | None) -> Attended:
+    """Causal if there is no mask. transformers' own call would repeat grouped keys for every mask."""
+    is_grouped = keys.shape[1] < queries.shape[1]
+    return nn.functional.scaled_dot_product_attention(
+        queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped
+    ).transpose(1, 2)
+
+
 def _by_token(heads: Heads) -> Float[Tensor, "token head feature"]:
     return heads[0].transpose(0, 1)
 
 
-def _by_row(places: Float[Tensor, "place head feature"], rows: int) -> Float[Tensor, "row head column feature"]:
+def _by_row(places: Float[Tensor, "place head feature"], rows: int) -> Rows:
     return places.unflatten(0, (rows, -1)).transpose(1, 2)
