@@ -23,7 +23,7 @@ from patchkit.models.sites import Sites
 from patchkit.patchers import Shape
 from patchkit.planning.ragged import Ids
 from patchkit.planning.where import Where
-from patchkit.runtime.arithmetic import Arithmetic
+from patchkit.runtime.arithmetic import Arithmetic, block_kernels
 from patchkit.runtime.attention import takes_any_attention
 from patchkit.runtime.audit import Audit, logit_error
 from patchkit.runtime.cases import named_positions
@@ -186,7 +186,7 @@ def _engine(request: Request, model: Model, examples: Sequence[Encoded], undo: E
         arithmetic=arithmetic,
         budget=choose_budget(model, sites, request.max_tokens),
         product_kernels=products,
-        fused_kernels={} if is_plain else fused_kernels(model),
+        fused_kernels={} if is_plain else fused_kernels(model) | block_kernels(model),
         tier=PLAIN if is_plain else STREAM,
     )
     if user_code and not _agree(engine, engine.last_logits(prompts[0]), engine.last_logits(prompts[0])):

@@ -13,6 +13,7 @@ from patchkit.models.sites import Activation
 from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Index, PerNode
 from patchkit.planning.tree import TokenTree
+from patchkit.runtime.arithmetic import widening_resumed
 from patchkit.runtime.device import Indices
 from patchkit.sites import Tap
 from patchkit.values import REPLACE, Combination, Components, Patched
@@ -197,7 +198,8 @@ class Editor:
             among = edit.among(range(first_token, first_token + len(activation)))
             if among.start < among.stop:
                 present = Present(among, self.store, self.indices, activation.device, first_token)
-                activation = edit.make(activation, present)
+                with widening_resumed():
+                    activation = edit.make(activation, present)
         return activation
 
 
