@@ -152,18 +152,18 @@ def _behaviour(runner: Runner) -> Identity:
     engine = runner.engine
     examples = runner.patching.examples
     texts = {example.tokens for example in examples}
-    if engine.user_code:
+    if engine.hooked_modules:
         texts |= {e.tokens + option[:-1] for e in examples for option in e.answers + e.foils}
         texts |= {e.counterfactual for e in examples if e.counterfactual and runner.patching.reads_counterfactuals}
     prompts = sorted(texts, key=lambda ids: (len(ids), ids))
-    prompts = prompts if engine.user_code else sorted({prompts[0], prompts[-1]})
+    prompts = prompts if engine.hooked_modules else sorted({prompts[0], prompts[-1]})
     kept = max(512 // len(prompts), 8)
     logits = torch.cat([engine.last_logits(ids).log_softmax(-1)[:, :kept] for ids in prompts]).nan_to_num(neginf=0)
     logits = (logits - logits.mean(1, keepdim=True)).flatten()
     attention = engine.model.config.get_text_config()._attn_implementation
     setup = digest(repr((platform.node(), engine.device, torch.get_num_threads(), versions(), attention)))
     return {
-        "modules with hooks": ", ".join(engine.user_code) or "none",
+        "modules with hooks": ", ".join(engine.hooked_modules) or "none",
         "model's output on the task's prompts (its config or hooks)": _near(logits, 30 * engine.arithmetic.tolerance),
         # Half precision rounds so differently elsewhere that only a repeat in one setup can be held tightly.
         f"model's output on the task's prompts here (its config or hooks; setup {setup})": _near(logits, 1e-3),

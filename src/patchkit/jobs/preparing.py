@@ -8,16 +8,18 @@ from typing import cast
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from patchkit.corruptions import SymmetricTokenReplacement
 from patchkit.errors import PatchkitError
+from patchkit.jobs.observers import find_observers
 from patchkit.jobs.patch_checks import check_answers_are_reached, check_patches, try_values
 from patchkit.jobs.request import Request
 from patchkit.models.borrowing import borrowed, rounds_by_batch
 from patchkit.models.families import Layout
 from patchkit.models.hooks import attention_set_to, find_user_code, shadowed
-from patchkit.models.inspection import inspect_model
+from patchkit.models.inspection import input_device, inspect_model
 from patchkit.models.loading import Model, Tokenizer, language_model, tokenizer_of
 from patchkit.models.sites import Sites
 from patchkit.patchers import Shape
@@ -32,6 +34,7 @@ from patchkit.runtime.corrupting import Corrupter
 from patchkit.runtime.device import choose_budget
 from patchkit.runtime.distributed import joined
 from patchkit.runtime.engine import PLAIN, STREAM, TIERS, Engine, Tier
+from patchkit.runtime.forward import logits_of
 from patchkit.runtime.kernels import fused_kernels, product_kernels
 from patchkit.runtime.patching import Patching, Use
 from patchkit.runtime.runner import Ranks, Runner, trial_prompts
@@ -170,11 +173,16 @@ def _left(encoded: EncodedTask, dropped: dict[int, str]) -> list[Encoded]:
 
 def _engine(request: Request, model: Model, examples: Sequence[Encoded], undo: ExitStack) -> Engine:
     """With every shortcut that the request allows."""
-    user_code = find_user_code(model)
+    hooked_modules = find_user_code(model)
     arithmetic = Arithmetic.of(model)
     is_plain = request.engine == "plain" or rounds_by_batch(model)
     products = {} if is_plain else product_kernels(model)
-    prompts = trial_prompts(examples, whole=bool(user_code))
+    prompts = trial_prompts(examples, whole=bool(hooked_modules))
+    user_code = hooked_modules
+    if hooked_modules:
+        ids = torch.tensor([prompts[0]], device=input_device(model))
+        observers = find_observers(model, lambda: logits_of(model, input_ids=ids))
+        user_code = find_user_code(model, observers)
     with shadowed(products):
         sites = (inspect_model if user_code else _remembered_sites)(model, request.layout, prompts)
     # Autocast and TF32 are the model's, and are switched on again around its passes alone.
@@ -182,6 +190,7 @@ def _engine(request: Request, model: Model, examples: Sequence[Encoded], undo: E
     engine = Engine(
         model=model,
         sites=sites,
+        hooked_modules=hooked_modules,
         user_code=user_code,
         arithmetic=arithmetic,
         budget=choose_budget(model, sites, request.max_tokens),

@@ -36,7 +36,7 @@ def versions() -> dict[str, str]:
 
 def of_model(engine: Engine) -> facts.ModelFacts:
     model = engine.model
-    found = facts.ModelFacts(adapters=_active_adapters(engine), hooked_modules=list(engine.user_code))
+    found = facts.ModelFacts(adapters=_active_adapters(engine), hooked_modules=list(engine.hooked_modules))
     if not model.name_or_path:
         found["architecture"] = model.config.model_type
     if method := getattr(model, "quantization_method", None):

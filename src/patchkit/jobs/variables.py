@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from patchkit.jobs.identity import bytecode, digest
 from patchkit.jobs.studies import Job
+from patchkit.models.loading import Model
 from patchkit.values import Array, Call
 
 Variables = dict[str, str]  # a digest under each name, such as "clamp.limits['upper']"
@@ -40,7 +41,7 @@ def users_functions(job: Job) -> dict[str, object]:
         if value.features or isinstance(value.combination, Call):
             found[f"value {number}"] = value.features or value.combination.written
     engine = job.runner.engine
-    for name, module in engine.model.named_modules() if engine.user_code else ():
+    for name, module in engine.model.named_modules() if engine.hooked_modules else ():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         found |= {f"hook {number} of {name}": hook for number, hook in enumerate(hooks)}
     return found
@@ -68,6 +69,24 @@ def read_variables(job: Job) -> Variables:
         if not isinstance(value, _PLAIN | tuple):  # whether equal ones are one object is up to Python
             seen[id(value)] = name, value
     return found
+
+
+def users_code_behind(function: object, model: Model) -> Iterator[CodeType]:
+    """All that it can reach of the user's own code, inner functions too."""
+    seen: dict[int, object] = {id(module): module for module in model.modules()}
+    waiting = [function]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or isinstance(value, _PLAIN | Array):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, CodeType):
+            yield value
+            waiting += value.co_consts
+            continue
+        if isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):
+            waiting.append(value.__code__)
+        waiting += [part for _, part in _parts(value)]
 
 
 def differing(before: Variables, now: Variables) -> set[str]:

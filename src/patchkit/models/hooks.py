@@ -1,6 +1,6 @@
 """Temporary changes to a model: hooks, shadowed forwards, and putting everything back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -142,25 +142,25 @@ def _with_sub_configs(config: "PreTrainedConfig") -> Iterator["PreTrainedConfig"
             yield from _with_sub_configs(inner)
 
 
-def find_user_code(model: Model) -> list[str]:
+def find_user_code(model: Model, harmless: Collection[object] = ()) -> list[str]:
     """Where the model carries a hook, wrapper or module that might do anything, such as count on positions."""
     registered = nn.modules.module
     everywhere = [*registered._global_forward_hooks.values(), *registered._global_forward_pre_hooks.values()]
-    found = [] if all(map(_is_trusted, everywhere)) else ["every module"]
+    found = [] if all(map(is_trusted, everywhere)) else ["every module"]
     for name, module in model.named_modules():
         own = vars(module)
         code = [type(module).forward, *module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         code += [own[key] for key in ("forward", "_old_forward", "_hf_hook") if key in own]  # two are accelerate's
-        if not all(map(_is_trusted, code)):
+        if not all(is_trusted(own) or any(own is hook for hook in harmless) for own in code):
             found.append(name or "the model itself")
     return found
 
 
-def _is_trusted(code: object) -> bool:
+def is_trusted(code: object) -> bool:
     if isinstance(code, _Hook):
         return True
     while isinstance(code, partial):
         code = code.func
     library = (getattr(code, "__module__", None) or "").partition(".")[0]
     chained = getattr(code, "hooks", ())  # accelerate's SequentialHook
-    return library in _TRUSTED and all(map(_is_trusted, chained))
+    return library in _TRUSTED and all(map(is_trusted, chained))

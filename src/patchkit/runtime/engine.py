@@ -58,7 +58,8 @@ PADDED = Tier("padded", batch=True, padding=True)  # the audit's reference, on a
 class Engine:
     model: Model
     sites: Sites
-    user_code: list[str]  # the modules that carry a hook or code that is not a known library's
+    hooked_modules: list[str]  # those that carry a hook or code that is not a known library's
+    user_code: list[str]  # those of them where it may change something
     arithmetic: Arithmetic
     budget: Budget
     product_kernels: Replacements
@@ -100,7 +101,9 @@ class Engine:
 
     @cached_property
     def unembedding(self) -> "Unembedding":
-        return Unembedding(self.model, self.sites, self.arithmetic.in_float32(), is_watched=bool(self.user_code))
+        head = self.model.get_output_embeddings()
+        is_watched = bool(self.user_code or (self.hooked_modules and (head._forward_hooks or head._forward_pre_hooks)))
+        return Unembedding(self.model, self.sites, self.arithmetic.in_float32(), is_watched)
 
     @property
     def unembeds_tokens(self) -> bool:

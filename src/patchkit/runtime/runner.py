@@ -93,7 +93,7 @@ class Runner:
 
     @property
     def trial_prompt(self) -> Ids:
-        return trial_prompts(self.patching.examples, whole=bool(self.engine.user_code))[0]
+        return trial_prompts(self.patching.examples, whole=bool(self.engine.hooked_modules))[0]
 
     def compile(self, cells: Iterable[tuple[object, Iterable[Patch]]]) -> Cells:
         """From each cell's name and patches."""
