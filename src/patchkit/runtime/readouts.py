@@ -201,11 +201,19 @@ class UnpatchedReadout(RunReadout):
     """
 
     def __init__(
-        self, reader: Reader, logprobs: AnswerAndFoil, example: Index, runs: Index, scale: np.ndarray | None = None
+        self,
+        reader: Reader,
+        logprobs: AnswerAndFoil,
+        example: Index,
+        runs: Index,
+        indices: Indices,
+        scale: np.ndarray | None = None,
     ) -> None:
+        """`indices` has `runs`, with those of the metric's other arguments."""
         super().__init__(reader, example)
         self._logprobs = logprobs
         self._runs = runs
+        self._indices = indices
         self._scale = scale
 
     def _value(self, name: str) -> Tensor:
@@ -216,7 +224,7 @@ class UnpatchedReadout(RunReadout):
             if is_flat.any():
                 value.masked_fill_(upload(is_flat, value.device)[:, None, None], 0)
         else:
-            value = _pick(take(self._logprobs, self._runs), name)
+            value = _pick(self._logprobs.index_select(0, self._indices(self._runs, self._logprobs.device)), name)
         if self._scale is None:
             return value
         return value * upload(self._scale, value.device).view(-1, *[1] * (value.ndim - 1))

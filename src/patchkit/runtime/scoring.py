@@ -14,7 +14,7 @@ from patchkit.errors import PatchkitError
 from patchkit.metrics import Metric, Ratio, traits_of
 from patchkit.planning.ragged import Index, PerSample, Ragged
 from patchkit.runtime.chunk import Chunk
-from patchkit.runtime.device import download, take
+from patchkit.runtime.device import Indices, download, take
 from patchkit.runtime.forward import Outputs
 from patchkit.runtime.readouts import AnswerAndFoil, PatchedReadout, Reader, RunReadout, Scores, UnpatchedReadout
 
@@ -85,8 +85,11 @@ class Scorer:
             batches = [slice(1)] if is_built_in else [slice(3), slice(1), slice(1, 2), slice(2, 3)]
             trials = []
             for rows in batches:
+                arguments = list(roles[rows].T)
+                indices = Indices(arguments)
+                scale = None if is_built_in else sizes[rows]
                 readouts = [
-                    UnpatchedReadout(self.reader, self.logprobs, 0 * runs, runs, sizes[rows]) for runs in roles[rows].T
+                    UnpatchedReadout(self.reader, self.logprobs, 0 * runs, runs, indices, scale) for runs in arguments
                 ]
                 trials.append(self._call(label, readouts, len(sizes[rows])))
                 read_patched |= readouts[-1].read
@@ -107,9 +110,7 @@ class Scorer:
         flat = np.full_like(chunk.clean_run, self._flat_run)
         run = np.concatenate([chunk.clean_run, flat if chunk.needs.direction is None else self._seen_as_corrupted])
         for tile in self.reader.tiles(chunk.clean_run[sample], whole_vocabulary=self.metric_needs.logits):
-            parts = [
-                self.parts(label, sample[tile], self._unpatched(sample[tile], run[tile])) for label in self.metrics
-            ]
+            parts = [self.parts(label, sample[tile], run[tile]) for label in self.metrics]
             calls.append((tile, parts))
         return self._collect(calls, len(sample)).reshape(len(self.metrics), 2, 2, -1)
 
@@ -143,13 +144,16 @@ class Scorer:
         ):
             yield tile, Scores(self.reader, example[tile], take(outputs, reads.items(tile)[1]))
 
-    def parts(self, label: str, samples: Index, patched: RunReadout) -> Parts:
-        clean = self._unpatched(samples, self.chunk.clean_run[samples])
-        corrupted = self._unpatched(samples, self._seen_as_corrupted[samples])
-        return self._call(label, [clean, corrupted, patched], len(samples))
-
-    def _unpatched(self, samples: Index, runs: Index) -> UnpatchedReadout:
-        return UnpatchedReadout(self.reader, self.logprobs, self.chunk.clean_run[samples], runs)
+    def parts(self, label: str, samples: Index, patched: RunReadout | Index) -> Parts:
+        """In place of the patched runs there may be some unpatched ones, by their numbers."""
+        example = self.chunk.clean_run[samples]
+        arguments = example, self._seen_as_corrupted[samples], patched
+        indices = Indices(runs for runs in arguments if isinstance(runs, np.ndarray))
+        readouts = [
+            UnpatchedReadout(self.reader, self.logprobs, example, own, indices) if isinstance(own, np.ndarray) else own
+            for own in arguments
+        ]
+        return self._call(label, readouts, len(samples))
 
     def _call(self, label: str, readouts: Sequence[RunReadout], count: int) -> Parts:
         value = self.metrics[label](*readouts)
