@@ -301,7 +301,7 @@ def test_a_planted_fault_is_caught(monkeypatch, fault):
     np.testing.assert_allclose(found, expected(), atol=2e-4)
 
 
-@pytest.mark.parametrize("precision", ["auto", "float32"])
+@pytest.mark.parametrize("precision", ["auto", "model", "float32"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught_in_half_precision(monkeypatch, fault, precision):
     plant, call = FAULTS[fault]

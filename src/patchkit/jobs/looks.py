@@ -1,4 +1,4 @@
-"""Looking at runs rather than scoring them. These run whole prompts through the whole model."""
+"""Looking at runs rather than scoring them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -53,8 +53,13 @@ def read_activations(request: Request, site: str, at: Positions, layers: Sequenc
 
         def look(runner: Runner, cases: Sequence[Case]) -> list[ExampleActivations]:
             prompts = [runner.corrupted(Case.of_prompt(case.example)) for case in cases]
-            return _read(runner, prompts, Needs(taps), partial(_stored_activations, taps, wheres, labels is not None))
+            read = partial(_stored_activations, taps, wheres, labels is not None)
+            return _read(runner, prompts, Needs(taps, reads_logits=False), read)
 
+        # Half precision could hide a fault of the stream, unless float32 is tried too. A hook may single out a prompt.
+        is_unchecked = runner.engine.arithmetic.is_reduced and request.precision == "model"
+        if is_unchecked or runner.engine.user_code:
+            runner = _on_whole_prompts(runner)
         runner, cases, blocks = _looked(runner, request.precision, look, look)
     array = np.full((len(blocks), *np.max([block.shape for block in blocks], axis=0)), np.nan, dtype=blocks[0].dtype)
     for row, block in zip(array, blocks, strict=True):
@@ -141,7 +146,7 @@ def read_predictions(request: Request, patches: Sequence[Patch] | Patch, top: in
             corrupted = [*map(runner.corrupted, cases)]
             return {name: run.decoded(runner, corrupted, new_tokens) for name, run in runs.items()}
 
-        _, cases, found = _looked(runner, request.precision, probabilities, decoded)
+        _, cases, found = _looked(_on_whole_prompts(runner), request.precision, probabilities, decoded)
     examples = [case.example for case in cases]
     answers = [runner.encoder.decode(example.answers[0]) for example in examples]
     return Predictions(
@@ -205,15 +210,19 @@ class _Predicted:
 def _looked(
     runner: Runner, precision: str, trial: Look, look: Callable[[Runner, Sequence[Case]], T]
 ) -> tuple[Runner, list[Case], T]:
-    """In batches if those pass the audit, and else one prompt at a time. `trial` decides the precision."""
+    """`trial` decides the precision."""
 
     def on_tier(runner: Runner) -> tuple[Runner, list[Case], T]:
         runner = fit_for_looking(runner, precision, trial)
         cases = select(runner).kept(runner)
         return runner, cases, look(runner, cases)
 
-    whole_prompts = runner.engine.on(runner.tiers[0]).reference.tier
-    return replace(runner, tiers=[whole_prompts, PLAIN]).on_fastest_tier(on_tier)
+    return runner.on_fastest_tier(on_tier)
+
+
+def _on_whole_prompts(runner: Runner) -> Runner:
+    """In batches if those pass the audit, and else one prompt at a time."""
+    return replace(runner, tiers=[runner.engine.on(runner.tiers[0]).reference.tier, PLAIN])
 
 
 def _read(

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from patchkit.errors import PatchkitError
 from patchkit.jobs.stage import Decision, Ledger, Measure, Piece, Stage
 from patchkit.planning.ragged import Index
+from patchkit.runtime.audit import extreme_examples
 from patchkit.runtime.cases import Case
 from patchkit.runtime.device import out_of_memory
 from patchkit.runtime.runner import Runner
@@ -43,7 +44,9 @@ def fit_for_looking(runner: Runner, precision: str, look: Look) -> Runner:
     """The same rule for what is read off a run, such as activations, on a few examples."""
     if not runner.engine.arithmetic.is_reduced or precision == "model":
         return runner
-    few = runner.cases[:_EXAMPLES_LOOKED_AT]
+    cases = runner.cases
+    extremes = extreme_examples([*map(runner.corrupted, cases)])  # which are then audited in float32
+    few = [case for row, case in enumerate(cases) if row < _EXAMPLES_LOOKED_AT or case.example.index in extremes]
 
     def is_coarse(found: np.ndarray, true: np.ndarray) -> bool:
         return not np.abs(found - true).max(initial=0) <= ALLOWED_ERROR * np.abs(true).max(initial=0)
@@ -72,8 +75,10 @@ def _decide(stage: Stage, measure: Measure) -> tuple[Decision, Piece]:
     if not stage.method.is_estimate:
         effects, _ = _effects(*_values(own.ledger, own.ledger.cells))
         largest = np.argsort(-np.abs(effects), axis=-1)[..., :_LARGEST_CELLS]
-        cells = np.unique([cells[0], cells[-1], *own.ledger.cells[largest.ravel()]])
+        audited = [check.cell for check in own.runner.audit.kept]
+        cells = np.unique([cells[0], cells[-1], *own.ledger.cells[largest.ravel()], *audited])
     true = replace(own, runner=own.runner.in_float32(), cells=cells)
+    true.runner.audit.coarser = own.runner.audit
     try:
         measure(true, audited=True)
     except Exception as failure:

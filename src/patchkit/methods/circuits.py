@@ -62,6 +62,8 @@ class Circuits(Exact):
 class EdgeCircuits(Circuits):
     """One pass runs a whole circuit."""
 
+    only_writes_cells = False
+
     wiring: Wiring
     masks: Sequence[Bool[np.ndarray, " edge"]]  # the edges in each circuit
 

@@ -70,6 +70,8 @@ def _streams(wiring: Wiring) -> list[Tap]:
 class ExactEdges(Exact):
     """Upstream of its receiver an edge's run is the clean one, so what the receiver gets is computed beforehand."""
 
+    only_writes_cells = False
+
     wiring: Wiring
     edges: PerCell  # in the graph
 

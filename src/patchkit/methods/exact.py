@@ -34,6 +34,7 @@ class PatchedSequences:
 @dataclass(frozen=True)
 class Exact:
     is_estimate: ClassVar[bool] = False
+    only_writes_cells: ClassVar[bool] = True
 
     cells: Cells
     direction: str | None

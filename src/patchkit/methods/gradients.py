@@ -96,6 +96,7 @@ class Probed(NamedTuple):
 @dataclass(frozen=True)
 class Gradients(ABC):
     is_estimate: ClassVar[bool] = True
+    only_writes_cells: ClassVar[bool] = False
 
     cells: Cells  # whose changes are multiplied by gradients, and then the interpolation's
     direction: str | None

@@ -69,6 +69,8 @@ def senders_stop(receiver: Tap) -> int:
 
 @dataclass(frozen=True)
 class Paths(Exact):
+    only_writes_cells = False
+
     receivers: ReceivingHeads
 
     def _held_layers(self, engine: Engine) -> range:

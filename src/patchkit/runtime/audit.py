@@ -1,8 +1,9 @@
 """Checking the fast engine on the sweep's own cells, against whole prompts through the whole model."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +13,13 @@ from torch import Tensor
 from patchkit.errors import PatchkitError, UnfitError
 from patchkit.metrics import Metric
 from patchkit.models.hooks import hooked
+from patchkit.models.sites import Activation
 from patchkit.planning.answers import finest_reads
 from patchkit.planning.ragged import Index, Ragged, evenly
 from patchkit.runtime.cases import Case
 from patchkit.runtime.cells import Axes
 from patchkit.runtime.chunk import Chunk, Needs, in_chunks
-from patchkit.runtime.device import download, take
+from patchkit.runtime.device import download, take, wide
 from patchkit.runtime.engine import PLAIN, Engine
 from patchkit.runtime.forward import Outputs
 from patchkit.runtime.method import Estimates, Evidence, Measurement, Method
@@ -25,6 +27,7 @@ from patchkit.runtime.scoring import MetricValues, Scorer
 
 _ROUNDING_MARGIN = 4  # an error may be this many times what one step of rounding does to the reference
 
+T = TypeVar("T")
 Merit = Float[np.ndarray, "#sample #cell"]
 
 
@@ -35,11 +38,23 @@ class SpotCheck(NamedTuple):
     runs: list[Outputs]  # the clean one, then the samples' corrupted ones, then their donors'
     cell: int | None = None
     evidence: Evidence = None
+    draw: int = 0  # which of its example's samples that is
 
     @staticmethod
     def of(chunk: Chunk, example: int, samples: Sequence[int]) -> "SpotCheck":
         case = chunk.cases[example]._replace(samples=[chunk.samples[sample] for sample in samples])
         return SpotCheck(case, _unpatched_outputs(chunk, example, samples))
+
+    @staticmethod
+    def of_cell(chunk: Chunk, sample: int, cell: int, evidence: Evidence) -> "SpotCheck":
+        check = SpotCheck.of(chunk, chunk.clean_run[sample], [sample])
+        if evidence is None:  # the cell was not run, since it should change nothing
+            evidence = check.runs[1 if chunk.patched_run[sample] == chunk.corrupted_run[sample] else 0]
+        return check._replace(cell=cell, evidence=evidence, draw=chunk.runs.samples_of.rank[sample])
+
+    @property
+    def place(self) -> tuple[int, int, int | None]:
+        return self.case.example.index, self.draw, self.cell
 
 
 def _unpatched_outputs(chunk: Chunk, example: int, samples: Sequence[int]) -> list[Outputs]:
@@ -68,6 +83,9 @@ class Audit:
     method: Method | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     error: float = 0.0  # the largest that was seen, in logits
+    coarser: "Audit | None" = None  # of the same work in half precision, if this one is in float32
+    agreed: dict[Hashable, float] = field(default_factory=dict)  # the places of its checks that agree, and how well
+    confirmed: set[Hashable] = field(default_factory=set)  # those of this one's that such an audit has vouched for
     # For each role, such as "an early layer on the longest example", the result that has fitted it best so far.
     _best: dict[Hashable, tuple[tuple[float, ...], SpotCheck]] = field(default_factory=dict)
 
@@ -90,22 +108,56 @@ class Audit:
             merit = tuple(float(np.broadcast_to(values, size.shape)[sample, cell]) for values in merits)
             if role in self._best and merit <= self._best[role][0]:
                 continue
-            check = SpotCheck.of(chunk, chunk.clean_run[sample], [sample])
-            evidence = measured.evidence(sample, cell)
-            if evidence is None:  # the cell was not run, since it should change nothing
-                evidence = check.runs[1 if chunk.patched_run[sample] == chunk.corrupted_run[sample] else 0]
-            self._best[role] = merit, check._replace(cell=cells[cell], evidence=evidence)
+            self._best[role] = merit, SpotCheck.of_cell(chunk, sample, cells[cell], measured.evidence(sample, cell))
+        if self.coarser:
+            self._compare_with(self.coarser, chunk, cells, measured)
+
+    @property
+    def kept(self) -> list[SpotCheck]:
+        """Those that wait for a rerun."""
+        distinct = {check.place: check for _, check in self._best.values()}
+        return [check for place, check in distinct.items() if place not in self.confirmed]
+
+    def _compare_with(self, coarser: "Audit", chunk: Chunk, cells: Index, measured: Measurement) -> None:
+        """What agrees with a result in float32, which is audited far more strictly, needs no rerun of its own."""
+        first_sample = dict(
+            zip((case.example.index for case in chunk.cases), chunk.runs.samples_of.starts, strict=True)
+        )
+        theirs = [check for check in coarser.kept if check.case.example.index in first_sample and check.cell in cells]
+        ours = []
+        for check in theirs:
+            sample = first_sample[check.case.example.index] + check.draw
+            column = int(np.argmax(cells == check.cell))
+            ours.append(SpotCheck.of_cell(chunk, sample, cells[column], measured.evidence(sample, column)))
+        if theirs:
+            error, share = _disagreement(_readings(coarser.engine, theirs), _readings(self.engine, ours))
+            if share <= coarser.engine.arithmetic.tolerance:
+                self.agreed |= dict.fromkeys((check.place for check in theirs), error)
 
     def run(self) -> None:
         """Rerun the results that have been kept."""
-        distinct = {(id(check.case.samples[0]), check.cell): check for _, check in self._best.values()}
-        self._check(list(distinct.values()))
+        self._check(self.kept)
         self._best = {}
+        if self.coarser:
+            self.coarser.confirmed |= self.agreed.keys()
+            self.coarser.error = max([self.coarser.error, *self.agreed.values()])
 
     def check_unpatched(self, chunk: Chunk, indices: set[int]) -> None:
         """The runs of the chunk's examples that have these indices in the task."""
         examples = [number for number, case in enumerate(chunk.cases) if case.example.index in indices]
-        self._check([SpotCheck.of(chunk, example, _samples_of(chunk, example)) for example in examples])
+        if chunk.needs.reads_logits:
+            self._check([SpotCheck.of(chunk, example, _samples_of(chunk, example)) for example in examples])
+            return
+        taps = chunk.needs.taps
+        for example in examples if self.is_needed else ():
+            case = chunk.cases[example]
+            found = [chunk.prompt_activations(tap, example) for tap in taps]
+
+            def rerun(case: Case = case) -> list[Activation]:
+                reference = Chunk(self.engine.reference, [case], chunk.needs)
+                return [reference.prompt_activations(tap, 0) for tap in taps]
+
+            self._require_agreement(found, rerun, _activation_error, case)
 
     def _check(self, checks: Sequence[SpotCheck]) -> None:
         if not (checks and self.is_needed):
@@ -117,18 +169,21 @@ class Audit:
         cells = np.array([check.cell for check in checks if check.cell is not None])
         needs = self.method.needs(reference, cells) if self.method and len(cells) else Needs()
         for cases in in_chunks(reference, map(_merged, by_example.values()), needs, len(by_example)):
-            self._check_chunk(cases, needs, [check for case in cases for check in by_example[case.example.index]])
+            own = [check for case in cases for check in by_example[case.example.index]]
+            rerun = partial(self._rerun, cases, needs, own)
+            self._require_agreement(_readings(self.engine, own), rerun, _disagreement, cases[0])
 
-    def _check_chunk(self, cases: list[Case], needs: Needs, checks: list[SpotCheck]) -> None:
-        found = _readings(self.engine, checks)
-        expected = self._rerun(cases, needs, checks)
-        error, share = _disagreement(found, expected)
+    def _require_agreement(
+        self, found: T, rerun: Callable[[], T], compare: Callable[[T, T], tuple[float, float]], case: Case
+    ) -> None:
+        expected = rerun()
+        error, share = compare(found, expected)
         if not share <= self.engine.arithmetic.tolerance:
             # Some models magnify rounding. Move every embedding by one step, and see what that does.
             with hooked(self.engine.model.get_input_embeddings(), "output", self._jitter):
-                _, rounding = _disagreement(self._rerun(cases, needs, checks), expected)
+                _, rounding = compare(rerun(), expected)
             if not share <= _ROUNDING_MARGIN * rounding:
-                raise UnfitError(f"It is off by {share:.2g} of the spread, on {cases[0].example.name} or another.")
+                raise UnfitError(f"It is off by {share:.2g} of the spread, on {case.example.name} or another.")
         self.error = max(self.error, error)
 
     def _jitter(self, embeddings: Tensor) -> Tensor:
@@ -136,21 +191,24 @@ class Audit:
         return embeddings + embeddings * (signs * self.engine.arithmetic.epsilon)
 
     def _rerun(self, cases: list[Case], needs: Needs, checks: list[SpotCheck]) -> _Readings:
-        chunk = Chunk(self.engine.reference, cases, needs)
+        reference = self.engine.reference
+        patched = [number for number, check in enumerate(checks) if check.cell is not None]
+        shares_a_pass = bool(patched and self.method and self.method.only_writes_cells and reference.tier.batch)
+        chunk = Chunk(reference, cases, needs, is_run=not shares_a_pass)
         number_of = {id(sample): number for number, sample in enumerate(chunk.samples)}
-        example_of = {case.example.index: number for number, case in enumerate(cases)}
-        replayed = []
-        for check in checks:
-            samples = [number_of[id(sample)] for sample in check.case.samples]
-            runs = _unpatched_outputs(chunk, example_of[check.case.example.index], samples)
-            replayed.append(check._replace(runs=runs))
-        if patched := [number for number, check in enumerate(checks) if check.cell is not None]:
-            assert self.method is not None
+        evidence: dict[int, Evidence] = {}
+        if patched and self.method:
             sample = np.array([number_of[id(checks[number].case.samples[0])] for number in patched])
             cell = np.array([checks[number].cell for number in patched])
-            for number, evidence in zip(patched, self.method.replay(chunk, self.metrics, sample, cell), strict=True):
-                replayed[number] = replayed[number]._replace(evidence=evidence)
-        return _readings(chunk.engine, replayed)
+            along = chunk.run_along(sample, cell) if shares_a_pass else None
+            evidence = dict(zip(patched, along or self.method.replay(chunk, self.metrics, sample, cell), strict=True))
+        example_of = {case.example.index: number for number, case in enumerate(cases)}
+        replayed = []
+        for number, check in enumerate(checks):
+            samples = [number_of[id(sample)] for sample in check.case.samples]
+            runs = _unpatched_outputs(chunk, example_of[check.case.example.index], samples)
+            replayed.append(check._replace(runs=runs, evidence=evidence.get(number)))
+        return _readings(reference, replayed)
 
     def check_hooks(self, chunk: Chunk, cells: int) -> None:
         """A user's code can single out any example or token, so a few cells do not speak for the rest."""
@@ -222,8 +280,13 @@ class Audit:
 
 
 def extreme_examples(cases: Sequence[Case]) -> set[int]:
-    """The indices of the longest, the shortest, and the one with the most answers."""
-    criteria = (lambda case: case.length, lambda case: -case.length, lambda case: case.forks)
+    """The indices of the longest, the shortest, the one with the longest run, and the one with the most answers."""
+    criteria = (
+        lambda case: case.length,
+        lambda case: -case.length,
+        lambda case: (max(map(case.longest_run, case.samples), default=0), case.length),
+        lambda case: case.forks,
+    )
     return {max(cases, key=criterion).example.index for criterion in criteria if cases}
 
 
@@ -288,6 +351,16 @@ def _disagreement(found: _Readings, expected: _Readings) -> tuple[float, float]:
         relative = np.abs(ours.values - theirs.values).max(1) / np.maximum(theirs.scale, 1e-300)
         share = np.maximum(share, relative.max() / 5)  # a gradient has been through the model twice
     return float(error), float(share)
+
+
+def _activation_error(found: list[Activation], expected: list[Activation]) -> tuple[float, float]:
+    """None in logits, and that of the worst token as a share of its size."""
+    shares = []
+    for ours, theirs in zip(found, expected, strict=True):
+        theirs = wide(theirs)
+        gap = ours[..., : theirs.shape[-1]] - theirs  # a pattern has a column for each position of its chunk
+        shares.append((gap.flatten(1).norm(dim=1) / theirs.flatten(1).norm(dim=1).clamp(min=1e-6)).max())
+    return 0.0, float(np.max(download(shares)))
 
 
 def logit_error(found: Float[Tensor, "read token"], expected: Float[Tensor, "read token"]) -> tuple[float, float]:

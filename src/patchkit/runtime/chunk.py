@@ -14,7 +14,7 @@ from patchkit.errors import PatchkitError
 from patchkit.models.sites import Activation
 from patchkit.planning.answers import Answers, answer_tree
 from patchkit.planning.batches import Batch, Sequences, row_batches, stream_batches
-from patchkit.planning.ragged import NEVER, Index, PerNode, PerSample, PerSequence, Ragged, combined, stretches
+from patchkit.planning.ragged import NEVER, Index, PerNode, PerRun, PerSample, PerSequence, Ragged, combined, stretches
 from patchkit.planning.tree import grow_tree
 from patchkit.runtime.cases import Case, Text, list_runs
 from patchkit.runtime.cells import Cells
@@ -42,6 +42,7 @@ class Needs:
     entries: Sequence[int] = (FROM_EMBEDDINGS,)  # the depths at which its tokens join, ascending
     direction: str | None = "denoise"  # None if there is no corruption
     last_only: bool = False  # a patch before the last position cannot matter
+    reads_logits: bool = True  # if not, passes end after the last of the taps, and give no outputs
     values_per_sample: int = 0  # numbers that the method itself holds
     values_per_token: int = 0
 
@@ -62,7 +63,7 @@ class _OtherEmbeddings(NamedTuple):
 class Chunk:
     """Examples that run together. Making one runs their clean and corrupted prompts, and stores what `needs` says."""
 
-    def __init__(self, engine: Engine, cases: Sequence[Case], needs: Needs) -> None:
+    def __init__(self, engine: Engine, cases: Sequence[Case], needs: Needs, *, is_run: bool = True) -> None:
         self.engine = engine
         self.cases = cases
         self.needs = needs
@@ -77,7 +78,50 @@ class Chunk:
         self.answers = Answers.of([answer_tree(case.answers, case.foils, engine.tier.forks) for case in cases])
         self.tree = grow_tree(runs.prompts, runs.example, runs.shareable, self.answers, share=engine.tier.tokens)
         self.stored = self._tokens_to_store()
-        self.outputs = self.run(self._unpatched_passes(), self.tree.reads.starts[self.tree.sequences.owner])
+        if not needs.reads_logits:
+            self._store_activations()
+        elif is_run:
+            self.outputs = self.run(self._unpatched_passes(), self._first_reads)
+
+    @property
+    def _first_reads(self) -> PerSequence:
+        return self.tree.reads.starts[self.tree.sequences.owner]
+
+    def _store_activations(self) -> None:
+        next_block = max(tap.layer if tap.site == "resid_pre" else tap.layer + 1 for tap in self.needs.taps)
+        stop_at = None if self.engine.user_code else Tap("resid_pre", next_block)  # a hook may count on whole calls
+        for plan in self._unpatched_passes():
+            self.engine.run(replace(plan, needs_every_token=True, stop_at=stop_at), self.store)
+
+    def run_along(self, sample: PerRun, cell: PerRun) -> list[Outputs] | None:
+        """For a chunk that has not run: its unpatched runs and these patched ones, as whole prompts in one pass.
+
+        At each tap the former are stored before the latter take from them. Gives the patched runs' outputs, or None
+        if all do not fit one batch, and then only the unpatched have run.
+        """
+        placement = self.placement
+        run, base = placement.bases.items(sample)
+        unpatched = len(self.tree.start)
+        original = np.append(np.arange(unpatched), placement.sequence[base])
+        sequences = self.reruns(original, np.zeros_like(original), np.zeros_like(original))
+        batch, *more = self.batches(sequences)
+        if more:
+            self.outputs = self.run(self._unpatched_passes(), self._first_reads)
+            return None
+
+        is_patched = batch.sequences.number >= unpatched
+        records = self.stored.records(batch, self.needs.stored_taps, ~is_patched[batch.tokens.owner])
+        patched = np.flatnonzero(is_patched)
+        number = batch.sequences.number[patched] - unpatched
+        which, member = placement.cells.members.items(cell[run[number]])
+        writes = [
+            write for write, _ in placement.edits(batch, self.stored, patched[which], base[number][which], member)
+        ]
+        reads = Ragged(np.append(self.tree.reads.total, self.answers.reads[self.clean_run[sample]]))
+        first_read = np.append(self._first_reads, reads.starts[1:][run])
+        outputs = self.run([self.plan(batch, [*records, *writes])], first_read)
+        self.outputs, *of_patched = outputs.split(reads.counts.tolist())
+        return of_patched
 
     def _tokens_to_store(self) -> StoredTokens:
         """Those from which some cell may start, and those that it may take."""
@@ -93,9 +137,8 @@ class Chunk:
         return StoredTokens.of(tree, np.concatenate(nodes))
 
     def _unpatched_passes(self) -> Iterator[PassPlan]:
-        tree = self.tree
-        every = np.arange(len(tree.start))
-        sequences = Sequences(every, tree.clean, tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
+        every = np.arange(len(self.tree.start))
+        sequences = Sequences(every, self.tree.clean, self.tree.start, np.full_like(every, FROM_EMBEDDINGS), every)
         # A last token may take what the last MLP gave at a token that is not read.
         needs_every_token = any(sample.donors or not sample.lines_up for sample in self.samples)
         for batch in self.batches(sequences):
@@ -234,6 +277,13 @@ class Chunk:
     def table(self, tap: Tap) -> Activation:
         """The stored tokens' activations."""
         return self.store[self.stored.key, tap]
+
+    def prompt_activations(self, tap: Tap, example: int) -> Activation:
+        """At every prompt token of all the example's runs."""
+        run = np.flatnonzero(self.runs.example == example)
+        tokens = Ragged(self.tree.prompt_length[self.tree.sequences.starts[run]])
+        nodes = self.tree.node(self.tree.sequences.starts[run][tokens.owner], tokens.rank)
+        return take(self.table(tap), self.stored.row[nodes])
 
     def remembered(self, name: Hashable, compute: Callable[[], T]) -> T:
         """For what a method needs again in its later steps."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from patchkit.models.sites import Activation
 from patchkit.planning.batches import Batch
-from patchkit.planning.ragged import Index, PerNode
+from patchkit.planning.ragged import Index, Mask, PerNode
 from patchkit.planning.tree import TokenTree
 from patchkit.runtime.arithmetic import widening_resumed
 from patchkit.runtime.device import Indices
@@ -217,8 +217,8 @@ class StoredTokens:
         row_of_slot = np.where(is_wanted, np.cumsum(is_wanted), 0)
         return StoredTokens(StoreKey("runs", int(is_wanted.sum()) + 1), row_of_slot[tree.slot])
 
-    def records(self, batch: Batch, taps: Sequence[Tap]) -> list[Record]:
-        tokens, rows = self._in(batch)
+    def records(self, batch: Batch, taps: Sequence[Tap], among: Mask | bool = True) -> list[Record]:
+        tokens, rows = self._in(batch, among)
         return [Record(tap, tokens, self.key, rows) for tap in taps]
 
     def holds(self, batch: Batch, taps: Sequence[Tap]) -> list[Write]:
@@ -226,7 +226,7 @@ class StoredTokens:
         tokens, rows = self._in(batch)
         return [Write(tap, tokens, self.key, rows) for tap in taps]
 
-    def _in(self, batch: Batch) -> tuple[Index, Index]:
+    def _in(self, batch: Batch, among: Mask | bool = True) -> tuple[Index, Index]:
         rows = self.row[batch.node]
-        tokens = np.flatnonzero(rows)
+        tokens = np.flatnonzero((rows > 0) & among)
         return tokens, rows[tokens]

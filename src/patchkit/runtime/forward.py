@@ -120,7 +120,7 @@ class Forward:
             else:
                 stack.enter_context(self.sites.places[tap].hooked(partial(self._edit, tap)))
             self.hooked_in.setdefault(-1 if tap == EMBEDDINGS else tap.layer, set()).add(tap)
-        if self.plan.stop_at is not None:
+        if self.plan.stop_at is not None and self.plan.stop_at.site != "resid_pre":
             stack.enter_context(self.sites.places[self.plan.stop_at].hooked(_finish))
         for layer, block in enumerate(self.sites.blocks):
             end = Entry(layer, BlockPart.END)
@@ -130,6 +130,8 @@ class Forward:
     def _block(self, layer: int, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         """Runs a block on the tokens that have joined so far, if there are any."""
         stream = self._enter(Entry(layer), args[0] if args else kwargs.pop("hidden_states"))
+        if self.plan.stop_at == Tap("resid_pre", layer):
+            raise _Finished
         attending = 0 if layer in self.plan.held_layers else self.joined
         stream = self._join(Entry(layer, BlockPart.AFTER_ATTENTION), stream)
         if not self.joined:

@@ -33,6 +33,7 @@ class Measurement(NamedTuple):
 
 class Method(Protocol):
     is_estimate: ClassVar[bool]  # and so gives all cells at the cost of one
+    only_writes_cells: ClassVar[bool]  # and so needs nothing of the unpatched runs before its pass begins
 
     def needs(self, engine: Engine, cells: Index) -> Needs:
         """What the clean and corrupted runs must store for these cells."""
