@@ -21,6 +21,7 @@ from patchkit.runtime.cells import Axes
 from patchkit.runtime.chunk import Chunk, Needs, in_chunks
 from patchkit.runtime.device import download, take, wide
 from patchkit.runtime.engine import PLAIN, Engine
+from patchkit.runtime.estimated import Estimated
 from patchkit.runtime.forward import Outputs
 from patchkit.runtime.method import Estimates, Evidence, Measurement, Method
 from patchkit.runtime.scoring import MetricValues, Scorer
@@ -98,10 +99,11 @@ class Audit:
         if not self.is_needed:
             return
         chunk = scorer.chunk
-        size = np.nan_to_num(np.abs(measured.values[0, 0] - scorer.unpatched[0, 0, :, None]))
-        if measured.ran.shape[1] < len(cells):  # the evidence is of all a sample's cells at once
-            size = size.max(1, keepdims=True)
+        if isinstance(measured.values, Estimated):  # the evidence is of all a sample's cells at once
+            size = np.nan_to_num(measured.values.peaks[0, 0, :, None])
             cells = cells[:1]
+        else:
+            size = np.nan_to_num(np.abs(measured.values[0, 0] - scorer.unpatched[0, 0, :, None]))
         for role, criteria in _roles(chunk, axes, cells, size):
             merits = [measured.ran, *criteria, size]
             sample, cell = _best_place(merits)
@@ -262,8 +264,8 @@ class Audit:
             f"{self.engine.arithmetic.name}. Load it in float32 or bfloat16, or weaken the corruption."
         )
 
-    def check_finite(self, chunk: Chunk, axes: Axes, cells: Index, values: MetricValues) -> None:
-        if np.isfinite(values).all():
+    def check_finite(self, chunk: Chunk, axes: Axes, cells: Index, values: MetricValues | Estimated) -> None:
+        if np.isfinite(values.unpatched + values.peaks if isinstance(values, Estimated) else values).all():
             return
         assert self.method is not None
         metric, _, sample, column = np.argwhere(~np.isfinite(values))[0]
@@ -347,8 +349,10 @@ def _disagreement(found: _Readings, expected: _Readings) -> tuple[float, float]:
     engine = found.engine
     tiles = evenly(np.arange(len(found.reads)), engine.budget.logits // (4 * engine.sites.vocabulary))
     error, share = np.max([logit_error(found.logits(tile), expected.logits(tile)) for tile in tiles], axis=0)
-    for ours, theirs in zip(found.estimates, expected.estimates, strict=True):
-        relative = np.abs(ours.values - theirs.values).max(1) / np.maximum(theirs.scale, 1e-300)
+    pairs = zip(found.estimates, expected.estimates, strict=True)
+    gaps = download([(ours.values.to(theirs.values.device) - theirs.values).abs().amax(1) for ours, theirs in pairs])
+    for gap, theirs in zip(gaps, expected.estimates, strict=True):
+        relative = gap / np.maximum(theirs.scale, 1e-300)
         share = np.maximum(share, relative.max() / 5)  # a gradient has been through the model twice
     return float(error), float(share)
 

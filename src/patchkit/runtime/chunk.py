@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from patchkit.runtime.cells import Cells
 from patchkit.runtime.device import return_freed_pages, take, upload
 from patchkit.runtime.edits import Add, Edit, Probe, Store, StoredTokens, StoreKey, Write
 from patchkit.runtime.engine import Engine
+from patchkit.runtime.estimated import Estimated
 from patchkit.runtime.forward import Outputs, PassPlan
 from patchkit.runtime.placement import Partners, PatchedRuns, Placement
 from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, Entry, Tap
@@ -291,13 +292,23 @@ class Chunk:
             self._remembered[name] = compute()
         return cast(T, self._remembered[name])
 
+    @overload
+    def mean_of_draws(self, values: Estimated) -> Estimated: ...
+
+    @overload
+    def mean_of_draws(self, values: np.ndarray) -> np.ndarray: ...
+
     def mean_of_draws(
-        self, values: Float[np.ndarray, "*kind sample cell"]
-    ) -> Float[np.ndarray, "corruption *kind example cell"]:
+        self, values: Float[np.ndarray, "*kind sample cell"] | Estimated
+    ) -> Float[np.ndarray, "corruption *kind example cell"] | Estimated:
         corruption = np.array([sample.corruption for sample in self.samples])
         draws = stretches(combined(self.clean_run, corruption))  # samples lie by example, and then by corruption
-        if len(draws.counts) < len(corruption):
-            weights = np.array([sample.weight for sample in self.samples])
+        weights = np.array([sample.weight for sample in self.samples])
+        has_several = len(draws.counts) < len(corruption)
+        if isinstance(values, Estimated):
+            means = values.summed(draws.owner, weights) if has_several else values
+            return means.dealt(len(draws.counts) // len(self.cases))
+        if has_several:
             values = draws.reduce(np.add, values * weights[:, None], axis=-2)
         by_corruption = values.reshape(*values.shape[:-2], len(self.cases), -1, values.shape[-1])
         return np.moveaxis(by_corruption, -2, 0)

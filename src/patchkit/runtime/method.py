@@ -5,11 +5,13 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float
+from torch import Tensor
 
 from patchkit.metrics import Metric
 from patchkit.planning.ragged import Index
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.engine import Engine
+from patchkit.runtime.estimated import Estimated
 from patchkit.runtime.forward import Outputs
 from patchkit.runtime.scoring import MetricValues, Scorer
 
@@ -17,7 +19,7 @@ from patchkit.runtime.scoring import MetricValues, Scorer
 class Estimates(NamedTuple):
     """One sample's estimates of all cells, and for each metric the size beside which an error counts."""
 
-    values: Float[np.ndarray, "metric cell"]
+    values: Float[Tensor, "metric cell"]
     scale: Float[np.ndarray, " metric"]
 
 
@@ -26,7 +28,7 @@ Evidence = Outputs | Estimates | None
 
 
 class Measurement(NamedTuple):
-    values: MetricValues  # [metric, part, sample, cell]
+    values: MetricValues | Estimated  # [metric, part, sample, cell]
     ran: Bool[np.ndarray, "sample #cell"]
     evidence: Callable[[int, int], Evidence]  # of a sample and a cell, counted as in `values`
 
