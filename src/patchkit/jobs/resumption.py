@@ -89,7 +89,7 @@ class _Resumption:
             piece = saved.piece.of_examples(np.isin(saved.piece.examples, stage.share))
             if not stage.method.is_estimate:
                 piece = piece.of_cells(np.isin(piece.cells, stage.cells))
-            if piece.values.size:
+            if all(piece.values.shape):
                 yield saved._replace(piece=piece)
 
     def _sample(self, piece: Piece) -> Piece:
@@ -105,7 +105,7 @@ class _Resumption:
     def _checked(self, runner: Runner, saved: Piece, doubts: set[str]) -> Piece:
         """The piece as it is measured now. Refused if it differs by more than rounding explains."""
         now = self._measured(runner, saved)
-        gap = np.abs(now.values - saved.values)
+        gap = np.abs(np.subtract(now.values, saved.values))
         allowed = runner.engine.arithmetic.tolerance * self.peak + _LEAST_DIFFERENCE
         if (gap > allowed).any():
             runner.audit.run()  # a tier that is unfit says nothing about the checkpoint
@@ -117,10 +117,11 @@ class _Resumption:
         example = self.stage.cases[saved.examples[place[-2]]].example
         names = ", ".join(sorted(name.removesuffix(CODE) for name in doubts)[:3])
         cause = f"or a variable that it uses; see {names}" if names else "or something that it reads"
+        there, here = (np.asarray(piece.values)[place] for piece in (saved, now))
         raise self.checkpoint.refusal(
             [
-                f"what {cell} gives on {example.name} (there: {saved.values[place]:.4g}; here: "
-                f"{now.values[place]:.4g}), and so in the model, a function{'' if names else ','} {cause}"
+                f"what {cell} gives on {example.name} (there: {there:.4g}; here: "
+                f"{here:.4g}), and so in the model, a function{'' if names else ','} {cause}"
             ]
         )
 
@@ -142,7 +143,8 @@ class _Resumption:
         reach = np.zeros_like(now.values)
         for seed, step in product(range(_JITTERS), (size, -size)):
             with hooked(engine.model.get_input_embeddings(), "output", partial(_jittered, seed, step)):
-                reach = np.maximum(reach, np.abs(self._measured(self.runner.with_own_audit(), now).values - now.values))
+                jittered = self._measured(self.runner.with_own_audit(), now)
+                reach = np.maximum(reach, np.abs(np.subtract(jittered.values, now.values)))
         return reach
 
     def _check_unpatched_runs(self) -> None:

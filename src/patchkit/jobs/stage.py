@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from patchkit.jobs.studies import Job
 from patchkit.planning.ragged import Index, Mask
 from patchkit.runtime.cases import Case
+from patchkit.runtime.estimated import Estimated
 from patchkit.runtime.method import Method
 from patchkit.runtime.runner import Runner
 from patchkit.runtime.scoring import MetricNeeds, Scorer
@@ -32,7 +33,7 @@ class Piece(NamedTuple):
 
     examples: Index  # as rows of the stage's cases
     cells: Index
-    values: Float[np.ndarray, "corruption metric part example cell"]
+    values: Float[np.ndarray, "corruption metric part example cell"] | Estimated
     baselines: Float[np.ndarray, "corruption baseline example"]
     signatures: Float[np.ndarray, "corruption example"]  # of the corrupted inputs, where a checkpoint keeps them
     is_ratio: Bool[np.ndarray, " metric"]
@@ -40,13 +41,13 @@ class Piece(NamedTuple):
     def of_examples(self, chosen: Mask) -> "Piece":
         return self._replace(
             examples=self.examples[chosen],
-            values=self.values[..., chosen, :],
+            values=np.asarray(self.values)[..., chosen, :],
             baselines=self.baselines[..., chosen],
             signatures=self.signatures[:, chosen],
         )
 
     def of_cells(self, chosen: Index | Mask) -> "Piece":
-        return self._replace(cells=self.cells[chosen], values=self.values[..., chosen])
+        return self._replace(cells=self.cells[chosen], values=np.asarray(self.values)[..., chosen])
 
 
 class Ledger:
@@ -80,13 +81,24 @@ class Ledger:
         if not self._at_once:  # a checkpoint may hold cells that are no longer asked for
             piece = piece.of_cells(np.isin(piece.cells, self.cells))
         columns = slice(None) if self._at_once else self._columns(piece.cells)
-        if self.pool is not None:
+        if isinstance(piece.values, Estimated):
+            self._add_estimates(piece.examples, piece.values)
+        elif self.pool is not None:
             scale = self.missing(piece.examples, piece.cells) * (self.values.shape[3] / len(self.pool))
             for number, example in enumerate(piece.examples):
                 self.values[..., self.pool[example], columns] += piece.values[..., number, :] * scale[number]
         else:
             self.values[..., piece.examples if self._at_once else piece.examples[:, None], columns] = piece.values
         self._note(piece)
+
+    def _add_estimates(self, examples: Index, estimates: Estimated) -> None:
+        rows = examples if self.pool is None else self.pool[examples]
+        weights = ~self.done[examples, 0] * (self.values.shape[3] / len(self.done))
+        distinct, group = np.unique(rows, return_inverse=True)
+        if len(distinct) < len(rows):  # only each pool's sum has to leave the device
+            estimates.summed(group, weights).add_to(self.values, distinct, np.ones(len(distinct)))
+        else:
+            estimates.add_to(self.values, rows, weights)
 
     def _note(self, piece: Piece) -> None:
         self.baselines[..., piece.examples] = piece.baselines
@@ -159,7 +171,8 @@ class Stage:
         return replace(self, cases=[self.cases[row] for row in rows], cells=cells, pools=None)
 
     def missing_cells(self, rows: Index) -> Index:
-        return self.cells[np.broadcast_to(self.ledger.missing(rows, self.cells).any(0), self.cells.shape)]
+        is_missing = self.ledger.missing(rows, self.cells).any(0)
+        return self.cells if is_missing.all() else self.cells[np.broadcast_to(is_missing, self.cells.shape)]
 
     def blank_piece(self, scorer: Scorer) -> Piece:
         """With all that the steps of one chunk have in common."""

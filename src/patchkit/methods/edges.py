@@ -1,8 +1,10 @@
 """Edges: what the clean run loses when one sender's change reaches one receiver alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Index, PerCell, PerSequence, groups
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import Indices, download, upload, wide
+from patchkit.runtime.device import Indices, upload, wide
 from patchkit.runtime.edits import Add, Editor, Record, StoreKey, Write
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.kernels import linear
@@ -146,6 +148,11 @@ class ExactEdges(Exact):
         return linear(standardized, weight.flatten(0, 1), bias.flatten()).unflatten(1, bias.shape)
 
 
+class _AtReceivers(NamedTuple):
+    tap: Tap
+    gradient: Float[Tensor, "receiver position width"]
+
+
 @dataclass(frozen=True)
 class EstimatedEdges(Gradients):
     """No head needs a copy of the stream: the gradient at its input follows from that at its q, k or v."""
@@ -161,8 +168,7 @@ class EstimatedEdges(Gradients):
         taps = [*_streams(self.wiring), *(tap for tap in self._probed_taps() if tap.site in PROJECTIONS)]
         return [Record(tap, every, StoreKey("seen", len(every)), every) for tap in taps]
 
-    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "part base cell"]]:
-        graph = self.wiring.graph
+    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, list[Float[Tensor, "base cell"]]]:
         bases, sequence_base = np.unique(probed.base, return_inverse=True)
         changes, first_position = sender_changes(chunk, self.wiring, bases)
         positions = changes.shape[2]
@@ -173,23 +179,32 @@ class EstimatedEdges(Gradients):
         by_step = _ByStep(upload(place, changes.device), len(bases) * positions, self._step_count)
         scores = []
         for gradients, factor in zip(probed.gradients, probed.factors, strict=True):
-            of_receivers = []
-            for receivers, gradient in self._at_receivers(chunk, gradients, factor, by_step):
-                senders = changes[:, : graph.reach[receivers.start]].flatten(2)
-                by_base = rearrange(
-                    gradient.to(senders.device),
-                    "receiver (base position) width -> base receiver (position width)",
-                    base=len(bases),
-                )
-                of_receivers.append((by_base @ senders.mT).flatten(1))
-            scores.append(torch.cat(of_receivers, dim=1))
+            scores.append(self._scores(self._at_receivers(chunk, gradients, factor, by_step), changes))
         chunk.store.drop("seen")
-        (found,) = download([torch.stack(scores)])
-        return bases, found if len(self.edges) == len(graph) else found[..., self.edges]
+        if len(self.edges) == len(self.wiring.graph):
+            return bases, scores
+        edges = upload(self.edges, changes.device)
+        return bases, [own.index_select(1, edges) for own in scores]
+
+    def _scores(self, at_receivers: Iterable[_AtReceivers], changes: Changes) -> Float[Tensor, "base edge"]:
+        """Of all edges. A layer's receivers share one product, since reading the changes is much of its cost."""
+        graph = self.wiring.graph
+        bases, _, positions, _ = changes.shape
+        scores = changes.new_empty(bases, len(graph))
+        for _, of_layer in groupby(at_receivers, lambda own: own.tap.layer):
+            taps, gradients = zip(*of_layer, strict=True)
+            by_base = [own.to(changes.device).unflatten(1, (bases, positions)).transpose(0, 1) for own in gradients]
+            receivers = [self.wiring.receivers(tap).start for tap in taps]
+            senders = changes[:, : graph.reach[receivers[-1]]]
+            products = torch.cat(by_base, dim=1).flatten(2) @ senders.flatten(2).mT
+            for first, own in zip(receivers, products.split([*map(len, gradients)], dim=1), strict=True):
+                edges = own[..., : graph.reach[first]]
+                scores.narrow(1, graph.first_edge[first], edges.shape[1:].numel()).view_as(edges).copy_(edges)
+        return scores
 
     def _at_receivers(
         self, chunk: Chunk, gradients: dict[Tap, Activation], factor: Float[Tensor, " token"], by_step: "_ByStep"
-    ) -> Iterator[tuple[slice, Float[Tensor, "receiver position width"]]]:
+    ) -> Iterator[_AtReceivers]:
         """The gradients at the receivers' own streams, before their norms, summed over the steps."""
         wiring = self.wiring
 
@@ -210,7 +225,7 @@ class EstimatedEdges(Gradients):
                 found = _through_norm(block.mlp_norm, stream, gained, output, None, by_step)
             else:
                 found = by_step(gradient).sum(1).transpose(0, 1)
-            yield wiring.receivers(tap), found
+            yield _AtReceivers(tap, found)
 
 
 @dataclass(frozen=True)

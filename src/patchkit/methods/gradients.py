@@ -1,7 +1,7 @@
 """What all estimates share: gradients at the patched run, or on the way from it to the source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -23,6 +23,7 @@ from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload
 from patchkit.runtime.edits import Record
 from patchkit.runtime.engine import Engine
+from patchkit.runtime.estimated import Estimated, Kind
 from patchkit.runtime.forward import Outputs, PassPlan
 from patchkit.runtime.method import Estimates, Evidence, Measurement
 from patchkit.runtime.scoring import Scorer
@@ -30,6 +31,8 @@ from patchkit.sites import EMBEDDINGS, Tap
 from patchkit.values import REPLACE, Combination, Components, Patched
 
 _BACKWARD_SHARE = 4  # a backward pass keeps every layer's activations, so fewer tokens fit
+
+_Changes = Float[Tensor, "sample cell"]
 
 
 class Interpolation(NamedTuple):
@@ -109,8 +112,10 @@ class Gradients(ABC):
         """Where gradients are wanted."""
 
     @abstractmethod
-    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "part base cell"]]:
-        """The batch's distinct bases, and for each the change of every cell times its gradient."""
+    def _contract(
+        self, chunk: Chunk, probed: Probed
+    ) -> tuple[Index, Iterable[Float[Tensor | np.ndarray, "base cell"]]]:
+        """The batch's distinct bases, and for each part the change of every cell times its gradient."""
 
     def _records(self, batch: Batch) -> list[Record]:
         """Whatever else `_contract` needs of a pass."""
@@ -123,7 +128,7 @@ class Gradients(ABC):
     def needs(self, engine: Engine, cells: Index) -> Needs:
         taps = [*self.cells.taps, *self._probed_taps()]
         entry = min(engine.depth_for(tap if tap == EMBEDDINGS else Tap("resid_pre", tap.layer)) for tap in taps)
-        return Needs(self.cells.taps, self.cells, [entry], self.direction, values_per_sample=4 * self.size)
+        return Needs(self.cells.taps, self.cells, [entry], self.direction, values_per_sample=2 * self.size)
 
     def stand_ins(self, chunk: Chunk) -> Outputs | None:
         return None
@@ -134,20 +139,20 @@ class Gradients(ABC):
     def measure(self, scorer: Scorer, cells: Index) -> Measurement:
         estimates = self._estimate(scorer)
         ran = scorer.chunk.placement.start[:, None] < NEVER
-        values = estimates.take(cells, axis=-1)
-        values += scorer.unpatched[..., None]
-        return Measurement(values, ran, lambda sample, _: _evidence(scorer, estimates, sample))
+        evidence = cache(partial(_evidence, scorer, estimates))
+        values = estimates if len(cells) == self.size else estimates.of_cells(cells)
+        return Measurement(values, ran, lambda sample, _: evidence(sample))
 
     def replay(self, chunk: Chunk, metrics: Mapping[str, Metric], sample: PerRun, cell: PerRun) -> list[Evidence]:
         scorer = Scorer(chunk, metrics)
         estimates = self._estimate(scorer)
         return [_evidence(scorer, estimates, number) for number in sample]
 
-    def _estimate(self, scorer: Scorer) -> Float[np.ndarray, "metric part sample cell"]:
+    def _estimate(self, scorer: Scorer) -> Estimated:
         chunk = scorer.chunk
         if self.interpolation:
             check_not_from_zeros(chunk)
-        estimates = np.zeros((len(scorer.metrics), 2, len(chunk.samples), self.size))
+        changes: dict[Kind, _Changes] = {}
         runs = self._runs(chunk)
         of_all_runs = cache(partial(self._gradients_of_all, scorer, runs))
         for batch in chunk.batches(runs.sequences, share=_BACKWARD_SHARE) if len(runs.sample) else ():
@@ -160,11 +165,12 @@ class Gradients(ABC):
             gradients, factors = _backward(chunk.engine, batch, outputs, probes, at_outputs)
             probed = Probed(batch, runs.base[number], runs.step[number], gradients, factors / self._step_count)
             bases, terms = self._contract(chunk, probed)
-            for own, rows in zip(at_outputs.gradients, terms, strict=True):
+            sample = chunk.placement.bases.owner[bases]
+            for own, rows in zip(at_outputs.gradients, map(torch.as_tensor, terms), strict=True):
+                kind = own.metric, own.part
                 sign = -1 if self.direction == "noise" and own.part == 0 else 1  # a loss counts as positive
-                for sample, row in zip(chunk.placement.bases.owner[bases], rows, strict=True):
-                    estimates[own.metric, own.part, sample] += sign * row
-        return estimates
+                changes[kind] = _added(changes.get(kind), rows.mul_(sign), sample, len(chunk.samples))
+        return Estimated(scorer.unpatched, changes, self.size)
 
     def _runs(self, chunk: Chunk) -> _Runs:
         placement = chunk.placement
@@ -252,7 +258,19 @@ def _backward(
     return gradients, torch.stack([own.size.to(run.device)[run] for own in at_outputs.gradients])
 
 
-def _evidence(scorer: Scorer, estimates: Float[np.ndarray, "metric part sample cell"], sample: int) -> Estimates:
-    values = estimates[:, 0, sample].copy()
+def _added(total: _Changes | None, rows: Float[Tensor, "base cell"], sample: Index, samples: int) -> _Changes:
+    """Each base's row goes to its sample. Where they are one and the same, a second table would only cost memory."""
+    if total is None and np.array_equal(sample, np.arange(samples)):
+        return rows
+    total = rows.new_zeros(samples, rows.shape[1]) if total is None else total
+    return total.index_add_(0, upload(sample, rows.device), rows)
+
+
+def _evidence(scorer: Scorer, estimates: Estimated, sample: int) -> Estimates:
+    metrics = range(len(scorer.metrics))
+    if estimates.changes:
+        values = torch.stack([estimates.changes[metric, 0][sample] for metric in metrics])
+    else:  # nothing was run
+        values = torch.zeros(len(metrics), estimates.cells)
     whole_change = np.abs(scorer.at_clean[:, 0, sample] - scorer.at_corrupted[:, 0, sample])
-    return Estimates(values, np.abs(values).max(1) + whole_change / 10)
+    return Estimates(values, estimates.peaks[:, 0, sample] + whole_change / 10)
