@@ -1,15 +1,16 @@
 """The cells of a result by their labels. A cell's number is its index in the flattened grid."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from patchkit.errors import PatchkitError, excerpt
 from patchkit.facts import Label
+from patchkit.graph import EdgeNames
 
-AxisLabels = dict[str, list[Label]]  # by axis
+AxisLabels = Mapping[str, Sequence[Label]]  # by axis
 CellIndices = Int[np.ndarray, " cell"]
 CellKey = Label | tuple[Label, ...]  # a cell's labels, or on a single axis its one label
 
@@ -20,8 +21,21 @@ def cell_count(coords: AxisLabels) -> int:
 
 def cell_labels(coords: AxisLabels, cells: CellIndices) -> list[tuple[Label, ...]]:
     indices = np.unravel_index(cells, [len(labels) for labels in coords.values()])
-    by_axis = [[labels[i] for i in own.tolist()] for labels, own in zip(coords.values(), indices, strict=True)]
+    by_axis = map(_labels_at, coords.values(), indices)
     return list(zip(*by_axis, strict=True))
+
+
+def _labels_at(labels: Sequence[Label], indices: Int[np.ndarray, " cell"]) -> Sequence[Label]:
+    return labels[indices] if isinstance(labels, EdgeNames) else [labels[index] for index in indices.tolist()]
+
+
+def largest_first(values: Float[np.ndarray, " cell"]) -> CellIndices:
+    """Equal ones stay in their order. Two of NumPy's vectorized sorts take less time than its one stable sort."""
+    order = np.argsort(-values)
+    descending = values[order]
+    is_new_value = descending != np.roll(descending, 1)
+    offset = is_new_value.cumsum() * len(values)  # which keeps the cells of each value apart from all others
+    return np.sort(offset + order) - offset
 
 
 def cell_keys(coords: AxisLabels, cells: CellIndices) -> list[CellKey]:

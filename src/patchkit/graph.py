@@ -1,12 +1,13 @@
 """A model's edges, named as EAP-IG and MIB name them, and numbered receiver by receiver and then by sender."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import overload
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from patchkit.errors import PatchkitError, check_count, excerpt
 
@@ -96,6 +97,11 @@ class Graph:
         return self.reach.cumsum() - self.reach
 
     @cached_property
+    def is_edge(self) -> Bool[np.ndarray, "receiver sender"]:
+        """Row by row, its true entries are the edges in order."""
+        return np.arange(len(self.senders)) < self.reach[:, None]
+
+    @cached_property
     def edge_receiver(self) -> Int[np.ndarray, " edge"]:
         return np.arange(len(self.receivers)).repeat(self.reach)
 
@@ -130,7 +136,9 @@ class Graph:
         return {name: number for number, name in enumerate(self.senders)}
 
     def ends(self, edges: EdgeNumbers) -> tuple[Int[np.ndarray, " edge"], Int[np.ndarray, " edge"]]:
-        """The sender and the receiver of some edges, without a table of all edges."""
+        """The sender and the receiver of some edges. Only many are worth the tables of all edges."""
+        if len(edges) > len(self) // 16:
+            return self.edge_sender[edges], self.edge_receiver[edges]
         receivers = self.first_edge.searchsorted(edges, side="right") - 1
         return edges - self.first_edge[receivers], receivers
 
@@ -143,10 +151,14 @@ class Graph:
         senders, receivers = self.ends(np.arange(len(self)) if edges is None else np.asarray(edges, dtype=int))
         starts = np.array([f"{sender}->" for sender in self.senders], dtype=object)
         ends = np.array(self.receivers, dtype=object)
-        return list(starts[senders] + ends[receivers])
+        return (starts[senders] + ends[receivers]).tolist()
 
     def numbers(self, names: Iterable[object]) -> EdgeNumbers:
         """The numbers of named edges, in the order given."""
+        if isinstance(names, EdgeNames) and names.graph == self:
+            return names.edges
+        if isinstance(names, list) and len(names) == len(self) and names == self.names():  # faster than reading them
+            return np.arange(len(self))
         first_and_reach = zip(self.first_edge.tolist(), self.reach.tolist(), strict=True)
         receivers = dict(zip(self.receivers, first_and_reach, strict=True))
         found = []
@@ -174,9 +186,9 @@ class Graph:
         for number, name in enumerate(self.receivers):
             for alias in {name, _node(name)}:
                 inputs.setdefault(alias, []).append(number)
-        sends = np.isin(self.edge_sender, self._look_up("sender", senders, self._sender_numbers))
-        receives = np.isin(self.edge_receiver, self._look_up("receiver", receivers, inputs))
-        chosen = sends & receives
+        sends = np.isin(range(len(self.senders)), self._look_up("sender", senders, self._sender_numbers))
+        receives = np.isin(range(len(self.receivers)), self._look_up("receiver", receivers, inputs))
+        chosen = sends[self.edge_sender] & receives.repeat(self.reach)
         if not chosen.any():
             raise PatchkitError("No edge leads from these senders to these receivers. Name a sender that comes first.")
         return np.flatnonzero(chosen)
@@ -206,6 +218,39 @@ class Graph:
         for node in reversed(range(nodes)):
             to_logits |= to_logits[node] & feeds[:, node]
         return edges[from_input[start] & to_logits[end]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EdgeNames(Sequence[str]):
+    """Reads, compares and prints as the list of some edges' names, but holds their numbers: there may be millions."""
+
+    graph: Graph
+    edges: EdgeNumbers
+
+    def __len__(self) -> int:
+        return len(self.edges)
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+
+    @overload
+    def __getitem__(self, index: slice | Int[np.ndarray, " chosen"]) -> "EdgeNames": ...
+
+    def __getitem__(self, index: int | slice | Int[np.ndarray, " chosen"]) -> "str | EdgeNames":
+        if isinstance(index, slice | np.ndarray):
+            return EdgeNames(self.graph, self.edges[index])
+        return self.graph.names(self.edges[[index]])[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.graph.names(self.edges))
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, EdgeNames) and other.graph == self.graph:
+            return np.array_equal(self.edges, other.edges)
+        return isinstance(other, list | EdgeNames) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))  # which is part of a checkpoint's identity
 
 
 def _node(receiver: str) -> str:

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from patchkit.circuits.circuit import Circuit, digests
 from patchkit.circuits.ladder import MIB_SHARES, Ladder
 from patchkit.circuits.provenance import Provenance
-from patchkit.coords import AxisLabels, CellIndices, cell_labels
+from patchkit.coords import AxisLabels, CellIndices, cell_labels, largest_first
 from patchkit.display import listed
 from patchkit.errors import PatchkitError, check_count, is_integer
 from patchkit.facts import Info, Label, LadderFacts
@@ -35,7 +35,7 @@ class Chooser:
     ) -> None:
         is_of_edges = list(coords) == ["edge"] and "graph" in info
         self._build = (_edge_builder if is_of_edges else _patch_builder)(info, coords, effect)
-        self._ranked = np.argsort(-(effect if provenance.signed else np.abs(effect)), kind="stable")
+        self._ranked = largest_first(effect if provenance.signed else np.abs(effect))
         self._chosen_on = frozenset(digests(prompts))
         self._provenance = provenance
 

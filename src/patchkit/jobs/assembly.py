@@ -12,6 +12,7 @@ from patchkit.ablations import Ablation
 from patchkit.corruptions import GaussianNoise, settings_of
 from patchkit.errors import is_integer
 from patchkit.facts import GridFacts, Info, Label
+from patchkit.graph import EdgeNames
 from patchkit.jobs import recording
 from patchkit.jobs.recording import PatchKinds
 from patchkit.jobs.request import Request
@@ -55,7 +56,7 @@ def assemble(stage: Stage, selection: Selection) -> Results:
         results[labels] = Result(
             numerator=numerator,
             denominator=denominator if ledger.is_ratio[metric] else None,
-            coords={dim: list(own) for dim, own in axes.coords.items()},
+            coords={dim: own if isinstance(own, EdgeNames) else list(own) for dim, own in axes.coords.items()},
             info=info,
             prompts=[example.prompt for example in examples],
             baselines=baselines,

@@ -11,6 +11,7 @@ from patchkit.circuits.circuit import Circuit
 from patchkit.circuits.description import circuit_records
 from patchkit.errors import PatchkitError
 from patchkit.facts import GraphFacts, Info
+from patchkit.graph import EdgeNames
 from patchkit.jobs import recording
 from patchkit.jobs.request import Request, check_part
 from patchkit.methods.attribution import Attribution, check_estimable
@@ -104,7 +105,7 @@ def of_edges(senders: Iterable[str] | None, receivers: Iterable[str] | None, req
             "receivers=, or estimate them and add verify=."
         )
     receiver = graph.edge_receiver[edges]
-    axes = Axes({"edge": graph.names(edges)}, receiver, graph.receiver_kind[receiver], np.arange(len(edges)))
+    axes = Axes({"edge": EdgeNames(graph, edges)}, receiver, graph.receiver_kind[receiver], np.arange(len(edges)))
 
     estimate = None
     if request.method != "exact":

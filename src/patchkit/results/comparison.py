@@ -113,7 +113,7 @@ class Comparison(Displayed, Mapping[MethodLabels, Result]):
         return Comparison({method: result.sel(**labels) for method, result in self.items()}, self._parts)
 
     def _check_one_grid(self) -> None:
-        check_one_grid((str(list(method)), result.coords) for method, result in self.items())
+        check_one_grid((str(list(method)), result._labels) for method, result in self.items())
 
     def _warnings(self) -> list[str]:
         return merged_warnings({method_name(method): result.warnings for method, result in self.items()})

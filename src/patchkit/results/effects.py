@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float
 
-from patchkit.coords import CellIndices
+from patchkit.coords import CellIndices, largest_first
 from patchkit.results.sampling import Sampling
 from patchkit.results.scales import Scale
 from patchkit.results.statistics import CellValues, Estimate, Pairing, bounded_interval, ratio_interval
@@ -83,7 +83,7 @@ class Effects:
 
     @cached_property
     def by_size(self) -> CellIndices:
-        return np.argsort(-np.abs(self.values), kind="stable")
+        return largest_first(np.abs(self.values))
 
     @property
     def peak(self) -> CellIndices:

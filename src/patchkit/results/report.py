@@ -55,7 +55,7 @@ class Summary(Displayed):
         check_level(level)
         self._results = results
         self._level = level
-        coords = next(iter(results.values())).coords
+        coords = next(iter(results.values()))._labels
         self._coords = coords
         self._sampled = all(len(result.numerator) > 1 for result in results.values())
         cells = Disagreement(results, sd, level)

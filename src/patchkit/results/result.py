@@ -18,6 +18,7 @@ from patchkit.display import DisplayBlock, Displayed, distinct, number, quantifi
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
 from patchkit.facts import ContrastFacts, Info, Label
 from patchkit.files import FileArrays, FileHeader, FilePath, read_file, write_file
+from patchkit.graph import EdgeNames
 from patchkit.patchers import window
 from patchkit.plotting.plotted import Plotted
 from patchkit.results import areas, storage, subsets, warning_rules
@@ -36,6 +37,21 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
     from xarray import DataArray
+
+
+class _Coords:
+    """A field that gives plain lists. Edges stay numbers until it is first read."""
+
+    def __get__(self, result: "Result | None", owner: type) -> dict[str, list[Label]]:
+        if result is None:
+            raise AttributeError("coords")  # which tells the dataclass that there is no default
+        coords = vars(result)["coords"]
+        if isinstance(coords.get("edge"), EdgeNames):
+            coords["edge"] = list(coords["edge"])
+        return cast(dict[str, list[Label]], coords)
+
+    def __set__(self, result: "Result", coords: AxisLabels) -> None:
+        vars(result)["coords"] = coords
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -58,7 +74,7 @@ class Result(Displayed):
 
     numerator: Float[np.ndarray, "example *grid"]
     denominator: Float[np.ndarray, "example *grid"] | None = None
-    coords: AxisLabels
+    coords: _Coords = _Coords()
     info: Info
     prompts: list[str]
     baselines: dict[str, Float[np.ndarray, " example"]] = field(default_factory=dict)
@@ -79,7 +95,12 @@ class Result(Displayed):
     @property
     def dims(self) -> tuple[str, ...]:
         """The names of the grid's axes."""
-        return tuple(self.coords)
+        return tuple(self._labels)
+
+    @property
+    def _labels(self) -> AxisLabels:
+        """`coords`, without naming every edge."""
+        return cast(AxisLabels, vars(self)["coords"])
 
     @cached_property
     def effect(self) -> Float[np.ndarray, "*grid"]:
@@ -127,7 +148,7 @@ class Result(Displayed):
         return self._ranking(by_size[findings.signs[by_size] != 0], findings.caveats)
 
     def _ranking(self, cells: CellIndices, caveats: Sequence[str] = ()) -> Ranking:
-        return Ranking(self.coords, self.effect, self.exact, cells, [*caveats, *self._warning_lines()])
+        return Ranking(self._labels, self.effect, self.exact, cells, [*caveats, *self._warning_lines()])
 
     @cached_property
     def _effects(self) -> Effects:
@@ -230,6 +251,7 @@ class Result(Displayed):
             self,
             numerator=numerator,
             denominator=self._denominator_at(rows, 0, numerator.shape),
+            coords=self._labels,
             prompts=[self.prompts[row] for row in rows],
             baselines=baselines,
             meta={column: [values[row] for row in rows] for column, values in self.meta.items()},
@@ -284,7 +306,7 @@ class Result(Displayed):
             corruption_settings=info["corruption_settings"],
             examples=len(self.prompts),
         )
-        return Chooser(info, self.coords, self._effects.values, self.prompts, provenance)
+        return Chooser(info, self._labels, self._effects.values, self.prompts, provenance)
 
     # Words and figures.
 
@@ -334,7 +356,7 @@ class Result(Displayed):
             effect=shown.effect,
             exact=shown.exact,
             is_large=sizes >= LEAST_SHARE_OF_PEAK * sizes.max(),
-            coords=shown.coords,
+            coords=shown._labels,
             ticks=shown.ticks,
             interval=partial(effects.interval, 0.95) if effects.count > 1 else None,
             clearly_not_zero=partial(effects.in_chunks, partial(effects.clearly_not_zero, level=0.95)),
@@ -352,7 +374,7 @@ class Result(Displayed):
         return [side.info for side in self.sides or [self]]
 
     def _sentences(self) -> list[str]:
-        return list(paragraph.of_sweep(self.info, self.coords, self.prompts[0], is_ratio=self._effects.is_ratio))
+        return list(paragraph.of_sweep(self.info, self._labels, self.prompts[0], is_ratio=self._effects.is_ratio))
 
     def _counted(self) -> str:
         return titles.counted(self.info)
@@ -364,12 +386,12 @@ class Result(Displayed):
         """The largest effect, and where it is."""
         (cell,) = self._effects.peak
         mark = "" if self.exact.flat[cell] else " (estimate)"
-        return [number(self.effect.flat[cell]) + mark, cell_name(self.coords, cell)]
+        return [number(self.effect.flat[cell]) + mark, cell_name(self._labels, cell)]
 
     def _setting(self) -> list[str]:
         sweeps = self.sides or [self]
         return distinct(
-            line for own in sweeps for line in overview.setting(own.info, own.coords, own._effects.examples)
+            line for own in sweeps for line in overview.setting(own.info, own._labels, own._effects.examples)
         )
 
     def _overview(self) -> list[str]:
@@ -418,7 +440,7 @@ class Result(Displayed):
         return unpack(*read_file(path, "Result"))
 
     def _packed(self) -> storage.Packed:
-        return storage.pack(vars(self))
+        return storage.pack(vars(self) | {"coords": self.coords})
 
 
 class Contrast(Result):
@@ -492,7 +514,7 @@ def contrast(a: Result, b: Result) -> Contrast:
         if not isinstance(side, Result) or side.sides:
             found = "a contrast" if isinstance(side, Result) else f"a {type(side).__name__}"
             raise PatchkitError(f"contrast takes the Results of two sweeps or groups, not {found}. Pick one of each.")
-    check_one_grid([("The first result", a.coords), ("the second", b.coords)])
+    check_one_grid([("The first result", a._labels), ("the second", b._labels)])
     if a.info["metric"] != b.info["metric"]:
         raise PatchkitError(
             f"{a.info['metric']} and {b.info['metric']} are in different units, so their difference means nothing. "
@@ -502,7 +524,7 @@ def contrast(a: Result, b: Result) -> Contrast:
     info["contrast"] = ContrastFacts(names=titles.side_names(a.info, b.info), paired=a._paired_with(b).paired)
     return Contrast(
         numerator=(a.effect - b.effect)[None],
-        coords=a.coords,
+        coords=a._labels,
         info=info,
         prompts=[],
         ticks={dim: ticks for dim, ticks in a.ticks.items() if b.ticks.get(dim) == ticks},

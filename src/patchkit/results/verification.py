@@ -35,6 +35,7 @@ def verified(
 
     result = replace(
         estimates,
+        coords=estimates._labels,
         numerator=merged(estimates.numerator, 0),
         denominator=None if estimates.denominator is None else merged(estimates.denominator, 1),
         exact=np.isin(np.arange(estimates.effect.size), cells).reshape(estimates.effect.shape),
@@ -69,7 +70,7 @@ def verified(
         "rank_correlation": None if np.isnan(correlation) else correlation,
         "largest_error": error,
         "largest_sampled": largest,
-        "missed": [list(labels) for labels in cell_labels(result.coords, missed)],
+        "missed": [list(labels) for labels in cell_labels(result._labels, missed)],
         "verdict": verdict,
     }
     return result

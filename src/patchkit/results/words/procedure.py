@@ -1,7 +1,7 @@
 """The sentences of a methods paragraph that say what was corrupted and patched."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from patchkit.coords import AxisLabels, cell_count
@@ -99,7 +99,7 @@ def _axes(info: Info, coords: AxisLabels) -> str:
     return f"{words}, one for each {listed(swept)}" if swept else words
 
 
-def _axis(dim: str, labels: list[Label]) -> str:
+def _axis(dim: str, labels: Sequence[Label]) -> str:
     if dim in _COUNTED_AXES:
         return f"{dim} ({len(labels):,} in all)"
     name = dim if dim == "layer" else f"value of {quoted(dim)}"
