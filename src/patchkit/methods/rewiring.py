@@ -17,7 +17,7 @@ from patchkit.graph import Graph
 from patchkit.methods.wiring import PROJECTIONS, Wiring
 from patchkit.models.sites import Activation
 from patchkit.planning.ragged import Index, combined
-from patchkit.runtime.device import Indices, wide
+from patchkit.runtime.device import Indices, upload, wide
 from patchkit.runtime.edits import Editor
 from patchkit.sites import Tap
 
@@ -32,10 +32,10 @@ class Routes(NamedTuple):
     @staticmethod
     def of(graph: Graph, kept: Bool[np.ndarray, " edge"]) -> "Routes":
         is_kept = np.zeros((len(graph.receivers), len(graph.senders)), dtype=bool)
-        is_kept[graph.edge_receiver, graph.edge_sender] = kept
-        receivers, row = _merged(is_kept.sum(1) > 0, graph.receiver_module)
-        senders, column = _merged(is_kept.sum(0) > 0, graph.sender_module)
-        return Routes(is_kept[np.ix_(receivers, senders)], row, column)
+        is_kept[graph.is_edge] = kept
+        receivers, row = _merged(np.any(is_kept, axis=1), graph.receiver_module)
+        senders, column = _merged(np.any(is_kept, axis=0), graph.sender_module)
+        return Routes(is_kept[receivers].take(senders, axis=1), row, column)
 
 
 def _merged(has_edge: Bool[np.ndarray, " node"], module: Int[np.ndarray, " node"]) -> tuple[Index, Index]:
@@ -52,11 +52,13 @@ class Rewiring:
         self.wiring = wiring
         self.routes = routes
         self.replacements = replacements
-        self.index = Indices(routes)
+        self.index = Indices([routes.row, routes.column])
+        self.weights: Float[Tensor, "row column"] = torch.empty(0)  # -1 for a kept edge, which undoes a change
         self.changes: Float[Tensor, "column token width"] = torch.empty(0)
         self.head_streams: Float[Tensor, "row token width"] = torch.empty(0)
         self.stream: Float[Tensor, "token width"] = torch.empty(0)  # with every sender so far replaced
         self.mlp_stream = self.stream  # the same, as far as this block's MLP sees it
+        self.from_earlier_blocks = self.stream  # what their kept edges add to this block's MLP
         self.all_changes: Float[Tensor, "token width"] = torch.empty(0)  # their sum
         self.largest: Float[Tensor, "token 1"] = torch.empty(0)  # the size that the model's stream has reached
         self.first_head_row = 0
@@ -75,6 +77,7 @@ class Rewiring:
         self.all_changes = torch.zeros_like(wide(activation)[:, 0])
         self.largest = torch.zeros_like(self.all_changes[:, :1])
         self.changes = self.all_changes.new_zeros(self.routes.is_kept.shape[1], *self.all_changes.shape)
+        self.weights = -upload(self.routes.is_kept, self.changes.device).to(self.changes)
         self.stream = self._send(tap, activation)[:, 0].clone()
         return activation
 
@@ -110,26 +113,31 @@ class Rewiring:
         self.stream = self.stream + rest.where(rest.norm(dim=1, keepdim=True) > rounding, 0)
 
     def _enter_block(self, tap: Tap, activation: Activation) -> Activation:
-        """The streams of q, k and v come from one product, since reading the changes is most of its cost."""
+        """The streams of q, k, v and the MLP come from one product, since reading the changes is much of its cost."""
         self._take_in_the_rest(activation)
         self.mlp_stream = self.stream
-        taps = [Tap(site, tap.layer) for site in PROJECTIONS]
-        norm = self.wiring.blocks[tap.layer].attention_norm
-        self.head_streams = norm.standardized(self._gathered(*taps).add_(self.stream))
-        self.first_head_row = self._rows(*taps).start
+        queries = Tap(PROJECTIONS[0], tap.layer)
+        rows = self._rows(queries, Tap("mlp_in", tap.layer))
+        gathered = self._gathered(rows, slice(self._columns_before(queries)))
+        self.from_earlier_blocks = gathered[-1].clone()  # so that the rest can be freed
+        self.head_streams = self.wiring.blocks[tap.layer].attention_norm.standardized(gathered[:-1].add_(self.stream))
+        self.first_head_row = rows.start
         return activation
 
     def _rows(self, *taps: Tap) -> slice:
-        """Those of a module, given all its taps."""
+        """Those of whole modules, from the first tap to the last."""
         rows = self.routes.row[self.wiring.receivers(taps[0]).start : self.wiring.receivers(taps[-1]).stop]
         return slice(int(rows.min()), int(rows.max()) + 1)
 
-    def _gathered(self, *taps: Tap) -> Float[Tensor, "row token width"]:
-        """What the kept edges add to the stream by undoing their senders' changes, for each row of a module."""
-        earlier_senders = self.wiring.graph.reach[self.wiring.receivers(taps[0]).start]
-        changes = self.changes[: int(self.routes.column[:earlier_senders].max()) + 1]
-        weights = -self.index(self.routes.is_kept, changes.device)[self._rows(*taps), : len(changes)].to(changes)
-        return (weights @ changes.flatten(1)).unflatten(1, changes.shape[1:]).to(self.stream.device)
+    def _columns_before(self, tap: Tap) -> int:
+        """How many of the first columns feed a tap."""
+        earlier_senders = self.wiring.graph.reach[self.wiring.receivers(tap).start]
+        return int(self.routes.column[:earlier_senders].max()) + 1
+
+    def _gathered(self, rows: slice, columns: slice) -> Float[Tensor, "row token width"]:
+        """What the kept edges from some columns add to each row's stream."""
+        added = self.weights[rows, columns] @ self.changes[columns].flatten(1)
+        return added.unflatten(1, self.changes.shape[1:]).to(self.stream.device)
 
     def _receive_heads(self, tap: Tap, activation: Activation) -> Activation:
         rows = self.index(self.routes.row, self.stream.device)[self.wiring.receivers(tap)] - self.first_head_row
@@ -138,9 +146,10 @@ class Rewiring:
         return rearrange(projected, "head token feature -> token head feature").to(activation)
 
     def _receive_mlp(self, tap: Tap, activation: Activation) -> Activation:
-        stream = self.mlp_stream + self._gathered(tap)[0]
+        own_heads = slice(self._columns_before(Tap(PROJECTIONS[0], tap.layer)), self._columns_before(tap))
+        stream = self.mlp_stream + self.from_earlier_blocks + self._gathered(self._rows(tap), own_heads)[0]
         return self.wiring.blocks[tap.layer].mlp_norm(stream)[:, None].to(activation)
 
     def _receive_logits(self, tap: Tap, activation: Activation) -> Activation:
         self._take_in_the_rest(activation)
-        return (self.stream + self._gathered(tap)[0])[:, None].to(activation)
+        return (self.stream + self._gathered(self._rows(tap), slice(None))[0])[:, None].to(activation)
