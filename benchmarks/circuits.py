@@ -12,14 +12,37 @@ import patchkit as pk
 TOKENIZER = AutoTokenizer.from_pretrained(GPT2, pad_token="<|endoftext|>")
 
 
-def large_graph():
+def deep_and_narrow():
+    torch.manual_seed(0)
     shape = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = LlamaConfig(vocab_size=len(TOKENIZER), hidden_size=64, intermediate_size=128, **shape)
-    model, task = AutoModelForCausalLM.from_config(config).eval(), pk.tasks.ioi(500)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def large_graph():
+    model, task = deep_and_narrow(), pk.tasks.ioi(500)
     seconds, result = timed(lambda: pk.edge_sweep(model, task, STR, LD, tokenizer=TOKENIZER, progress=False))
     result.interval()
     header("32 layers of 32 heads, width 64", "edges", "seconds", "peak GiB")
     row("integrated scores with intervals, 500 prompts", f"{result.effect.size:,}", seconds, peak_gib())
+
+
+def many_edges():
+    """So narrow a model leaves mostly the work that grows with the edges, which an accelerator would wait for."""
+    model, task, options = deep_and_narrow(), pk.tasks.ioi(100), {"tokenizer": TOKENIZER, "progress": False}
+    batch = TOKENIZER([example.prompt for example in task.show(TOKENIZER).examples], padding=True, return_tensors="pt")
+    forward = torch.no_grad()(partial(model.model, **batch, use_cache=False))
+    scores = partial(pk.edge_sweep, model, task, STR, LD, **options)
+    scores()
+    before = race({"forward": forward})[0]["forward"]
+    seconds = {}
+    seconds["integrated scores"], result = timed(scores)
+    seconds["making the ladder"], ladder = timed(result.circuits)
+    seconds["running it"], _ = timed(partial(pk.faithfulness, model, task, STR, LD, ladder, **options))
+    one_pass = (before + race({"forward": forward})[0]["forward"]) / 2
+    header("32 layers of 32 heads, width 64, 100 prompts", "seconds", "in forward passes without the unembedding")
+    for name, own in seconds.items():
+        row(name, own, own / one_pass)
 
 
 def passes():
@@ -44,5 +67,5 @@ def passes():
 
 
 if __name__ == "__main__":
-    for section in sys.argv[1:] or ["large_graph", "passes"]:
+    for section in sys.argv[1:] or ["large_graph", "many_edges", "passes"]:
         globals()[section]()
