@@ -23,7 +23,7 @@ from patchkit.planning.ragged import Index, PerMember, PerToken, Ragged, combine
 from patchkit.planning.tree import PADDING
 from patchkit.runtime.cells import NONE, WHOLE, Axes, Cells
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import Indices, download, wide
+from patchkit.runtime.device import Indices, wide
 from patchkit.runtime.edits import Present, Record, StoreKey, Write
 from patchkit.runtime.engine import Engine
 from patchkit.sites import EMBEDDINGS, Tap
@@ -89,14 +89,14 @@ class Attribution(Gradients):
     def needs(self, engine: Engine, cells: Index) -> Needs:
         return replace(super().needs(engine, cells), taps={*self.cells.taps, *self._probed_taps()})
 
-    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[np.ndarray, "part base cell"]]:
+    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Float[Tensor, "part base cell"]]:
         bases, sequence_base = np.unique(probed.base, return_inverse=True)
         token_base = sequence_base[probed.batch.tokens.owner]
         by_cell = probed.factors.new_zeros(len(probed.gradients), len(bases), self.size)
         for terms in chain(self._direct_terms(chunk, probed), self._recomputed_terms(chunk, probed)):
             cell, sums = self._summed(terms, probed.factors, token_base, len(bases))
             by_cell.index_add_(2, cell.to(by_cell.device), sums.to(by_cell))
-        return bases, download([by_cell])[0]
+        return bases, by_cell
 
     def _summed(
         self, terms: _Terms, factors: Float[Tensor, "part token"], token_base: PerToken, bases: int

@@ -112,9 +112,7 @@ class Gradients(ABC):
         """Where gradients are wanted."""
 
     @abstractmethod
-    def _contract(
-        self, chunk: Chunk, probed: Probed
-    ) -> tuple[Index, Iterable[Float[Tensor | np.ndarray, "base cell"]]]:
+    def _contract(self, chunk: Chunk, probed: Probed) -> tuple[Index, Iterable[Float[Tensor, "base cell"]]]:
         """The batch's distinct bases, and for each part the change of every cell times its gradient."""
 
     def _records(self, batch: Batch) -> list[Record]:
@@ -166,7 +164,7 @@ class Gradients(ABC):
             probed = Probed(batch, runs.base[number], runs.step[number], gradients, factors / self._step_count)
             bases, terms = self._contract(chunk, probed)
             sample = chunk.placement.bases.owner[bases]
-            for own, rows in zip(at_outputs.gradients, map(torch.as_tensor, terms), strict=True):
+            for own, rows in zip(at_outputs.gradients, terms, strict=True):
                 kind = own.metric, own.part
                 sign = -1 if self.direction == "noise" and own.part == 0 else 1  # a loss counts as positive
                 changes[kind] = _added(changes.get(kind), rows.mul_(sign), sample, len(chunk.samples))
