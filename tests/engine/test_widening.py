@@ -234,3 +234,18 @@ def test_a_block_with_anything_unknown_in_it_is_not_simple():
     assert list(block_kernels(model)) == [blocks[4]]
     model.config._attn_implementation = "flash_attention_2"
     assert not block_kernels(model)
+
+
+def test_grouped_keys_are_repeated_for_a_widened_pass_off_the_cpu():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.nn.functional.scaled_dot_product_attention:
+                seen.append(([own.shape[1] for own in args], kwargs["enable_gqa"]))
+            return func(*args, **(kwargs or {}))
+
+    query, key = (torch.zeros(1, heads, 5, 8, device="meta") for heads in (4, 2))
+    with Watching(), Arithmetic("cpu", torch.bfloat16, widened=True).in_effect():
+        torch.nn.functional.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True)
+    assert seen == [([4, 4, 4], False)]

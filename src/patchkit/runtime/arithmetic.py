@@ -173,6 +173,11 @@ class _Widening(TorchFunctionMode):
             return args[0].to(result.device) if narrowed and not _keeps_its_dtypes(sys._getframe(1)) else result
         if func is nn.functional.embedding:
             return func(*args, **kwargs).float()
+        if func is nn.functional.scaled_dot_product_attention and kwargs.get("enable_gqa") and not args[0].is_cpu:
+            # An accelerator has no fused float32 kernel for grouped keys, and would hold all queries by all keys.
+            query, *grouped = args[:3]
+            args = query, *(own.repeat_interleave(query.shape[1] // own.shape[1], 1) for own in grouped), *args[3:]
+            kwargs = kwargs | {"enable_gqa": False}
         arguments = (*args, *kwargs.values()) if kwargs else args
         if not _mixes_dtypes(arguments):
             result = func(*args, **kwargs)
