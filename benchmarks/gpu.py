@@ -1,6 +1,8 @@
 """Sweeps, edges and reproductions on a GPU, beside the peers, with random weights of the real shapes.
 
-Downloads nothing. Pass section names to run only those. The peers need the `benchmarks` extra.
+Random weights have no effect to speak of, so precision="auto" would always widen. The rows are under "model", but
+for those that say float32. Downloads nothing. Pass section names to run only those.
+The peers need the `benchmarks` extra.
 """
 
 import argparse
@@ -10,7 +12,7 @@ from statistics import geometric_mean
 
 import numpy as np
 import torch
-from common import GN, HEADS, LD, STR, cities, header, ioi, peak_gib, race, ragged, row, stories, sums, sweep, timed
+from common import GN, HEADS, LD, STR, cities, header, ioi, peak_gib, race, ragged, row, stories, sums, timed
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, GPT2Config, GPTJConfig, LlamaConfig, PreTrainedTokenizerFast
 
@@ -19,8 +21,14 @@ import patchkit as pk
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FACT = pk.Example("The Space Need le is in downtown", "Seattle", spans={"key": "The Space Need le"})
 GPT2_XL = {"n_layer": 48, "n_embd": 1600, "n_head": 25}
-LLAMA_3_8B = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8}
+LLAMA_3_8B = {
+    "max_position_embeddings": 8192,
+    "vocab_size": 128_256,
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+}
 MLP, RESIDUAL = pk.SingleLayer(), pk.SingleLayer("resid_pre", "each")
+NEURONS = pk.SingleLayer("neuron")
 AT_KEY_AND_LAST = pk.SingleLayer("resid_pre", ["key", "last"])
 COLUMNS = "first call, s", "later calls, s", "peak GiB", "tier"
 
@@ -38,7 +46,7 @@ def word_tokenizer():
 
 
 TOKENIZER = word_tokenizer()
-SETTINGS = {"tokenizer": TOKENIZER, "progress": False}
+SETTINGS = {"tokenizer": TOKENIZER, "progress": False, "precision": "model"}
 
 
 def random_model(options, kind, dtype, **shape):
@@ -56,7 +64,7 @@ def title(name, model, *more):
 
 
 def measure(options, call, peers=None):
-    """A row's cells, and how many times as long each peer takes. `call` returns a result."""
+    """A row's cells, and how many times as long each peer takes. Peers need `call` to return a result."""
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
     first, result = timed(call)
@@ -67,7 +75,7 @@ def measure(options, call, peers=None):
             np.testing.assert_allclose(values, result.effect, atol=0.01 * np.abs(result.effect).max())
     seconds, _ = race({"patchkit": call, **(peers or {})}, options.runs)
     own = seconds.pop("patchkit")
-    cells = first, own, memory, result.info["tier"]
+    cells = first, own, memory, result.info["tier"] if isinstance(result, pk.Result) else ""
     return cells, [taken / own for taken in seconds.values()]
 
 
@@ -90,11 +98,11 @@ def beside_peers(options, name, model, shared, own):
             tokens = Tokens.of(task, TOKENIZER, DEVICE)
             peers["lens"] = partial(transformer_lens, lens, tokens, patcher.site)
             peers["nnsight"] = partial(tuned, tokens, patcher.site)
-        cells, gain = measure(options, partial(sweep, model, task, STR, LD, patcher, tokenizer=TOKENIZER), peers)
+        cells, gain = measure(options, partial(pk.patch_sweep, model, task, STR, LD, patcher, **SETTINGS), peers)
         row(job, *cells, *(f"{times:.1f}×" for times in gain))
         gains.append(gain)
     for job, call in own.items():
-        row(job, *measure(options, partial(call, **SETTINGS))[0])
+        row(job, *measure(options, partial(call, **SETTINGS | call.keywords))[0])
     if options.peers:
         print("\nGeometric means: {:.1f}× and {:.1f}×".format(*map(geometric_mean, zip(*gains, strict=True))))
 
@@ -104,6 +112,7 @@ def gpt2(options):
     shared = {
         "last-token MLP, one prompt": (ioi(1), MLP),
         "last-token MLP, 1,000 sums": (sums(n(1000)), MLP),
+        "heads, 8 × 14 tokens": (ioi(n(8)), HEADS),
         "heads, 256 × 14 tokens": (ioi(n(256)), HEADS),
         "residual by position, 128 × 14": (cities(n(128)), RESIDUAL),
     }
@@ -112,34 +121,63 @@ def gpt2(options):
         "residual at key and last, 64 ragged prompts": partial(patch, ragged(n(64)), STR, LD, AT_KEY_AND_LAST),
         "paths to the logits, 5,000 prompts": partial(paths, ioi(n(5000)), STR, LD),
         "attribution of heads, 500 prompts": partial(patch, ioi(n(500)), STR, LD, HEADS, method="attribution"),
+        "last-token MLP, 200 sums": partial(patch, sums(n(200)), STR, LD),
+        "the same with a hook that does nothing": partial(with_idle_hook, model, sums(n(200))),
     }
     beside_peers(options, "GPT-2 small", model, shared, own)
+
+
+def with_idle_hook(model, task, **settings):
+    with model.transformer.h[1].mlp.register_forward_hook(lambda *_: None):
+        return pk.patch_sweep(model, task, STR, LD, **settings)
 
 
 def llama(options):
     model, n = random_model(options, LlamaConfig, "bfloat16", **LLAMA_3_8B), options.size
     shared = {
         "last-token MLP, one prompt": (ioi(1), MLP),
+        "residual by position, one prompt": (cities(1), RESIDUAL),
         "last-token MLP, 200 sums": (sums(n(200)), MLP),
         "heads, 32 × 14": (ioi(n(32)), HEADS),
     }
-    patch, long_prompts = partial(pk.patch_sweep, model), stories([100 if options.small else 2000] * 4)
+    patch = partial(pk.patch_sweep, model)
+    shorter = 20 if options.small else 1
+    long_prompts = stories([2000 // shorter] * 4)
+    steering = [pk.Patch("resid_pre", 2, at="all", value=lambda current, _: current + 1)]
     own = {
+        "heads, 8 × 14, in float32 arithmetic": partial(patch, ioi(n(8)), STR, LD, HEADS, precision="float32"),
+        "last-token MLP, 2 × 8,000 tokens": partial(patch, stories([8000 // shorter] * 2), STR, LD),
+        "heads by attribution, 100 prompts": partial(patch, ioi(n(100)), STR, LD, HEADS, method="attribution"),
+        "neurons by attribution, 100 prompts": partial(patch, ioi(n(100)), STR, LD, NEURONS, method="attribution"),
+        "activations of layer 1, 256 × 200 tokens": partial(
+            pk.activations, model, stories([200] * n(256)), "resid_post", layers=[1]
+        ),
+        "predict, clean and steered, 32 × 200 tokens and 64 new": partial(
+            pk.predict, model, stories([200] * n(32)), patches=steering, new_tokens=64 // shorter
+        ),
         "residual at key and last, 64 ragged prompts": partial(patch, ragged(n(64)), STR, LD, AT_KEY_AND_LAST),
         "heads at the last token, 4 × 2,000 tokens": partial(patch, long_prompts, STR, LD, pk.SingleLayer("head")),
     }
     beside_peers(options, "Llama 3 8B", model, shared, own)
+    title("Llama 3 8B", model, *COLUMNS)
+    edges_and_ladder(options, model, 100)
+
+
+def edges_and_ladder(options, model, pairs):
+    arguments = model, ioi(options.size(pairs)), STR, LD
+    scores = partial(pk.edge_sweep, *arguments, **SETTINGS)
+    row(f"integrated edges, {pairs:,} pairs", *measure(options, scores)[0])
+    result = scores()
+    row("making a ladder of circuits", *measure(options, result.circuits)[0])
+    row("running it", *measure(options, partial(pk.faithfulness, *arguments, result.circuits(), **SETTINGS))[0])
 
 
 def edges(options):
     model = random_model(options, GPT2Config, "float32")
-    many, few = ((model, ioi(options.size(count)), STR, LD) for count in (1000, 100))
     title("GPT-2 small", model, *COLUMNS)
-    scores = partial(pk.edge_sweep, *many, **SETTINGS)
-    row("integrated scores, 1,000 pairs", *measure(options, scores)[0])
-    ladder = partial(pk.faithfulness, *many, scores().circuits(), **SETTINGS)
-    row("a ladder of ten circuits, 1,000 pairs", *measure(options, ladder)[0])
-    row("every edge exactly, 100 pairs", *measure(options, partial(pk.edge_sweep, *few, method="exact", **SETTINGS))[0])
+    edges_and_ladder(options, model, 1000)
+    exact = partial(pk.edge_sweep, model, ioi(options.size(100)), STR, LD, method="exact", **SETTINGS)
+    row("every edge exactly, 100 pairs", *measure(options, exact)[0])
 
 
 def appendix(options):

@@ -52,6 +52,6 @@ def test_the_appendix_writes_its_figure_and_table(tmp_path, monkeypatch, capsys)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "edges", "appendix", "tracing"])
 def test_gpu_benchmarks_run_at_a_small_shape(name, monkeypatch, capsys):
     run_script(ROOT / "benchmarks/gpu.py", [name, "--small", "--n", 3, "--runs", 1, "--no-peers"], monkeypatch)
-    _, rows = capsys.readouterr().out.split("--- |\n")
-    tiers = {row.rsplit("|", 2)[1].strip() for row in rows.splitlines()}
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    tiers = {row.rsplit("|", 2)[1].strip() for row in rows} - {"tier", "---", ""}
     assert tiers == {"stream"} or (name, tiers) == ("appendix", {"rows"})  # GPT-J has its own attention in 5.23
