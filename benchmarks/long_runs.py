@@ -114,7 +114,7 @@ def widening():
     model = pk.load(SMOL, dtype="bfloat16")
     calls = {name: partial(sweep, model, small_sums(32), STR, LD, precision=name) for name in ("model", "float32")}
     # "model" too measures its error in float32, which would count on both sides.
-    with mock.patch("patchkit.jobs.stage.decide", return_value=(Decision(), None)):
+    with mock.patch("patchkit.jobs.precision._decide", return_value=(Decision(), None)):
         own, wide = map(tensor_peak, calls.values())
         seconds, _ = race(calls)
     header("SmolLM2-360M, 32 sums", "bfloat16", "widened", "cost")

@@ -105,7 +105,7 @@ def stream_batches(tree: TokenTree, sequences: Sequences, budget: int) -> Iterat
         keys = row_count * (cached + widest)
         padded = queries // _QUERIES_PER_TOKEN, keys // _KEYS_PER_TOKEN, keys * widest // _SCORES_PER_TOKEN
         # One row has no padding. To cut it would only have each piece gather the same cached keys again.
-        return np.maximum(np.cumsum(lengths[chosen]), np.maximum.reduce(padded) * (row_count > 1))
+        return np.maximum(np.cumsum(lengths[chosen]), np.where(row_count > 1, np.maximum.reduce(padded), 0))
 
     for chosen in _cut(lengths, cost, budget):
         chosen = chosen[np.argsort(sequences.entry[chosen], kind="stable")]

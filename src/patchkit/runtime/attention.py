@@ -22,7 +22,7 @@ from patchkit.runtime.edits import Editor, StoreKey
 from patchkit.sites import Tap
 
 Heads = Float[Tensor, "1 head token feature"]
-Rows = Float[Tensor, "row head column feature"]
+HeadRows = Float[Tensor, "row head column feature"]
 Attended = Float[Tensor, "row query head feature"]
 
 _LONG_ROW = 2**18  # queries times keys; up to that, one mask serves a whole pass
@@ -140,7 +140,7 @@ class StreamAttention:
         is_fused = own_function is sdpa_attention_forward and options.get("position_bias") is None
         pieces = self._pieces(tokens, query.device, window, is_fused=is_fused)
 
-        def attend_with_masks(queries: Rows, keys: Rows, values: Rows) -> Iterator[Attended]:
+        def attend_with_masks(queries: HeadRows, keys: HeadRows, values: HeadRows) -> Iterator[Attended]:
             if is_fused:
                 keys, values = (_for_kernel(own, queries, is_masked=True) for own in (keys, values))
             for block in pieces.blocks:
@@ -189,7 +189,7 @@ class StreamAttention:
             return sdpa_attention_forward
         return sys.modules[type(module).forward.__module__].eager_attention_forward
 
-    def _in_rows(self, layout: _Layout, query: Heads, key: Heads, value: Heads) -> tuple[Rows, Rows, Rows]:
+    def _in_rows(self, layout: _Layout, query: Heads, key: Heads, value: Heads) -> tuple[HeadRows, HeadRows, HeadRows]:
         queries = _by_token(query).index_select(0, layout.query_token)
         keys = self._behind_cached("keys", key, layout)
         values = self._behind_cached("values", value, layout)
@@ -273,14 +273,14 @@ def _additive(visible: Bool[Tensor, "row query key"], dtype: torch.dtype) -> Flo
     return mask.masked_fill_(visible, 0)[:, None]
 
 
-def _for_kernel(grouped: Rows, queries: Rows, *, is_masked: bool) -> Rows:
+def _for_kernel(grouped: HeadRows, queries: HeadRows, *, is_masked: bool) -> HeadRows:
     """Keys or values, repeated for each head only where torch would otherwise compute all scores at once."""
     suits_flash = grouped.is_cuda and not is_masked and grouped.itemsize == 2 and grouped.shape[-1] <= 256
     group = queries.shape[1] // grouped.shape[1]
     return grouped if group == 1 or grouped.is_cpu or suits_flash else grouped.repeat_interleave(group, 1)
 
 
-def _fused(queries: Rows, keys: Rows, values: Rows, mask: Tensor | None, scale: float | None) -> Attended:
+def _fused(queries: HeadRows, keys: HeadRows, values: HeadRows, mask: Tensor | None, scale: float | None) -> Attended:
     """Causal if there is no mask. transformers' own call would repeat grouped keys for every mask."""
     is_grouped = keys.shape[1] < queries.shape[1]
     return nn.functional.scaled_dot_product_attention(
@@ -292,5 +292,5 @@ def _by_token(heads: Heads) -> Float[Tensor, "token head feature"]:
     return heads[0].transpose(0, 1)
 
 
-def _by_row(places: Float[Tensor, "place head feature"], rows: int) -> Rows:
+def _by_row(places: Float[Tensor, "place head feature"], rows: int) -> HeadRows:
     return places.unflatten(0, (rows, -1)).transpose(1, 2)
