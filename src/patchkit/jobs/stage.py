@@ -95,7 +95,7 @@ class Ledger:
         rows = examples if self.pool is None else self.pool[examples]
         weights = ~self.done[examples, 0] * (self.values.shape[3] / len(self.done))
         distinct, group = np.unique(rows, return_inverse=True)
-        if len(distinct) < len(rows):  # only each pool's sum has to leave the device
+        if 2 * len(distinct) <= len(rows):  # summing on the device costs a copy, and here saves more
             estimates.summed(group, weights).add_to(self.values, distinct, np.ones(len(distinct)))
         else:
             estimates.add_to(self.values, rows, weights)
