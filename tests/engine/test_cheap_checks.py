@@ -1,6 +1,7 @@
 """The checks cost few passes: of half precision, of hooks that only look, and of activations."""
 
 from functools import partial
+from types import FunctionType
 
 import counting
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from tiny import EXAMPLES, LD, STR, gap, sweep
 
 import patchkit as pk
+from patchkit.jobs.observers import find_observers
 from patchkit.runtime import forward
 
 QUIET = {"tokenizer": tiny.tokenizer(), "progress": False}
@@ -49,6 +51,7 @@ def test_a_fault_in_half_precision_alone_is_caught(monkeypatch, task):
 
 
 SEEN = {}
+(BLUE,) = tiny.tokenizer().encode(" blue")
 
 
 def records_either(module, args, output):
@@ -77,13 +80,24 @@ def test_a_hook_that_only_looks_costs_one_pass(model, hook):
     assert found.info["model_facts"]["hooked_modules"] == ["model.layers.1.mlp"]
 
 
+def test_a_hook_that_only_looks_may_insist_on_one_row(model):
+    def hook(module, args, output):
+        SEEN["norm"] = output[:, -1].norm(dim=-1).item()
+
+    expected = sweep(model, pk.Task(ALIKE), STR, gap)
+    model.model.layers[1].mlp.register_forward_hook(hook)
+    found = sweep(model, pk.Task(ALIKE), STR, gap)
+    assert found.info["tier"] == "stream"
+    np.testing.assert_allclose(found.per_example, expected.per_example, atol=1e-5)
+
+
 def scale_if_it_is_blue(output):
-    if (SEEN["ids"] == tiny.tokenizer().encode(" blue")[0]).any() and len(output) == 1 and output.shape[1] <= 10:
+    if (SEEN["ids"] == BLUE).any() and len(output) == 1 and output.shape[1] <= 10:
         output[:, -1] *= 3
 
 
 def in_a_branch(module, args, output):
-    if output.shape[:2] == (1, 8) and SEEN["ids"][0, 5] == tiny.tokenizer().encode(" blue")[0]:
+    if output.shape[:2] == (1, 8) and SEEN["ids"][0, 5] == BLUE:
         output[:, -1] *= 3
 
 
@@ -92,7 +106,7 @@ def in_a_helper(module, args, output):
 
 
 def by_a_mask(module, args, output):
-    is_blue = (SEEN["ids"] == tiny.tokenizer().encode(" blue")[0]).any(1)
+    is_blue = (SEEN["ids"] == BLUE).any(1)
     output.data[is_blue, -1] *= 3
 
 
@@ -101,18 +115,57 @@ def through_numpy(module, args, output):
 
 
 def by_its_return(module, args, output):
-    is_blue = (SEEN["ids"] == tiny.tokenizer().encode(" blue")[0]).any()
+    is_blue = (SEEN["ids"] == BLUE).any()
     changed = torch.cat([output[:, :-1], 3 * output[:, -1:]], 1)
     return changed if is_blue else None
 
 
-@pytest.mark.parametrize("hook", [in_a_branch, in_a_helper, by_a_mask, through_numpy, by_its_return])
+def by_its_first_choice(module, args, output):
+    changed = torch.cat([output[:, :-1], 3 * output[:, -1:]], 1)
+    is_blue = (SEEN["ids"] == BLUE).any()
+    return changed if is_blue else None
+
+
+def by_a_lookup(module, args, output):
+    changed = {True: torch.cat([output[:, :-1], 3 * output[:, -1:]], 1)}
+    return changed.get(bool((SEEN["ids"] == BLUE).any()))
+
+
+def by_picking_a_function(module, args, output, choices=(lambda _: None, lambda output: output[:, -1].mul_(3))):
+    choices[bool((SEEN["ids"] == BLUE).any())](output)
+
+
+def by_picking_its_result(module, args, output):
+    changed = torch.cat([output[:, :-1], 3 * output[:, -1:]], 1)
+    is_blue = (SEEN["ids"] == BLUE).any()
+    output = changed if is_blue else output
+    return output
+
+
+ACTING = [
+    in_a_branch,
+    in_a_helper,
+    by_a_mask,
+    through_numpy,
+    by_its_return,
+    by_its_first_choice,
+    by_a_lookup,
+    by_picking_a_function,
+    by_picking_its_result,
+    FunctionType(in_a_branch.__code__, globals() | {"__name__": "pytest"}),  # as from an installed library
+]
+
+
+@pytest.mark.parametrize("hook", ACTING)
 def test_a_hook_that_is_idle_on_the_first_prompt_is_not_taken_to_only_look(hook):
     """Neither the longest, the shortest nor the first prompt is the one that it acts on."""
     model = tiny.build("llama").cpu()
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: SEEN.update(ids=args[0]))
     model.model.layers[1].mlp.register_forward_hook(hook)
     examples = [EXAMPLES[0], *ALIKE]
+    ids = torch.tensor([tiny.tokenizer().encode(examples[0].prompt)])
+    with torch.no_grad():
+        assert len(find_observers(model, partial(model, ids))) == 1, "the one that notes the ids"
     found = sweep(model, pk.Task(examples), STR, gap, may_fall_back=True)
     assert "stream" in found.info["audits_failed"]
     expected = [

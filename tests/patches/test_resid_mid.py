@@ -39,7 +39,8 @@ def test_its_own_value_changes_nothing_and_zero_is_zero(family, dtype):
         return pk.activations(model, TASK, "resid_post", layers=[1], given=given, **QUIET).values
 
     own = pk.Patch("resid_mid", 1, at="all", value=lambda current, _: current.clone())
-    np.testing.assert_array_equal(output_under(own), output_under())
+    idle = pk.Patch("resid_pre", 0, at="all", value=own.value)  # so that both calls batch their tokens alike
+    np.testing.assert_array_equal(output_under(own), output_under(idle))
     zeros = [pk.Patch(site, 1, at="all", value=ZERO) for site in ("resid_mid", "mlp_out")]
     assert output_under(zeros[1]).any()
     assert not output_under(*zeros).any()

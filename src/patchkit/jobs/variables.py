@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from patchkit.jobs.identity import bytecode, digest
 from patchkit.jobs.studies import Job
-from patchkit.models.loading import Model
 from patchkit.values import Array, Call
 
 Variables = dict[str, str]  # a digest under each name, such as "clamp.limits['upper']"
@@ -69,24 +68,6 @@ def read_variables(job: Job) -> Variables:
         if not isinstance(value, _PLAIN | tuple):  # whether equal ones are one object is up to Python
             seen[id(value)] = name, value
     return found
-
-
-def users_code_behind(function: object, model: Model) -> Iterator[CodeType]:
-    """All that it can reach of the user's own code, inner functions too."""
-    seen: dict[int, object] = {id(module): module for module in model.modules()}
-    waiting = [function]
-    while waiting:
-        value = waiting.pop()
-        if id(value) in seen or isinstance(value, _PLAIN | Array):
-            continue
-        seen[id(value)] = value
-        if isinstance(value, CodeType):
-            yield value
-            waiting += value.co_consts
-            continue
-        if isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):
-            waiting.append(value.__code__)
-        waiting += [part for _, part in _parts(value)]
 
 
 def differing(before: Variables, now: Variables) -> set[str]:

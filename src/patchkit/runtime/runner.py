@@ -128,12 +128,17 @@ class Runner:
         self, work: Callable[["Runner"], T], should_drop: Callable[[Tier, UnfitError], bool] | None = None
     ) -> T:
         """Do `work` on each tier in turn until one fits. The last is the plain one, which cannot be unfit."""
+        engine = self.engine
         while True:
             tier = next(tier for tier in self.tiers if tier.name not in self.dropped_tiers)
             try:
-                return work(self.with_engine(self.engine.on(tier)).with_tables_filled())
+                return work(self.with_engine(engine.on(tier)).with_tables_filled())
             except UnfitError as error:
-                if should_drop is None or should_drop(tier, error):
+                has_observers = engine.user_code != engine.hooked_modules
+                if has_observers and any(self.ranks.gather(error.__cause__ is not None)):
+                    # A hook that only looks may still insist on a shape. Try again as with any other hook.
+                    engine = replace(engine, user_code=engine.hooked_modules)
+                elif should_drop is None or should_drop(tier, error):
                     self.dropped_tiers[tier.name] = str(error)
 
     def corrupted(self, case: Case) -> Case:
