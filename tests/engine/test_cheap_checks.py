@@ -1,5 +1,6 @@
 """The checks cost few passes: of half precision, of hooks that only look, and of activations."""
 
+from collections import Counter
 from functools import partial
 from types import FunctionType
 
@@ -13,7 +14,7 @@ from tiny import EXAMPLES, LD, STR, gap, sweep
 
 import patchkit as pk
 from patchkit.jobs.observers import find_observers
-from patchkit.runtime import forward
+from patchkit.runtime import arithmetic, forward
 
 QUIET = {"tokenizer": tiny.tokenizer(), "progress": False}
 ONE = pk.Task(EXAMPLES[:1])
@@ -48,6 +49,28 @@ def test_a_fault_in_half_precision_alone_is_caught(monkeypatch, task):
     monkeypatch.setattr(forward.Forward, "_stored", faulty)
     found = sweep(tiny.build("llama", dtype=torch.bfloat16), task, STR, gap, precision="model", may_fall_back=True)
     assert list(found.info["audits_failed"]) == ["stream"]
+
+
+def test_long_prompts_run_once_in_half_precision(monkeypatch):
+    side = " ".join(["the cat sat on"] * 25)
+    pairs = [("red", "blue"), ("big", "small")]
+    task = pk.Task(
+        pk.Example(f"{a} {side} {a} {side}", "the", counterfactual=f"{a} {side} {b} {side}", foil="a") for a, b in pairs
+    )
+    model = tiny.build("llama", dtype=torch.bfloat16)
+    sweep(model, task, STR, LD, precision="model")
+    prompts = Counter()
+    run = forward.Forward.run
+
+    def counted(self, **options):
+        is_widened = isinstance(torch.overrides._get_current_function_mode(), arithmetic._Widening)
+        prompts["float32" if is_widened else "bfloat16"] += self.batch.tokens.total / 202
+        return run(self, **options)
+
+    monkeypatch.setattr(forward.Forward, "run", counted)
+    sweep(model, task, STR, LD, precision="model")
+    assert 3 <= prompts["bfloat16"] < 3.1, "two prompts, and half of each counterfactual"
+    assert prompts["float32"] < 8.1
 
 
 SEEN = {}
