@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +29,14 @@ _LIBRARIES = {"torch", "numpy", "patchkit", *sys.stdlib_module_names}
 
 
 def find_observers(model: Model, run_model: Callable[[], object]) -> list[Hook]:
-    """Costs one call of `run_model`, if the model has any hook of the user's."""
+    """Costs one call of `run_model`, if any hook of the user's may be one."""
     tables = [table for module in model.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
-    hooks = [(table, key, hook) for table in tables for key, hook in table.items() if not is_trusted(hook)]
+    hooks = [
+        (table, key, hook)
+        for table in tables
+        for key, hook in table.items()
+        if not is_trusted(hook) and (not isinstance(hook, FunctionType) or _has_one_way(hook.__code__))
+    ]
     only_looked: dict[int, bool] = {}
 
     def watched(hook: Hook, module: nn.Module, *given: object) -> object:
