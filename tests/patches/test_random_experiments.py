@@ -187,10 +187,12 @@ class Draw:
         """The same, and the refusals that are due."""
         effects = []
         refusals = set()
+        # A cell is a set of patches, so one that is listed twice is made once.
+        cell = list({(p.site, p.layer, p.at, p.unit, id(p.value), p.keys, p.onward): p for p in self.cell}.values())
         for corruption in self.corruptions:
             how = {"direction": self.direction, "given": self.given, "donor": self.donor, "align": self.align}
             experiment = Experiment(self.model, self.examples, corruption, beside=self.corruptions, **how)
-            patched = np.array([experiment.gap(example, self.cell) for example in self.examples])
+            patched = np.array([experiment.gap(example, cell) for example in self.examples])
             is_loss = corruption is not None and experiment.base == "clean"
             if is_loss or self.given:
                 clean = np.array([experiment.gap(example, side="clean") for example in self.examples])
