@@ -44,6 +44,8 @@ def fit_for_looking(runner: Runner, precision: str, look: Look) -> Runner:
     """The same rule for what is read off a run, such as activations, on a few examples."""
     if not runner.engine.arithmetic.is_reduced or precision == "model":
         return runner
+    if precision == "float32":
+        return runner.in_float32().with_tables_filled()
     cases = runner.cases
     extremes = extreme_examples([*map(runner.corrupted, cases)])  # which are then audited in float32
     few = [case for row, case in enumerate(cases) if row < _EXAMPLES_LOOKED_AT or case.example.index in extremes]
@@ -51,7 +53,7 @@ def fit_for_looking(runner: Runner, precision: str, look: Look) -> Runner:
     def is_coarse(found: np.ndarray, true: np.ndarray) -> bool:
         return not np.abs(found - true).max(initial=0) <= ALLOWED_ERROR * np.abs(true).max(initial=0)
 
-    if precision == "float32" or any(map(is_coarse, look(runner, few), look(runner.in_float32(), few))):
+    if any(map(is_coarse, look(runner, few), look(runner.in_float32(), few))):
         return runner.in_float32().with_tables_filled()
     return runner
 
