@@ -61,5 +61,5 @@ def _check_reference(ablation: MeanAblation | ResampleAblation) -> None:
     if not isinstance(ablation.over, Task | None):
         raise PatchkitError(
             f"{type(ablation).__name__} takes a Task as over=, not a {type(ablation.over).__name__}. Write "
-            "Task([Example(prompt, answer), ...]); only its prompts and spans are used."
+            "Task([prompt, ...]); only its prompts and spans are used."
         )

@@ -107,7 +107,7 @@ class SampleFacts(TypedDict):
     """The first kept example."""
 
     index: int
-    answer: str
+    answer: str | None
     foil: str | None
     counterfactual: str | None
     spans: dict[str, str]
@@ -257,8 +257,8 @@ class Info(TypedDict, total=False):
     processes: int
     versions: dict[str, str]  # by package
 
-    # The kept examples' mean baselines. Those of a run that was not made, or without a foil, are unknown.
-    clean_probability: float
+    # The kept examples' mean baselines. Those that lack a run, an answer or a foil are unknown.
+    clean_probability: float | None
     clean_logprob: float | None
     clean_logit_diff: float | None
     corrupted_probability: float | None

@@ -235,7 +235,7 @@ def test_gpt2_cannot_add(gpt2):
         (lambda m: pk.GaussianNoise(std=0), "positive"),
         (lambda m: pk.LogitDifference("means"), "Did you mean 'mean'"),
         (lambda m: pk.Task([]), "at least one example"),
-        (lambda m: pk.Task(["a cat"]), "not an Example"),
+        (lambda m: pk.Task([("a cat", "sat")]), "not an Example"),
         (lambda m: sweep(m, EXAMPLES, STR, LD), "must be a Task"),
         (lambda m: sweep("gpt2", TASK, STR, LD), "patchkit.load"),
         (lambda m: sweep(m, TASK, STR, LD, pk.SingleLayer(layers=[3])), "no layer 3.*0 to 2"),

@@ -43,10 +43,11 @@ def assemble(stage: Stage, selection: Selection) -> Results:
     shared = _setting(job, selection, examples) | _computation(stage)
     ticks = _token_ticks(axes, examples)
     patches = [_patches(job, number, examples) for number in range(len(job.request.corruptions))]
+    has_answer = [bool(example.answers) for example in examples]
     results = {}
     for (corruption, metric), labels in _methods(job.request):
         numerator, denominator = ledger.values[corruption, metric].reshape(2, -1, *axes.shape)
-        baselines = dict(zip(BASELINES, ledger.baselines[corruption], strict=True))
+        baselines = dict(zip(BASELINES, np.where(has_answer, ledger.baselines[corruption], np.nan), strict=True))
         info = _parts(job, *labels) | patches[corruption] | shared | baseline_means(baselines)
         if selection.accuracy is not None:  # a filter's own is of all the examples that it saw, and not just the kept
             info["accuracy_over_foil" if job.request.task.only_correct == "over_foil" else "accuracy"] = (

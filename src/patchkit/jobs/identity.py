@@ -50,7 +50,7 @@ def identify(job: Job) -> Identity:
     contents = [(e.tokens, e.counterfactual, e.answers, e.foils, sorted(e.spans.items())) for e in drawn]
     named, where, _ = _positions(cells)
     wheres = [[str(at) for at in own] if isinstance(own, tuple) else own for own in named]
-    positions = max(1, *(answer_tree(e.answers, e.foils, Forks.TREE).emitting for e in drawn))
+    positions = max([1, *(answer_tree(e.answers, e.foils, Forks.TREE).emitting for e in drawn if e.answers)])
     corruptions = request.corruptions.values()
     metrics = request.metrics.values()
     settings = {

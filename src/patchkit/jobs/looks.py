@@ -148,7 +148,7 @@ def read_predictions(request: Request, patches: Sequence[Patch] | Patch, top: in
 
         _, cases, found = _looked(_on_whole_prompts(runner), request.precision, probabilities, decoded)
     examples = [case.example for case in cases]
-    answers = [runner.encoder.decode(example.answers[0]) for example in examples]
+    answers = [runner.encoder.decode(example.answers[0]) if example.answers else None for example in examples]
     return Predictions(
         [example.index for example in examples], [example.prompt for example in examples], answers, found
     )

@@ -141,7 +141,7 @@ def check_answers_are_reached(patching: Patching) -> None:
 
 
 def _why_decided_later(example: Encoded) -> str | None:
-    if max(map(len, example.answers + example.foils)) == 1:
+    if example.scored_tokens == 1:
         return None
     openings = {answer[0] for answer in example.answers}
     if openings <= {foil[0] for foil in example.foils}:

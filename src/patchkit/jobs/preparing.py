@@ -249,7 +249,7 @@ def _angles_switch(config: object, patching: Patching) -> bool:
     lengths = [len(own) for example in examples for own in (example.tokens, example.counterfactual) if own]
     lengths += [len(example.tokens) for prompts in patching.ablation_prompts.values() for example in prompts]
     # The whole answer counts, since the filter may run one token more.
-    following = max(len(option) for example in examples for option in example.answers + example.foils)
+    following = max(example.scored_tokens for example in examples)
     return any(min(lengths) <= switch <= max(lengths) + following + patching.new_tokens for switch in switches)
 
 
@@ -266,7 +266,7 @@ def _check_fit(model: Model, examples: Sequence[Encoded], new_tokens: int) -> No
     for example in examples:
         prompts = example.tokens, example.counterfactual or example.tokens
         options = example.answers + example.foils
-        length = max(map(len, prompts)) + max(map(len, options)) - 1 + new_tokens
+        length = max(map(len, prompts)) + example.scored_tokens - 1 + new_tokens
         if length > min(context, MOST_TOKENS):
             raise PatchkitError(f"{example.name} runs to {length} tokens, past {limit}. Shorten the prompt.")
         if looks_ahead and length > len(example.tokens):

@@ -72,7 +72,7 @@ def of_sample(example: Encoded) -> facts.SampleFacts:
     written = example.example.counterfactual
     return facts.SampleFacts(
         index=example.index,
-        answer=decode(example.answers[0]),
+        answer=decode(example.answers[0]) if example.answers else None,
         foil=decode(example.foils[0]) if example.foils else None,
         counterfactual=written if isinstance(written, str) else decode(example.counterfactual or ()) or None,
         spans={name: _span_text(example, span) for name, span in example.spans.items()},

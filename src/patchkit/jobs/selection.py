@@ -41,6 +41,11 @@ def select(runner: Runner) -> Selection:
     if not runner.task.only_correct:
         return Selection(runner.dropped)
     examples = runner.patching.examples
+    if lacking := [example for example in examples if not example.answers]:
+        raise PatchkitError(
+            f"{lacking[0].name} has no answer, so only_correct={runner.task.only_correct!r} has nothing to check. Give "
+            "one, as in Example(prompt, answer), or leave only_correct out."
+        )
     share = ranks.share(examples)
     over_foil = runner.task.only_correct == "over_foil"
     with runner.progress("Filtering", len(share)) as advance, ranks.together():
@@ -106,7 +111,7 @@ def _beaten_answers(runner: Runner, examples: Sequence[Encoded], advance: Advanc
             f'{lacking[0].name} has no foil, which only_correct="over_foil" compares the answer with. Add foil=, '
             "or use only_correct=True."
         )
-    cases = [Case(example, example.answers, example.foils) for example in examples]
+    cases = [Case.of(example) for example in examples]
     gaps = _read_clean_runs(runner, cases, lambda scores: scores.logit_diff, advance)
     beaten = (example for example, gap in zip(examples, gaps, strict=True) if gap[0] <= 0)
     return {example.index: runner.encoder.decode(example.foils[0]) for example in beaten}

@@ -162,7 +162,8 @@ class Stage:
 
         def key(row: int) -> tuple[object, ...]:
             case = self.cases[row]  # first come those that a metric or memory may refuse
-            return bool(case.foils), len(case.answers) == 1, -len(case.example.tokens), case.example.tokens
+            example = case.example
+            return bool(example.answers), bool(case.foils), len(case.answers) == 1, -len(example.tokens), example.tokens
 
         return np.array(self.runner.ranks.share(sorted(range(len(self.cases)), key=key)), dtype=int)
 

@@ -31,13 +31,13 @@ class Predictions(Displayed):
     Attributes:
         examples: The kept examples' indices in the task.
         prompts: Their prompts.
-        answers: Their answers.
+        answers: Their answers, or `None`.
         runs: The predictions under `"clean"`, and under `"corrupted"` and `"patched"` where those ran.
     """
 
     examples: list[int]
     prompts: list[str]
-    answers: list[str]
+    answers: list[str | None]
     runs: dict[str, list[Prediction]]
 
     def __getitem__(self, run: str) -> list[Prediction]:
@@ -58,7 +58,8 @@ class Predictions(Displayed):
     def _blocks(self) -> Sequence[DisplayBlock]:
         blocks: list[DisplayBlock] = []
         for row, index in enumerate(self.examples[:_MOST_SHOWN]):
-            blocks.append(f"Example {index}: {self.prompts[row]!r}, with the answer {self.answers[row]!r}")
+            answer = "" if self.answers[row] is None else f", with the answer {self.answers[row]!r}"
+            blocks.append(f"Example {index}: {self.prompts[row]!r}{answer}")
             blocks.append(_table({run: predictions[row] for run, predictions in self.runs.items()}))
         more = len(self.examples) - _MOST_SHOWN
         if more > 0:

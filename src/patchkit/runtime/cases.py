@@ -45,6 +45,10 @@ class Case(NamedTuple):
     samples: Sequence[Sample] = ()
 
     @staticmethod
+    def of(example: Encoded) -> "Case":
+        return Case(example, example.answers, example.foils) if example.answers else Case.of_prompt(example)
+
+    @staticmethod
     def of_prompt(example: Encoded, continuation: Ids = ()) -> "Case":
         """For running a prompt with no answer in mind. It is read after each token of the continuation too."""
         return Case(example, ((*continuation, 0),), ())

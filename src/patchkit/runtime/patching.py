@@ -85,7 +85,7 @@ class Patching:
 
     def continues(self, example: Encoded) -> bool:
         """Whether any token runs after the prompt."""
-        return self.new_tokens > 1 or (self.is_scored and max(map(len, example.answers + example.foils)) > 1)
+        return self.new_tokens > 1 or (self.is_scored and example.scored_tokens > 1)
 
     @cached_property
     def donors(self) -> dict[int, list[Donor]]:

@@ -33,6 +33,7 @@ class Reader:
         self.first_tokens, column = np.unique(answers.token[..., 0], return_inverse=True)
         self.column = column.reshape(answers.side.shape)  # of each option's first token among those
         self.indices = Indices([answers.side, answers.token, answers.read, self.first_tokens, self.column])
+        self.has_answer = np.array([bool(case.example.answers) for case in chunk.cases])
         self.has_foil = (answers.side == FOIL).any(1)
 
     def tiles(self, example: Index, *, whole_vocabulary: bool) -> Iterator[Index]:
@@ -148,6 +149,12 @@ class RunReadout:
 
     def _get(self, name: str) -> Tensor:
         self.read.add(name)
+        if name != "logits":
+            self._need(
+                self._reader.has_answer,
+                f"the metric reads {name}, and this example has no answer. Give one, as in Example(prompt, answer), "
+                "or use a metric that needs none, such as KLDivergence.",
+            )
         if name in ("foil_logprob", "logit_diff"):
             self._need(
                 self._reader.has_foil,

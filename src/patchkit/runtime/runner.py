@@ -89,7 +89,7 @@ class Runner:
     @property
     def cases(self) -> list[Case]:
         """Not yet corrupted."""
-        return [Case(example, example.answers, example.foils) for example in self.patching.examples]
+        return [Case.of(example) for example in self.patching.examples]
 
     @property
     def trial_prompt(self) -> Ids:
@@ -208,5 +208,5 @@ def trial_prompts(examples: Sequence[Encoded], *, whole: bool) -> list[Ids]:
     by_length = {len(example.tokens): example for example in examples}
     shortest = by_length[min(by_length)]
     prompts = [by_length[length].tokens for length in sorted(by_length)] if whole else [shortest.tokens[:3]]
-    answered = shortest.tokens + shortest.answers[0]
+    answered = shortest.tokens + (shortest.answers[0] if shortest.answers else shortest.tokens)
     return [*prompts, *(answered[: len(prompts[0]) + extra] for extra in (1, 2))]

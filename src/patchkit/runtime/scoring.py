@@ -181,6 +181,7 @@ class Scorer:
 
     @cached_property
     def baselines(self) -> dict[str, Float[np.ndarray, " sample"]]:
+        """With no answer they are of an arbitrary token. That serves the audit and checkpoints, and no result."""
         chunk = self.chunk
         logprobs, correct = download([self.logprobs, self._correct.to(self.logprobs.dtype)])
         baselines: dict[str, np.ndarray] = {}

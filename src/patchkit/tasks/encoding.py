@@ -65,7 +65,7 @@ class Encoded:
     prompt: str  # the text to show
     tokens: Ids
     counterfactual: Ids | None
-    answers: Alternatives
+    answers: Alternatives  # empty if the example has no answer
     foils: Alternatives
     spans: dict[str, Ids]
     shifted: range  # where the counterfactual has as many tokens, but words have moved
@@ -77,6 +77,11 @@ class Encoded:
     @property
     def name(self) -> str:
         return _name(self.index, self.prompt)
+
+    @property
+    def scored_tokens(self) -> int:
+        """How many the longest answer or foil has. With no answer, the next token is read all the same."""
+        return max(map(len, self.answers + self.foils), default=1)
 
     @property
     def has_equal_lengths(self) -> bool:

@@ -38,7 +38,8 @@ class Example:
 
     Attributes:
         prompt: The text that the model reads.
-        answer: What should follow, or a list of alternatives whose probabilities add.
+        answer: What should follow, or a list of alternatives whose probabilities add. It may be left out wherever
+            nothing reads one.
         counterfactual: A like prompt with another answer, for token replacement.
         foil: The counterfactual's answer, or a list of alternatives. It is the same under every corruption.
         spans: Names for parts of the prompt: whole words, a character range `(start, stop)`, or a list of
@@ -50,7 +51,7 @@ class Example:
     """
 
     prompt: TextOrTokens
-    answer: Answer
+    answer: Answer | None = None
     _: KW_ONLY
     counterfactual: TextOrTokens | None = None
     foil: Answer | None = None
@@ -73,6 +74,8 @@ class Example:
             if isinstance(given, Tensor):
                 raise ExampleError(f"the {role} is a tensor. Write Tokens(ids) for token ids, or give text.")
             object.__setattr__(self, role, plain(given))
+        if self.answer is None and self.foil is not None:
+            raise ExampleError("it has a foil but no answer. Give the answer too, or neither.", "empty answer or foil")
         if self.counterfactual is not None:
             _check_text("the counterfactual", self.counterfactual)
         if self.text == self.counterfactual_text:
@@ -91,7 +94,7 @@ class Example:
 
     @cached_property
     def answers(self) -> list[TextOrTokens]:
-        return self._continuations("answer", self.answer)
+        return [] if self.answer is None else self._continuations("answer", self.answer)
 
     @cached_property
     def foils(self) -> list[TextOrTokens]:

@@ -190,8 +190,8 @@ class PairColumns:
         self.counterfactual = None if counterfactual is None else _column_name(counterfactual)
         self.answers = _names(answer)
         self.foils = _names(foil)
-        if not self.answers:
-            raise PatchkitError("answer= must name a column, or a list of them.")
+        if not self.answers and (answer is not None or self.foils):
+            raise PatchkitError("answer= must name a column, or a list of them. With no answers, leave out foil= too.")
         named = spans if isinstance(spans, Mapping) else {column: column for column in _names(spans)}
         self.spans = {span: _column_name(column) for span, column in named.items()}
         self._spaced: set[str] = set()  # the columns whose leading spaces are data
@@ -210,7 +210,7 @@ class PairColumns:
         prompt = self._prompt(row, self.prompt)
         return Example(
             prompt,
-            self._answer(row, self.answers, str(prompt)),
+            self._answer(row, self.answers, str(prompt)) if self.answers else None,
             counterfactual=None if self.counterfactual is None else self._prompt(row, self.counterfactual),
             foil=self._answer(row, self.foils, str(prompt)) if self.foils else None,
             spans={name: self._span(row, column, prompt) for name, column in self.spans.items()} or None,
@@ -297,7 +297,7 @@ def _template_columns(template: str, table: DataTable) -> list[str]:
 
 def fill_rows(
     prompt: str,
-    answer: str | Sequence[str],
+    answer: str | Sequence[str] | None,
     rows: object,
     key: str | Sequence[str],
     separator: str | None,
@@ -315,7 +315,7 @@ def fill_rows(
         check_choice("key among the prompt's columns:", name, columns)
     if "key" in columns and keys != ["key"]:
         raise PatchkitError("The prompt has a column named 'key' that is not the key. Rename the column.")
-    endings = {form: _template_columns(form, table) for form in listed(answer)}
+    endings = {form: _template_columns(form, table) for form in ([] if answer is None else listed(answer))}
     if bare := [form for form in endings if table.has(form.strip())]:
         raise PatchkitError(f"The answer {bare[0]!r} is a column's name. Write '{{{bare[0].strip()}}}'.")
     spaced = set(filter(table.is_spaced, chain(columns, *endings.values())))
@@ -343,7 +343,7 @@ def fill_rows(
         spans["key"] = [place for name in keys for place in spans[name]]
         answers = [each for form, used in endings.items() for each in _filled_answers(form, used, row, text, spaced)]
         ending = answers[0] if len(answers) == 1 else answers
-        example = Example(text, ending, spans=spans, separator=separator, meta=meta_of(row))
+        example = Example(text, None if answer is None else ending, spans=spans, separator=separator, meta=meta_of(row))
         others = tuple(str(values[column]) for column in columns if column not in keys)
         return Row(text, example, key=tuple(str(values[name]) for name in keys), group=others)
 

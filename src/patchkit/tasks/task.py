@@ -14,12 +14,14 @@ from patchkit.tasks.example import Example, Invalid, screen
 from patchkit.tasks.pairing import paired
 from patchkit.tasks.preview import Preview
 from patchkit.tasks.tables import PairColumns, fill_rows
-from patchkit.tasks.text import plain
+from patchkit.tasks.text import ExampleError, TextOrTokens, plain
 from patchkit.tasks.tokenizing import Encoder
 
 OnlyCorrect = bool | Literal["over_foil"]
 Draw = Callable[[Encoder | None], Sequence[TaskRow]]
 _Rows = tuple[Example | Invalid, ...]
+
+_HOW_TO_LIST = "Write Example(prompt, answer), or use Task.from_pairs or Task.from_template for rows of data."
 
 
 class _Remembered(NamedTuple):
@@ -36,7 +38,7 @@ class Task:
     """The examples of a behaviour. A slice, a list of indices or a mask gives a task of those rows.
 
     Args:
-        examples: A list of `Example`.
+        examples: A list of `Example`. A prompt by itself stands for an example with no answer.
         only_correct: Keep only the examples whose greedy continuation is the answer, and does not run on
             into a longer word or number. `"over_foil"` keeps those whose answer is likelier than their foil.
         skip_unaligned: Where a corruption reads the counterfactual, drop and count the examples that have
@@ -49,22 +51,14 @@ class Task:
 
     def __init__(
         self,
-        examples: Iterable[Example],
+        examples: Iterable[Example | TextOrTokens],
         *,
         only_correct: OnlyCorrect = False,
         skip_unaligned: bool = False,
         skip_invalid: bool = False,
         align: bool = False,
     ) -> None:
-        self._given: _Rows = tuple(examples) if isinstance(examples, Iterable) else (examples,)
-        if not self._given:
-            raise PatchkitError("A task needs at least one example. Pass a list of Example(prompt, answer).")
-        for index, example in enumerate(self._given):
-            if not isinstance(example, Example | Invalid):
-                raise PatchkitError(
-                    f"Item {index} of the task is {example!r}, not an Example. Write Example(prompt, answer), "
-                    "or use Task.from_pairs or Task.from_template for rows of data."
-                )
+        self._given = _as_rows(examples, skip=skip_invalid)
         self._set_name("Task")
         self._set_rules(only_correct, skip_unaligned, skip_invalid, align)
 
@@ -95,8 +89,8 @@ class Task:
         rows: object,
         *,
         prompt: str,
-        counterfactual: str | None,
-        answer: str | Sequence[str],
+        counterfactual: str | None = None,
+        answer: str | Sequence[str] | None = None,
         foil: str | Sequence[str] | None = None,
         spans: Mapping[str, str] | Sequence[str] | None = None,
         token_ids: bool = False,
@@ -111,8 +105,8 @@ class Task:
         Args:
             rows: A list of dicts, a pandas DataFrame or a `datasets.Dataset`.
             prompt: The column of prompts.
-            counterfactual: The column of counterfactuals, or `None` if there is none.
-            answer: The column of answers, or several for alternatives. A cell may hold a list as well.
+            counterfactual: The column of counterfactuals, if there is one.
+            answer: The column of answers, if there is one, or several for alternatives. A cell may hold a list as well.
             foil: The same, for foils.
             spans: Columns that hold a span's words or character range, as a list or as `{span: column}`.
             token_ids: Whether answers and foils are token ids. A list then holds alternatives of one token
@@ -134,7 +128,7 @@ class Task:
     @staticmethod
     def from_template(
         prompt: str,
-        answer: str | Sequence[str],
+        answer: str | Sequence[str] | None,
         rows: object,
         *,
         key: str | Sequence[str],
@@ -152,7 +146,7 @@ class Task:
 
         Args:
             prompt: A format string, such as `"The capital of {country} is"`.
-            answer: A format string, or a list of them for alternatives. A cell may hold a list as well.
+            answer: A format string, a list of them for alternatives, or `None`. A cell may hold a list as well.
             rows: A list of dicts, a pandas DataFrame or a `datasets.Dataset`.
             key: The column, or columns, that decide the answer.
             seed: Chooses among the possible counterfactuals.
@@ -290,6 +284,28 @@ class DrawnTask(Task):
 
     def __len__(self) -> int:
         return self._size
+
+
+def _as_rows(examples: object, *, skip: bool) -> _Rows:
+    if isinstance(examples, Mapping) or hasattr(examples, "iterrows"):  # its column names would pass for prompts
+        raise PatchkitError(f"A task takes a list of examples, not a {type(examples).__name__}. {_HOW_TO_LIST}")
+    items = list(examples) if isinstance(examples, Iterable) and not isinstance(examples, str) else [examples]
+    if not items:
+        raise PatchkitError("A task needs at least one example. Pass a list of Example(prompt, answer).")
+    rows = tuple(_as_row(item, index) for index, item in enumerate(items))
+    screen(rows, skip=skip)
+    return rows
+
+
+def _as_row(item: object, index: int) -> Example | Invalid:
+    if isinstance(item, Example | Invalid):
+        return item
+    if not isinstance(item, TextOrTokens):
+        raise PatchkitError(f"Item {index} of the task is {item!r:.200}, not an Example or a prompt. {_HOW_TO_LIST}")
+    try:
+        return Example(item)
+    except ExampleError as error:
+        return Invalid(error.reason, f"Item {index}: {error}")
 
 
 def _chosen_rows(index: object, size: int) -> tuple[list[int], str]:

@@ -53,8 +53,9 @@ def of_sweep(info: Info, setting: list[str]) -> list[str]:
     under = f" under {parts.corruption(info)}" if parts.has_corruption(info) else ""
     if info["direction"] is None:
         under = ", with no corruption"
-    baselines = f"P(answer) is {number(info['clean_probability'])} clean"
-    if titles.has_corrupted_run(info):
+    clean = info["clean_probability"]
+    baselines = "P(answer) is unknown, for lack of answers" if clean is None else f"P(answer) is {number(clean)} clean"
+    if clean is not None and titles.has_corrupted_run(info):
         other = "with the empty circuit" if info["verb"] == "faithfulness" else "corrupted"
         baselines += f" and {number(cast(float, info['corrupted_probability']))} {other}"
     if info["noise_std"]:

@@ -18,11 +18,12 @@ _ACCURACIES: dict[Literal["accuracy", "accuracy_over_foil"], tuple[str, str]] = 
     "accuracy_over_foil": ("preferred the answer to the foil", "foil beats answer"),
 }
 _ADAPTERS = {"LORA": "LoRA", "DORA": "DoRA", "ADALORA": "AdaLoRA"}
-_CLEAN_TO_PATCHED = "KL(clean ‖ patched) between the next-token distributions, summed along the answer"
+_ALONG_THE_ANSWER = ", summed along the answer"
+_CLEAN_TO_PATCHED = f"KL(clean ‖ patched) between the next-token distributions{_ALONG_THE_ANSWER}"
 _MEANINGS = {
     "logit difference": "the logit difference (the log-probability of the answer minus that of the foil)",
     "probability": "the probability of the answer",
-    "KL divergence": "the KL divergence from the clean run's next-token distributions, summed along the answer",
+    "KL divergence": f"the KL divergence from the clean run's next-token distributions{_ALONG_THE_ANSWER}",
     "relative probability": "the mean of the answer's relative rise in probability and the foil's relative fall",
 }
 
@@ -32,7 +33,10 @@ def of_sweep(info: Info, coords: AxisLabels, first_prompt: str, *, is_ratio: boo
     yield from _data(info, first_prompt)
     yield from _answers(info)
     yield from procedure.sentences(info, coords)
-    yield f"An effect is {_metric(info)}, {_averaging(info, is_ratio)}."
+    metric = _metric(info)
+    if _lacks_answers(info):
+        metric = metric.replace(_ALONG_THE_ANSWER, " after the prompt")
+    yield f"An effect is {metric}, {_averaging(info, is_ratio)}."
     yield from _estimates(info)
     yield _precision(info)
 
@@ -96,7 +100,7 @@ def _sample(info: Info, prompt: str) -> str:
     sample = info.get("sample")
     if sample is None or sample["index"] != info["kept"][0]:
         return f"{opening}."
-    phrases = [f"the answer {quoted(sample['answer'].strip())}"]
+    phrases = ["no set answer" if sample["answer"] is None else f"the answer {quoted(sample['answer'].strip())}"]
     if sample["foil"]:
         phrases.append(f"the foil {quoted(sample['foil'].strip())}")
     if sample["counterfactual"] and info["corruption_facts"]["kind"] == "token replacement":
@@ -124,6 +128,11 @@ def _answers(info: Info) -> Iterator[str]:
         yield f"An example had {listed(sets)}, and we added the probabilities within a set."
     if merged := parts.merged_alternatives(info):
         yield f"We left out {merged}, which the tokenizer would merge with the prompt's last token."
+
+
+def _lacks_answers(info: Info) -> bool:
+    """Whether some examples have none, and the others' are read at the same one position."""
+    return info.get("clean_probability") is None and not any(own["continues"] for own in parts.notable_examples(info))
 
 
 def _metric(info: Info) -> str:
