@@ -16,6 +16,7 @@ from patchkit.results.result import Result, contrast
 from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.text import Tokens
+from patchkit.values import Steer
 from patchkit.verbs import activations, compare, edge_sweep, faithfulness, patch_sweep, path_sweep, predict
 from patchkit.version import __version__
 
@@ -42,6 +43,7 @@ __all__ = [
     "Shape",
     "SingleLayer",
     "SlidingWindow",
+    "Steer",
     "StolfoRelative",
     "SymmetricTokenReplacement",
     "Task",

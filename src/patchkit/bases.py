@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from operator import methodcaller
 from types import MethodType
 from typing import ClassVar
@@ -47,6 +48,11 @@ class Directions:
         """A `Patch`'s value that swaps all that the directions span."""
         _, sizes, axes = torch.linalg.svd(self.matrix.cpu().double(), full_matrices=False)
         return Together(Directions(axes[sizes > 1e-6 * sizes[0]].to(self.matrix)))
+
+    @cached_property
+    def removed(self) -> "Removed":
+        """A `Patch`'s value that projects out all that the directions span."""
+        return Removed(self.together.basis)
 
     def _like(self, rows: Rows) -> Float[Tensor, "direction width"]:
         if self.matrix.shape[1] != rows.shape[1]:
@@ -161,6 +167,10 @@ class Together:
     """The value that swaps all units of a basis."""
 
     basis: Basis
+
+
+class Removed(Together):
+    """The value that sets them all to zero."""
 
 
 def both_coordinates(basis: Basis, current: Rows, other: Rows | None) -> tuple[Coordinates, Coordinates]:

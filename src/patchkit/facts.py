@@ -9,7 +9,7 @@ CorruptionSettings = dict[str, str | float | None]  # a corruption's class as "n
 OnwardRule = Literal["always", "never", "if at last"]
 SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor", "nothing", "unknown"]
 CorruptionKind = Literal["token replacement", "noise", "zero", "mean", "resample", "own", "none"]
-CombinationKind = Literal["replace", "function", "direction", "directions", "feature", "features"]
+CombinationKind = Literal["replace", "function", "direction", "directions", "feature", "features", "steer"]
 
 
 class FunctionFacts(TypedDict):
@@ -82,6 +82,7 @@ class PatchFacts(TypedDict):
     unit_count: NotRequired[int]
     units: NotRequired[list[list[int]]]  # each as its layer and number, if they are few
     units_together: NotRequired[int]
+    strengths: NotRequired[list[float]]  # of steering, unless they are the axis `strength`
     only: NotRequired[dict[str, list[Label]]]  # the labels of the cells that have it, on axes where others lack it
 
 

@@ -7,7 +7,8 @@ from patchkit.ablations import Ablation
 from patchkit.bases import Basis, Together
 from patchkit.patchers import Patch
 from patchkit.tasks.task import Task
-from patchkit.values import Array, Value
+from patchkit.values import Steer, Value
+from patchkit.vectors import Array, Labelled, VectorsByLayer
 
 
 def describe(part: object, *, brief: bool = False) -> str:
@@ -19,6 +20,9 @@ def describe(part: object, *, brief: bool = False) -> str:
         return f"{describe(part.func)}({', '.join(settings)})"
     if isinstance(part, Array):
         return f"tensor{list(part.shape)}"
+    if isinstance(part, Labelled):
+        sizes = zip(part.dims, part.to_numpy().shape, strict=True)
+        return f"array[{', '.join(f'{axis}: {size}' for axis, size in sizes)}]"
     if not is_dataclass(part) or isinstance(part, type):
         return getattr(part, "__name__", type(part).__name__)
     name_setting = _brief_setting if isinstance(part, Basis | Together | Patch) else _setting
@@ -34,6 +38,8 @@ def describe_value(value: object) -> str:
     """Name what a patch writes."""
     if isinstance(value, Value):
         return " from ".join(map(describe_value, value.written)) or "None"
+    if isinstance(value, dict):
+        return _setting(value)
     return str(value) if isinstance(value, str | None) else describe(value, brief=True)
 
 
@@ -43,7 +49,8 @@ def _setting(value: object) -> str:
     if isinstance(value, Task):
         return f"<{value.name}: {len(value)} examples>"
     # A function's repr holds its address, which would differ between runs.
-    return describe(value) if callable(value) or isinstance(value, Basis | Together | Array | Ablation) else repr(value)
+    is_part = isinstance(value, Basis | Together | Array | Labelled | VectorsByLayer | Ablation | Steer)
+    return describe(value) if is_part or callable(value) else repr(value)
 
 
 def _brief_setting(value: object) -> str:

@@ -1,20 +1,20 @@
 """Patchers: labelled grids of cells, each cell a set of activations to restore together."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import TypeGuard, cast
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import cast
 
 from patchkit.bases import Basis
 from patchkit.errors import PatchkitError, at_most, check_choice, check_count, is_integer, takes
 from patchkit.facts import Label
 from patchkit.models.sites import Sites
-from patchkit.planning.where import Position, Where, slice_name
+from patchkit.planning.where import MOST_LISTED, Position, Where, is_list, plain, together
 from patchkit.sites import SITES, UNIT_AXIS
-from patchkit.values import Component, PatchValue
+from patchkit.values import Component, PatchValue, Steer
+from patchkit.vectors import layers_of
 
 Positions = Position | slice | Sequence[Position | slice]  # that are patched together
 
-_MOST_LISTED = 32_768  # layers or positions
 _OPTIONAL = {"named": "unless default"}
 
 
@@ -31,8 +31,9 @@ class Patch:
         unit: A head or neuron, or `None` for the whole site.
         value: What is written. `None` is the other run's activation, or the sweep's ablation. Or else
             `"clean"` or `"corrupted"`; an ablation; a tensor, with one row for all examples or one for each;
-            the `together` of `Directions` or `Features`; or a function `(current, other) -> new` of
-            [token, feature] rows, where `other` is `None` if there is no other run.
+            an array from `activations`; `Steer`; the `removed` of `Directions`; the `together` of `Directions` or
+            `Features`; or a function `(current, other) -> new` of [token, feature] rows, where `other` is `None`
+            if there is no other run.
         keys: On a `pattern`, the attended positions, given as for `at`. With `ZeroAblation` that attention
             is cut before the softmax, so the rest is renormalized.
         onward: Whether the tokens after the prompt are patched too: an answer's, or generated ones. By default
@@ -51,34 +52,12 @@ class Patch:
 
     def __post_init__(self) -> None:
         if type(self.at) not in (str, int):
-            object.__setattr__(self, "at", _together(self.at, "A Patch's at="))
+            object.__setattr__(self, "at", together(self.at, "A Patch's at="))
         if self.keys is not None:
-            object.__setattr__(self, "keys", _together(self.keys, "A Patch's keys="))
+            object.__setattr__(self, "keys", together(self.keys, "A Patch's keys="))
         if self.onward is not None:
             check_choice("onward", self.onward, (True, False, None))
             object.__setattr__(self, "onward", bool(self.onward))
-
-
-def _plain(given: object) -> object:
-    """Python's own numbers and lists in place of those of NumPy, pandas or torch."""
-    return given.tolist() if hasattr(given, "tolist") else given
-
-
-def _is_list(given: object) -> TypeGuard[Iterable[object]]:
-    return isinstance(given, Iterable) and not isinstance(given, str)
-
-
-def _together(positions: object, what: str) -> Positions:
-    """One position, or a flat tuple of several. Whether each is one is checked later, against the prompts."""
-    positions = _plain(positions)
-    if isinstance(positions, slice):
-        return slice_name(positions)
-    if not _is_list(positions):
-        return cast(Position, positions)
-    items = [_together(item, what) for item in at_most(_MOST_LISTED, positions, what)]
-    if not items:
-        raise PatchkitError(f"{what} is empty. List at least one position.")
-    return tuple(at for item in items for at in (item if isinstance(item, tuple) else (item,)))
 
 
 @dataclass(frozen=True)
@@ -150,8 +129,9 @@ class SingleLayer:
         at: One set of positions (see `Patch`), or a position axis: a list of such sets, or `"each"`.
         layers: The layers to sweep. By default, all that have the site. Negative ones count from the end.
         units: `Directions` or `Features` of the site's whole activation, in place of its heads or neurons.
-        value: What every cell writes (see `Patch`), or a dict with a value for each layer, which are then the
-            default `layers`. With `units`, the activation that a cell takes its direction or feature from.
+        value: What every cell writes (see `Patch`), or a dict with a value for each layer. The layers of a dict or
+            an array are the default `layers`, and a list of strengths in a `Steer` is an axis. With `units`, the
+            activation that a cell takes its direction or feature from.
         onward: As for `Patch`.
     """
 
@@ -187,7 +167,7 @@ class SlidingWindow:
     onward: bool | None = field(default=None, metadata=_OPTIONAL)
 
     def __post_init__(self) -> None:
-        check_count("A window's width", self.width, most=_MOST_LISTED)
+        check_count("A window's width", self.width, most=MOST_LISTED)
         check_choice("site", self.site, SITES)
 
     def __call__(self, shape: Shape) -> Grid:
@@ -208,36 +188,50 @@ def _window_grid(patcher: SingleLayer | SlidingWindow, width: int, shape: Shape)
     site = patcher.site
     basis = patcher.units
     value_of = _layer_values(patcher, shape)
-    layers = list(value_of) if patcher.layers is None else listed_layers(patcher.layers, shape)
+    own_layers = layers_of(patcher.value.vector if isinstance(patcher.value, Steer) else patcher.value)
+    layers = listed_layers((own_layers or list(value_of)) if patcher.layers is None else patcher.layers, shape)
     unit_axis = unit_axis_of(site, layers, basis, shape)
     members = {layer: [own for own in shape.layers(site) if own in window(layer, width)] for layer in layers}
     if lacking := {own for layer in layers for own in members[layer]} - value_of.keys():
         raise PatchkitError(f"value= has no entry for layer {min(lacking)}. Add one, or choose other layers=.")
     positions = position_axis(patcher.at, shape)
+    coords: dict[str, Iterable[Label]] = {"layer": layers}
+    if None not in positions:
+        coords["position"] = [label for label in positions if label is not None]
+    coords |= _strength_axis(value_of.values())
+    coords |= unit_axis
 
-    def cell(layer: int, position: Position | None = None, unit: int | None = None) -> list[Patch]:
+    def cell(layer: int, *others: Label) -> list[Patch]:
+        labels = dict(zip(coords, (layer, *others), strict=True))
+        at = positions[cast(Position | None, labels.get("position"))]
+        unit = cast(int, others[-1]) if unit_axis else None
         patches = []
         for member in members[layer]:
             value = value_of[member]
+            if isinstance(value, Steer) and isinstance(value.strength, list):
+                value = replace(value, strength=cast(float, labels["strength"]))
             if basis is not None and unit is not None:
                 value = Component(basis, unit, value)
             own_unit = unit if basis is None else None
-            patches.append(
-                Patch(site, member, at=positions[position], unit=own_unit, value=value, onward=patcher.onward)
-            )
+            patches.append(Patch(site, member, at=at, unit=own_unit, value=value, onward=patcher.onward))
         return patches
 
-    if None in positions:
-        return Grid({"layer": layers, **unit_axis}, lambda layer, *unit: cell(layer, None, *unit))
-    return Grid({"layer": layers, "position": [label for label in positions if label is not None], **unit_axis}, cell)
+    return Grid(coords, cell)
+
+
+def _strength_axis(values: Iterable[PatchValue]) -> dict[str, list[float]]:
+    lists = [value.strength for value in values if isinstance(value, Steer) and isinstance(value.strength, list)]
+    if any(strengths != lists[0] for strengths in lists):
+        raise PatchkitError("The layers of value= list different strengths, which make no axis. Give all the same.")
+    return {"strength": lists[0]} if lists else {}
 
 
 def listed_layers(layers: object, shape: Shape) -> list[int]:
-    layers = _plain(layers)
-    listed = at_most(_MOST_LISTED, layers, "layers=") if _is_list(layers) else [layers]
+    layers = plain(layers)
+    listed = at_most(MOST_LISTED, layers, "layers=") if is_list(layers) else [layers]
     if not listed:
         raise PatchkitError("layers= is empty. List at least one, or leave it out for all.")
-    return [shape._from_zero(cast(int, _plain(layer))) for layer in listed]
+    return [shape._from_zero(cast(int, plain(layer))) for layer in listed]
 
 
 def _layer_values(patcher: SingleLayer | SlidingWindow, shape: Shape) -> dict[int, PatchValue]:
@@ -253,13 +247,13 @@ def _layer_values(patcher: SingleLayer | SlidingWindow, shape: Shape) -> dict[in
 
 def position_axis(at: object, shape: Shape) -> dict[Position | None, Positions]:
     """Each label with its positions. If there is no such axis, the one set of positions is under None."""
-    at = _plain(at)
+    at = plain(at)
     if at == "each":
         return {position: position for position in shape.positions()}
-    if not _is_list(at):
-        return {None: _together(at, "at=")}
-    entries = [_together(entry, "An entry of at=") for entry in at_most(_MOST_LISTED, at, "at=")]
-    labels = [" + ".join(map(str, entry)) if isinstance(entry, tuple) else cast(Position, entry) for entry in entries]
+    if not is_list(at):
+        return {None: together(at, "at=")}
+    entries = [together(entry, "An entry of at=") for entry in at_most(MOST_LISTED, at, "at=")]
+    labels = [" + ".join(map(str, entry)) if isinstance(entry, tuple) else entry for entry in entries]
     check_labels("position", labels)
     return dict(zip(labels, entries, strict=True))
 

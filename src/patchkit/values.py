@@ -5,26 +5,27 @@ also needs a table in `runtime/tables.py`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import isfinite
+from numbers import Real
 from typing import ClassVar, Literal, NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from patchkit import facts
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
-from patchkit.bases import AveragedFeatures, Basis, Directions, Features, Rows, Together
-from patchkit.errors import PatchkitError, check_choice, takes
-from patchkit.planning.where import ValueKind
+from patchkit.bases import AveragedFeatures, Basis, Directions, Features, Removed, Rows, Together
+from patchkit.errors import PatchkitError, at_most, check_choice, takes
+from patchkit.planning.where import MOST_LISTED, ValueKind, is_list, plain
+from patchkit.vectors import Array, Labelled, Supplied, VectorsByLayer, has_positions
 
-Array = Tensor | np.ndarray
 Function = Callable[[Rows, Rows | None], Rows]
 RunName = Literal["clean", "corrupted"]
-Taken = RunName | Ablation | Array | None  # a value that is written as it is
+Taken = RunName | Ablation | Supplied | None  # a value that is written as it is
 Patched = Float[Tensor, "token *unit feature"]  # all units of some tokens, or one unit of each
 Components = Int[Tensor, " token"]
 
@@ -39,7 +40,42 @@ class Component(NamedTuple):
     taken: object = None  # checked when it is parsed
 
 
-PatchValue = Taken | Function | Together | Component
+@dataclass(frozen=True, eq=False)
+class Steer:
+    """A value that adds strength × vector to the activation.
+
+    Attributes:
+        vector: A tensor, an array from `activations`, or a dict with one of those for each layer. Its length counts.
+        strength: A number. In `SingleLayer` and `SlidingWindow`, a list of them is an axis named `strength`.
+    """
+
+    vector: Supplied
+    strength: float | Sequence[float] = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.vector, VectorsByLayer):
+            entries = list(self.vector.values()) if isinstance(self.vector, dict) else [self.vector]
+            if not entries or not all(isinstance(entry, Array | Labelled) for entry in entries):
+                raise PatchkitError(
+                    "Steer's vector is a tensor, an array from activations, or a dict with one of those for each "
+                    f"layer, and this {type(self.vector).__name__} is not."
+                )
+        object.__setattr__(self, "strength", _checked_strength(self.strength))
+
+
+def _checked_strength(given: object) -> object:
+    """In Python's own numbers."""
+    if getattr(given, "requires_grad", False):
+        raise PatchkitError("A strength gets no gradient. Multiply it into the vector, which does.")
+    given = plain(given)
+    listed = [*map(plain, at_most(MOST_LISTED, given, "strength="))] if is_list(given) else [given]
+    are_numbers = all(isinstance(own, Real) and not isinstance(own, bool) and isfinite(own) for own in listed)
+    if not (listed and are_numbers) or isinstance(given, Mapping):
+        raise PatchkitError(f"Steer's strength is a finite number, or a list of at least one, and {given!r} is not.")
+    return listed if is_list(given) else given
+
+
+PatchValue = Taken | Function | Together | Component | Steer
 
 
 class Source(ABC):
@@ -87,12 +123,18 @@ ZEROS = Nothing("zero")
 
 @dataclass(frozen=True)
 class UsersTensor(Source):
-    array: Array = field(compare=False)
+    array: Supplied = field(compare=False)
     address: int  # arrays cannot be hashed, so the same object counts as the same source
-    kind = ValueKind.VECTOR
+
+    @property
+    def kind(self) -> ValueKind:
+        return ValueKind.BY_POSITION if has_positions(self.array) else ValueKind.VECTOR
 
     def recorded(self, patched_run: RunName) -> facts.SourceFacts:
         return facts.SourceFacts(kind="tensor")
+
+    def depends_on_positions(self, *, onward: bool) -> bool:
+        return has_positions(self.array)
 
 
 @dataclass(frozen=True)
@@ -200,6 +242,24 @@ class Swap(Combination):
         return "directions" if isinstance(self.basis, Directions) else "features"
 
 
+@dataclass(frozen=True, eq=False)
+class Steering(Combination):
+    """The source is added, times a strength. The sum is in float32 or wider, so half precision rounds once."""
+
+    written: Steer  # without its strength
+    strengths: Sequence[float]  # a token's component says which is its own
+    _on_device: dict[object, Float[Tensor, " strength"]] = field(default_factory=dict, init=False)
+    name: ClassVar[facts.CombinationKind] = "steer"
+
+    def __call__(self, current: Patched, other: Patched | None, components: Components | None) -> Patched:
+        assert other is not None
+        if len(self.strengths) == 1:
+            return torch.add(current, other, alpha=self.strengths[0])
+        if (form := (other.device, other.dtype, other.ndim)) not in self._on_device:
+            self._on_device[form] = other.new_tensor(self.strengths).view(-1, *[1] * (other.ndim - 1))
+        return torch.addcmul(current, other, self._on_device[form][components])
+
+
 def as_rows(current: Patched, other: Patched | None) -> tuple[Rows, Rows | None]:
     return current.flatten(1), None if other is None else other.flatten(1).to(current.dtype)
 
@@ -218,11 +278,14 @@ class Value:
     """A patch's value, parsed."""
 
     taken: Taken
-    combination: Replace | Call | Swap
+    combination: Replace | Call | Swap | Steering
     conditions: Sequence[Condition]
 
     @staticmethod
-    def parse(value: PatchValue, conditions: Sequence[Condition]) -> "Value":
+    def parse(value: PatchValue, conditions: Sequence[Condition], strengths: Sequence[float] = ()) -> "Value":
+        """`strengths` are those of all the patches that it is compiled with."""
+        if isinstance(value, Steer):
+            return Value(value.vector, Steering(Steer(value.vector), strengths), conditions)
         if isinstance(value, Component):
             return Value(_checked(value.taken, "With units=, a value is"), Swap(value.basis), conditions)
         if isinstance(value, type):
@@ -232,7 +295,7 @@ class Value:
                 "To swap all of some directions or features, write value=units.together; to sweep them, units=."
             )
         if isinstance(value, Together):
-            return Value(None, Swap(value), conditions)
+            return Value(ZeroAblation() if isinstance(value, Removed) else None, Swap(value), conditions)
         if callable(value) and takes(value, 2):
             return Value(None, Call(value), conditions)
         return Value(_checked(value, "A patch's value is a function of (current, other), or"), REPLACE, conditions)
@@ -240,6 +303,8 @@ class Value:
     @property
     def written(self) -> list[PatchValue | Basis]:
         """What the user wrote; nothing for the default."""
+        if isinstance(self.combination.written, Steer | Removed):
+            return [self.combination.written]
         return [part for part in (self.combination.written, self.taken) if part is not None]
 
     @property
@@ -258,7 +323,10 @@ class Value:
 
     @property
     def kinds(self) -> list[ValueKind]:
-        return [source.kind for source in self.sources]
+        kinds = [source.kind for source in self.sources]
+        if isinstance(self.combination, Steering):  # a sum is made for each token
+            return [ValueKind.MADE if kind is ValueKind.VECTOR else kind for kind in kinds]
+        return kinds
 
     def _source(self, condition: Condition) -> Source:
         if isinstance(self.combination, Call):
@@ -268,7 +336,7 @@ class Value:
             return OTHER_RUN  # if there is none, the checks report that
         if isinstance(taken, str):
             return OWN_RUN if taken == condition.patched_run else OTHER_RUN
-        return UsersTensor(taken, id(taken)) if isinstance(taken, Array) else ablation_source(taken, self.features)
+        return ablation_source(taken, self.features) if isinstance(taken, Ablation) else UsersTensor(taken, id(taken))
 
     def combination_for(self, source: Source) -> Combination:
         """A mean of features holds features already, where any other source holds activations."""
@@ -281,6 +349,6 @@ def _checked(value: object, opening: str) -> Taken:
     if isinstance(value, str):
         check_choice("value", value, ("clean", "corrupted"))
         return "clean" if value == "clean" else "corrupted"
-    if not isinstance(value, Ablation | Array | None):
+    if not isinstance(value, Ablation | Array | Labelled | None):
         raise PatchkitError(f'{opening} None, "clean", "corrupted", an ablation or a tensor, and {value!r} is not.')
     return value

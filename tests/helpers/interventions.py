@@ -9,6 +9,7 @@ from itertools import combinations, count
 import reference
 import tiny
 import torch
+import xarray
 from tiny import STR
 
 import patchkit as pk
@@ -22,6 +23,7 @@ OTHER_COLUMNS = "columns of their patterns"
 STORED_PATTERN = "pattern cannot take"
 ONLY_FIRST_TOKENS = "nothing but first tokens"
 OTHER_LENGTH = "do not line up"
+OTHER_POSITIONS = "and the patch at"
 
 
 def encode(text):
@@ -151,8 +153,23 @@ def first_token_decides(example):
     return any(answer[0] not in undecided for answer in answers)
 
 
+def is_removal(value):
+    return type(value).__name__ == "Removed"
+
+
+def supplied(value, layer):
+    """The tensor or array that a value holds for a layer, or else the value."""
+    value = value.vector if isinstance(value, pk.Steer) else value
+    value = value[layer] if isinstance(value, dict) else value
+    return value.sel(layer=layer) if "layer" in getattr(value, "dims", ()) else value
+
+
 def source_of(patch, corruption):
-    """What a patch reads: "other", "clean", "corrupted", an ablation, a tensor, or nothing."""
+    """What a patch reads: "other", "clean", "corrupted", an ablation, a tensor, an array, a `Steer`, or nothing."""
+    if is_removal(patch.value):
+        return pk.ZeroAblation()
+    if isinstance(patch.value, pk.Steer | xarray.DataArray):
+        return patch.value
     if patch.value is None or hasattr(patch.value, "basis"):
         return "other" if corruption == STR else corruption
     if isinstance(patch.value, str | torch.Tensor | pk.ZeroAblation | pk.MeanAblation | pk.ResampleAblation):
@@ -163,7 +180,9 @@ def source_of(patch, corruption):
 def goes_onward_by_default(source, at, *, covers_last, is_scored):
     if isinstance(source, pk.ResampleAblation) or getattr(source, "by", None):
         return False
-    if isinstance(source, torch.Tensor | pk.MeanAblation):
+    if "position" in getattr(getattr(source, "vector", source), "dims", ()):
+        return False
+    if isinstance(source, torch.Tensor | xarray.DataArray | pk.MeanAblation):
         return "all" in listed(at)
     return names_the_end(at) or (isinstance(source, str) and is_scored and covers_last)
 
@@ -319,7 +338,24 @@ class Experiment:
             return {own: rows[partners[own]] for own in positions if own in partners}
         if isinstance(source, pk.ResampleAblation):
             return self._donor_rows(run, patch, positions)
+        if isinstance(array := supplied(source, patch.layer), xarray.DataArray):
+            return self._array_rows(run, array, positions)
         return dict.fromkeys(positions)
+
+    def _array_rows(self, run, array, positions):
+        if "example" in array.dims:
+            array = array.sel(example=self.examples.index(run.example))
+        if "position" not in array.dims:
+            entries = dict.fromkeys(positions, array)
+        elif array.position.dtype == object:
+            entries = {run.text.find(entry.position.item())[0]: entry for entry in array}
+        else:
+            read = [*array.dropna("position")]
+            tokens = range(len(read)) if len(read) == run.text.last + 1 else positions
+            entries = dict(zip(tokens, read, strict=True)) if len(tokens) == len(read) else {}
+        if not entries.keys() >= {*positions}:
+            return self._refuse(OTHER_POSITIONS)
+        return {own: torch.tensor(entries[own].values, device=self.model.device) for own in positions}
 
     def _mean_rows(self, run, patch, ablation, positions):
         group = [*(ablation.over or self.examples)]
@@ -383,6 +419,8 @@ class Experiment:
     def _clash(self, run, first, second):
         """Whether two patches of a cell, each with its rows, write different values to one place."""
         (a, our_rows), (b, their_rows) = first, second
+        if isinstance(a.value, pk.Steer) or isinstance(b.value, pk.Steer):
+            return False
         sources = [self._source(patch, False) for patch in (a, b)]
         sources = ["other" if isinstance(s, str) and s != self.base else s for s in sources]
         is_one_place = (a.site, a.layer) == (b.site, b.layer) and (None in (a.unit, b.unit) or a.unit == b.unit)
@@ -429,8 +467,10 @@ class Experiment:
     def _new(self, run, patch, current, theirs):
         value = patch.value
         basis = getattr(value, "basis", None)
-        if isinstance(value, torch.Tensor):
-            return (value if value.ndim == 1 else value[self.examples.index(run.example)]).to(current)
+        if isinstance(tensor := supplied(value, patch.layer), torch.Tensor):
+            theirs = (tensor if tensor.ndim == 1 else tensor[self.examples.index(run.example)]).to(current)
+        if isinstance(value, pk.Steer):
+            return current + value.strength * theirs
         if isinstance(basis, pk.Features):
             ours = basis.encode(current[None])
             if theirs is None:

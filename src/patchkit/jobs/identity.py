@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchkit.errors import excerpt
 from patchkit.jobs.recording import versions
 from patchkit.jobs.studies import Job
 from patchkit.metrics import Metric, Ratio, Readout
@@ -123,10 +124,14 @@ def _values(job: Job) -> Identity:
     if given is not None:
         named, where, _ = _positions(given)
         found["given patches"] = digest(repr((given.taps, named)), given.tap, given.unit, where)
-    for number, (value, numbers) in enumerate(runner.fingerprints):
+    if any(cells.strengths for cells in patches):
+        strengths = [cells.strengths for cells in patches]
+        order = digest(*(column for cells in patches for column in (cells.strength, cells.turn)))
+        found["steering strengths"] = f"{excerpt(repr(strengths))}; {digest(repr(strengths), order)}"
+    for number, (value, numbers, labels) in enumerate(runner.fingerprints):
         name = f"numbers of value {number}, {describe_value(value)}"
-        if isinstance(value, Tensor | np.ndarray):
-            found[name] = digest(numbers.cpu().numpy())
+        if labels or isinstance(value, Tensor | np.ndarray):
+            found[name] = digest(numbers.cpu().numpy(), labels)
         else:
             rows = numbers.cpu().double()
             mixed = rows @ torch.arange(rows.shape[1] * 16.0, dtype=rows.dtype).view(-1, 16).square().sin()

@@ -13,10 +13,11 @@ from patchkit.runtime.cases import Text, counterfactual_pairs, donor_pairs
 from patchkit.runtime.cells import NONE, WHOLE, Cells
 from patchkit.runtime.patching import Patching, Use
 from patchkit.runtime.runner import Fingerprint, Runner
-from patchkit.runtime.tables import tensor_rows
+from patchkit.runtime.supplied import supplied_vectors
 from patchkit.runtime.trials import try_combination
 from patchkit.tasks.encoding import Encoded
-from patchkit.values import OTHER_RUN, REPLACE, ZEROS, Condition, Donor, Nothing, Replace, Run, UsersTensor, Value
+from patchkit.values import OTHER_RUN, REPLACE, ZEROS, Call, Condition, Donor, Nothing, Run, Swap, UsersTensor, Value
+from patchkit.vectors import Array, layers_of
 
 
 def check_patches(patching: Patching) -> None:
@@ -38,12 +39,15 @@ def try_values(runner: Runner) -> list[Fingerprint]:
         for tap in use.taps:
             place = runner.engine.sites.places[tap]
             form = use.by_unit, has_other, place.units, place.features
-            if not isinstance(combination, Replace) and (id(combination.written), form) not in found:
+            if isinstance(combination, Call | Swap) and (id(combination.written), form) not in found:
                 numbers = try_combination(runner.engine, combination, tap, by_unit=use.by_unit, has_other=has_other)
                 found[id(combination.written), form] = Fingerprint(combination.written, numbers)
-            if isinstance(use.source, UsersTensor) and (use.source, form) not in found:
-                numbers = tensor_rows(use.source.array, tap, runner, by_unit=use.by_unit)
-                found[use.source, form] = Fingerprint(use.source.array, numbers)
+            if not isinstance(use.source, UsersTensor):
+                continue
+            supplied = use.source.array
+            if (key := (use.source, form, tap if layers_of(supplied) else None)) not in found:
+                numbers, labels = supplied_vectors(supplied, tap, runner, by_unit=use.by_unit)
+                found[key] = Fingerprint(supplied, numbers, "" if isinstance(supplied, Array) else repr(labels))
     return list(found.values())
 
 
@@ -52,7 +56,7 @@ def _check_source(use: Use) -> None:
     if use.is_given and isinstance(use.source, Run | Donor):
         raise PatchkitError(
             f"A given {patch}, but it holds in every run and so has no other run to take from. Give it "
-            "ZeroAblation(), MeanAblation(), a tensor or a function."
+            "ZeroAblation(), MeanAblation(), a tensor, Steer or a function."
         )
     if use.source == OTHER_RUN and not use.condition.has_other_run:
         raise PatchkitError(
@@ -153,7 +157,7 @@ def _why_decided_later(example: Encoded) -> str | None:
 
 
 def _check_overlaps(cells: Cells, patching: Patching) -> None:
-    """Patches of one cell may meet only where they write the same."""
+    """Patches of one cell may meet only where they write the same. One that steers adds to what is there."""
     condition = cells.default_value.conditions[0]  # all corruptions patch the same run
     is_in_corrupted_run = condition.patched_run == "corrupted"
     texts = patching.texts(with_corrupted=is_in_corrupted_run or cells is patching.given)
@@ -183,6 +187,7 @@ def _on_one_unit(cells: Cells) -> list[list[int]]:
     kind = combined(cells.value, cells.where, cells.keys - NONE, cells.unit == WHOLE)
     pairs = {}
     for members in _on_one_tap(cells):
+        members = members[cells.strength[members] == NONE]
         kinds = [members[alike] for _, alike in groups(kind[members])]
         for ours, theirs in combinations(kinds, 2):
             our_units = set(cells.unit[ours])

@@ -200,6 +200,10 @@ class PatchKinds:
             kind = facts.PatchFacts(
                 site=cells.taps[cells.tap[first]].site, value=values[cells.value[first]], places=self._places(members)
             )
+            if cells.strength[first] != NONE:
+                strengths = sorted(cells.strengths[number] for number in np.unique(cells.strength[members]))
+                if set(strengths) != set(coords.get("strength", ())):  # or else the axis gives them
+                    kind["strengths"] = strengths
             if with_layers:
                 self._add_layers(kind, members)
             if len(kinds) > 1:

@@ -192,7 +192,7 @@ def _grid(patcher: Patcher, shape: Shape) -> Grid:
 def _compiled(patcher: Patcher, grid: Grid, request: Request, runner: Runner) -> tuple[Cells, Axes]:
     coords = checked_coords(grid.coords, request.method, _copies(request, runner))
     *outer, inner = coords.values()
-    by_unit = is_built_in(patcher) and [*coords][-1] not in ("layer", "position")
+    by_unit = is_built_in(patcher) and [*coords][-1] not in ("layer", "position", "strength")
     # The cells of other units differ in that number alone. The last is compiled, since a layer may lack it.
     places = product(*outer, inner[-1:] if by_unit else inner)
     cells = runner.compile((place, grid.cell(*place)) for place in places)

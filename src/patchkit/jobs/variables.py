@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from patchkit.jobs.identity import bytecode, digest
 from patchkit.jobs.studies import Job
-from patchkit.values import Array, Call
+from patchkit.values import Call
+from patchkit.vectors import Array
 
 Variables = dict[str, str]  # a digest under each name, such as "clamp.limits['upper']"
 _Parts = Iterator[tuple[str, object]]  # each with what it adds to its owner's name

@@ -27,7 +27,7 @@ from patchkit.runtime.device import Indices, wide
 from patchkit.runtime.edits import Present, Record, StoreKey, Write
 from patchkit.runtime.engine import Engine
 from patchkit.sites import EMBEDDINGS, Tap
-from patchkit.values import SWAPPED_AT_ONCE, Call, Patched, Swap, as_rows
+from patchkit.values import SWAPPED_AT_ONCE, Call, Patched, Swap, Value, as_rows
 
 
 class _Terms(NamedTuple):
@@ -49,9 +49,9 @@ class Attribution(Gradients):
     @staticmethod
     def of(grid: Cells, direction: str | None, engine: Engine, steps: int | None, kinds: set[str]) -> "Attribution":
         """`steps` and `kinds` are an interpolation's."""
-        is_function = np.array([isinstance(value.combination, Call) for value in grid.values])[grid.value]
+        is_function = np.array([_mixes_features(value) for value in grid.values])[grid.value]
         own_unit = np.where(is_function, grid.unit, WHOLE)  # a function of one head sees that alone
-        traits = combined(grid.tap, grid.where, grid.value, grid.keys - NONE, own_unit - WHOLE)
+        traits = combined(grid.tap, grid.where, grid.value, grid.keys - NONE, own_unit - WHOLE, grid.strength - NONE)
         _, firsts, change = np.unique(traits, return_index=True, return_inverse=True)
         cells = replace(grid.with_members(firsts), unit=own_unit[firsts], component=np.full_like(firsts, NONE))
         interpolation = None
@@ -140,9 +140,10 @@ class Attribution(Gradients):
     def _recomputed_terms(self, chunk: Chunk, probed: Probed) -> Iterator[_Terms]:
         cells = self.cells
         changes = np.flatnonzero(self._is_recomputed)
+        changes = changes[~cells.is_idle[changes]]
         real = np.flatnonzero(probed.batch.node != PADDING)
         # Changes that differ in their layer alone share a pass.
-        traits = cells.site, cells.where, cells.value, cells.keys - NONE, cells.unit - WHOLE
+        traits = cells.site, cells.where, cells.value, cells.keys - NONE, cells.unit - WHOLE, cells.strength - NONE
         for _, alike in groups(combined(*traits)[changes]):
             taps = [cells.taps[tap] for tap in cells.tap[changes[alike]]]
             patches = [write for write, _ in self._edits(chunk, probed, changes[alike])]
@@ -152,6 +153,10 @@ class Attribution(Gradients):
                 units = chunk.engine.sites.places[tap].units  # a key serves several heads
                 terms = reduce(terms, "part token (unit group) -> part token unit", "sum", unit=units)
                 yield _Terms(np.full_like(real, change), real, terms[:, real] if len(real) < terms.shape[1] else terms)
+
+
+def _mixes_features(value: Value) -> bool:
+    return isinstance(value.combination, Call | Swap) and not value.is_component
 
 
 def _unit_terms(

@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
+from typing import TypeGuard, cast
 
 import numpy as np
 
-from patchkit.errors import PatchkitError, is_integer
+from patchkit.errors import PatchkitError, at_most, is_integer
 from patchkit.planning.ragged import Index, PerTarget, Ragged
 from patchkit.planning.tree import TokenTree
 
 Position = str | int
 
 CONTINUATION = "continuation"
+MOST_LISTED = 32_768  # layers or positions
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*))?")
 
 
@@ -112,6 +114,28 @@ def _names_last(at: Position) -> bool:
         return at in ("last", -1)
     from_the_end = range(min(stretch.start or 0, 0), 0, stretch.step or 1)
     return stretch.stop is None and (stretch.step is None or -1 in from_the_end)
+
+
+def plain(given: object) -> object:
+    """Python's own numbers and lists in place of those of NumPy, pandas or torch."""
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+def is_list(given: object) -> TypeGuard[Iterable[object]]:
+    return isinstance(given, Iterable) and not isinstance(given, str)
+
+
+def together(positions: object, what: str) -> Position | tuple[Position, ...]:
+    """One position, or a flat tuple of several. Whether each is one is checked later, against the prompts."""
+    positions = plain(positions)
+    if isinstance(positions, slice):
+        return slice_name(positions)
+    if not is_list(positions):
+        return cast(Position, positions)
+    items = [together(item, what) for item in at_most(MOST_LISTED, positions, what)]
+    if not items:
+        raise PatchkitError(f"{what} is empty. List at least one position.")
+    return tuple(at for item in items for at in (item if isinstance(item, tuple) else (item,)))
 
 
 def slice_name(stretch: slice) -> str:

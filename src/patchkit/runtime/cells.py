@@ -16,12 +16,12 @@ from patchkit.patchers import Patch, Shape, check_labels
 from patchkit.planning.ragged import Index, PerCell, PerMember, Ragged
 from patchkit.planning.where import Position, Where
 from patchkit.sites import UNIT_AXIS, Tap
-from patchkit.values import ZEROS, Component, Condition, PatchValue, Value
+from patchkit.values import ZEROS, Component, Condition, PatchValue, Steer, Value
 
 MOST_CELLS = {"exact": 200_000, "attribution": 4_000_000}
 MOST_VALUES = 250_000_000  # examples × cells × corruptions × metrics
 WHOLE = -1  # in place of a unit
-NONE = -1  # in place of keys or a component
+NONE = -1  # in place of keys, a component or a strength
 
 Coords = dict[str, Sequence[Label]]
 
@@ -91,6 +91,8 @@ class Member(NamedTuple):
     value: int
     keys: int = NONE  # a where
     component: int = NONE
+    strength: int = NONE
+    turn: int = 0  # members of one tap are made in this order, which matters where one of them steers
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class Cells:
     wheres: list[Where]
     values: list[Value]
     default_value: Value  # of a patch that names none
+    strengths: list[float]
     members: Ragged  # of each cell
     tap: PerMember
     unit: PerMember
@@ -108,6 +111,13 @@ class Cells:
     value: PerMember
     keys: PerMember
     component: PerMember
+    strength: PerMember
+    turn: PerMember
+
+    @cached_property
+    def is_idle(self) -> Bool[np.ndarray, " member"]:
+        """Whether it steers with a strength of zero."""
+        return np.array([*(strength == 0 for strength in self.strengths), False])[self.strength]
 
     @cached_property
     def changes_equal_values(self) -> Bool[np.ndarray, " value"]:
@@ -193,6 +203,7 @@ def compile_cells(
         wheres=list(numbering.wheres),
         values=numbering.values,
         default_value=numbering.default_value,
+        strengths=numbering.strengths,
         members=Ragged(np.array([*map(len, compiled)], dtype=int)),
         **_columns([member for members in compiled for member in members]),
     )
@@ -211,6 +222,7 @@ class _Numbering:
         self.taps: dict[tuple[str, int], int] = {}
         self.wheres: dict[Where, int] = {}
         self.values: list[Value] = []
+        self.strengths: list[float] = []
         self.default_value = Value.parse(None, conditions)
         self._shape = shape
         self._conditions = conditions
@@ -219,11 +231,13 @@ class _Numbering:
         self._merges = not any(condition.ablation for condition in conditions)
         self._units: list[int] = []  # of each tap
         self._value_numbers: dict[Hashable, int] = {}
+        self._strength_numbers: dict[float, int] = {}
         self._where_numbers: dict[Hashable, list[int]] = {}
 
     def members(self, name: object, patches: Iterable[Patch]) -> list[Member]:
         """Patches that take the other run and differ in their positions alone become one member."""
         positions: dict[tuple[Member, bool | None, object], list[object]] = {}
+        turns: dict[int, int] = {}  # by tap
         for patch in patches if isinstance(patches, Iterable) else [patches]:
             if not isinstance(patch, Patch):
                 raise PatchkitError(f"The cell {name} holds {patch!r}. Return a list of patchkit.Patch.")
@@ -232,6 +246,11 @@ class _Numbering:
             value, component = self._value_and_component(patch.value)
             merges = self._merges and patch.value is None and not isinstance(patch.at, Where)
             member = Member(tap=tap, unit=unit, where=NONE, value=value, keys=keys, component=component)
+            if isinstance(patch.value, Steer):  # which has a turn to itself
+                member = member._replace(strength=self._strength(patch.value), turn=turns.get(tap, 0) + 1)
+                turns[tap] = member.turn + 1
+            elif tap in turns:
+                member = member._replace(turn=turns[tap])
             positions.setdefault((member, patch.onward, None if merges else as_where(patch.at)), []).append(patch.at)
         if not positions:
             raise PatchkitError(f"The cell {name} patches nothing. Return at least one Patch for it.")
@@ -263,12 +282,28 @@ class _Numbering:
         where.check()
         return self.wheres.setdefault(where, len(self.wheres))
 
+    def _strength(self, steer: Steer) -> int:
+        if isinstance(steer.strength, Sequence):
+            raise PatchkitError(
+                f"A Patch has one strength, not {steer.strength}. A list is an axis in SingleLayer or SlidingWindow; "
+                "in a Grid, make it an axis of your own."
+            )
+        if steer.strength not in self._strength_numbers:
+            self._strength_numbers[steer.strength] = len(self.strengths)
+            self.strengths.append(float(steer.strength))
+        return self._strength_numbers[steer.strength]
+
     def _value_and_component(self, value: PatchValue) -> tuple[int, int]:
-        parts = (value.basis, value.taken) if isinstance(value, Component) else (value,)
+        parts: tuple[object, ...] = (value,)
+        if isinstance(value, Component):
+            parts = value.basis, value.taken
+        elif isinstance(value, Steer):  # cells that differ in strength alone share an edit
+            parts = Steer, value.vector
         key = tuple(part if isinstance(part, str | Ablation) else id(part) for part in parts)
         if key not in self._value_numbers:
             self._value_numbers[key] = len(self.values)
-            self.values.append(self.default_value if value is None else Value.parse(value, self._conditions))
+            parsed = self.default_value if value is None else Value.parse(value, self._conditions, self.strengths)
+            self.values.append(parsed)
         return self._value_numbers[key], value.unit if isinstance(value, Component) else NONE
 
     def _tap_and_unit(self, patch: Patch) -> tuple[int, int]:

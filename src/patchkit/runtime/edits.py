@@ -95,7 +95,7 @@ class Write(Edit):
     combination: Combination = REPLACE
     _: KW_ONLY
     units: Index | None = None
-    components: Index | None = None  # for the combination, such as which direction to swap
+    components: Index | None = None  # for the combination, such as which direction to swap, or which strength
     columns: Bool[np.ndarray, "token position"] | None = None  # of a pattern; None for all
 
     def make(self, activation: Activation, present: Present) -> Activation:

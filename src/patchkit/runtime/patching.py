@@ -83,6 +83,13 @@ class Patching:
         counterfactuals = [Text(example, is_counterfactual=True) for example in self.not_lined_up if with_corrupted]
         return [*map(Text, self.examples), *counterfactuals]
 
+    def patched_texts(self, use: Use) -> list[Text]:
+        """Those of the runs in which it is made."""
+        texts = self.texts(with_corrupted=use.is_in_corrupted_run)
+        if use.is_given or not (use.is_in_corrupted_run and self.only_replaces_tokens):
+            return texts
+        return [text for text in texts if text.is_counterfactual or text.example.lines_up]
+
     def continues(self, example: Encoded) -> bool:
         """Whether any token runs after the prompt."""
         return self.new_tokens > 1 or (self.is_scored and example.scored_tokens > 1)

@@ -171,13 +171,14 @@ class Placement:
         counted = np.where(cells.is_input[cells.tap[members]], _Counted.DIFFERING_AT_INPUT, _Counted.DIFFERING)
         counted[cells.changes_equal_values[value] | (not self.skips)] = _Counted.EVERY
         run = np.arange(len(self.earliest))[:, None]
-        return self._first_targets[self.source_number[:, value], counted, run, cells.where[members]]
+        first = self._first_targets[self.source_number[:, value], counted, run, cells.where[members]]
+        return np.where(cells.is_idle[members], NEVER, first)
 
     @cached_property
     def start(self) -> Index:
         """For each run, the first place at which any member changes anything."""
         cells = self.cells
-        kind = combined(cells.value, cells.where, cells.is_input[cells.tap])
+        kind = combined(cells.value, cells.where, cells.is_input[cells.tap], cells.is_idle)
         _, one_of_each_kind = np.unique(kind, return_index=True)
         return self.starts(one_of_each_kind).min(1)
 
@@ -208,9 +209,9 @@ class Placement:
         run = self.bases.owner[base]
         source = self.source_number[run, cells.value[member]]
         # An edit writes a row once, so other keys of one pattern need another.
-        kind = combined(
-            cells.tap[member], cells.value[member], cells.unit[member] == WHOLE, cells.keys[member] - NONE, source
-        )
+        is_whole = cells.unit[member] == WHOLE
+        keys = cells.keys[member] - NONE
+        kind = combined(cells.tap[member], cells.turn[member], cells.value[member], is_whole, keys, source)
         for _, alike in groups(kind):
             targets = self.source_rows[source[alike[0]]].targets
             which, target = targets.of.items(base[alike] * len(cells.wheres) + cells.where[member[alike]])
@@ -228,7 +229,7 @@ class Placement:
     def _write(
         self, like: int, source: int, stored: StoredTokens, tokens: Index, target: Index, member: Index
     ) -> Write:
-        """`like` is any of the members, which differ in their positions, units and components alone."""
+        """`like` is any of the members, which differ in their positions, units, components and strengths alone."""
         cells = self.cells
         rows = self.source_rows[source]
         if rows.is_run:
@@ -237,6 +238,7 @@ class Placement:
         else:
             key = rows.table
             row = tokens if rows.table_row is None else rows.table_row[target]
+        component = cells.component if cells.strength[like] == NONE else cells.strength
         return Write(
             cells.taps[cells.tap[like]],
             tokens,
@@ -244,7 +246,7 @@ class Placement:
             row,
             cells.values[cells.value[like]].combination_for(self.sources[source]),
             units=None if cells.unit[like] == WHOLE else cells.unit[member],
-            components=None if cells.component[like] == NONE else cells.component[member],
+            components=None if component[like] == NONE else component[member],
         )
 
     def _at_keys(self, write: Write, base: Index, keys: Index) -> Write:

@@ -58,6 +58,7 @@ class Fingerprint(NamedTuple):
 
     written: object
     numbers: Tensor
+    labels: str = ""  # of an array
 
 
 class FillableTable(Table, Protocol):

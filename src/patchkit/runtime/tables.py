@@ -1,4 +1,4 @@
-"""The tables of the sources that are known before a sweep: the user's tensors, and mean activations."""
+"""The tables of the sources that are known before a sweep, and that of mean activations."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Float
-from torch import Tensor
 
 from patchkit.ablations import ResampleAblation
 from patchkit.errors import PatchkitError
@@ -23,54 +22,10 @@ from patchkit.runtime.engine import Engine
 from patchkit.runtime.patching import Use
 from patchkit.runtime.placement import PatchedRuns
 from patchkit.runtime.runner import FillableTable, Runner
-from patchkit.sites import UNIT_AXIS, Tap
+from patchkit.runtime.supplied import TensorTable
+from patchkit.sites import Tap
 from patchkit.tasks.encoding import Encoded
-from patchkit.values import SWAPPED_AT_ONCE, Array, Mean, Source, UsersTensor
-
-
-class TensorTable:
-    """A user's tensor, as one row or as a row for each example of the task."""
-
-    def __init__(self, source: UsersTensor, uses: Sequence[Use], runner: Runner) -> None:
-        self._rows = {
-            tap: tensor_rows(source.array, tap, runner, by_unit=use.by_unit) for use in uses for tap in use.taps
-        }
-        self.key = StoreKey(source, max(map(len, self._rows.values())))
-
-    def rows(
-        self, runs: PatchedRuns, wheres: Sequence[Where], run: PerTarget, where: PerTarget, targets: Targets
-    ) -> PerTarget:
-        return np.array([example.index if self.key.size > 1 else 0 for example in runs.examples])[run]
-
-    def fill(self, runner: Runner) -> dict[Tap, Activation]:
-        return {tap: rows.expand(self.key.size, -1, -1) for tap, rows in self._rows.items()}
-
-
-def tensor_rows(array: Array, tap: Tap, runner: Runner, *, by_unit: bool) -> Activation:
-    place = runner.engine.sites.places[tap]
-    examples = len(runner.task)
-    tensor = array.detach() if isinstance(array, Tensor) else torch.from_numpy(np.array(array))
-    tensor = wide(tensor if tensor.is_floating_point() else tensor.float())
-    shape = tuple(tensor.shape)
-    name = f"The value for {tap.site} of layer {tap.layer}"
-    if by_unit and examples > 1 and shape == (examples, place.features) == (place.units, place.features):
-        raise PatchkitError(
-            f"{name} has the shape {shape}, which may be a row for each example or for each {UNIT_AXIS[tap.site]}. "
-            f"Give {(examples, 1, place.features)} for the first, or {(1, *shape)} for the second."
-        )
-    forms = [(place.units * place.features,), (place.units, place.features)]
-    if by_unit:
-        forms += [(place.features,), (1, place.features)]
-    for count, leading in (1, ()), (1, (1,)), (examples, (examples,)):
-        if any(shape == (*leading, *form) for form in forms):
-            if not tensor.isfinite().all():
-                raise PatchkitError(f"{name} holds NaN or infinity. Give finite numbers.")
-            return tensor.reshape(count, -1, place.features).expand(-1, place.units, -1)
-    width = place.features if by_unit else place.units * place.features
-    raise PatchkitError(
-        f"{name} has the shape {shape}. Give ({width},), or ({examples}, {width}) with a row for each example of the "
-        "task."
-    )
+from patchkit.values import SWAPPED_AT_ONCE, Mean, Source, UsersTensor
 
 
 class _Sums(NamedTuple):

@@ -56,6 +56,11 @@ def in_brief(kind: PatchFacts, info: Info) -> str:
     if value["combination"] == "function":
         name = value["function"]["name"]
         return f"{what} changed by {quoted(name) if name else 'a function'}"
+    if value["combination"] == "steer":
+        strengths = kind.get("strengths", ())
+        return f"{what} steered with strength {strengths[0]:g}" if len(strengths) == 1 else f"{what} steered"
+    if _is_removal(kind):
+        return f"{what} removed"
     if _is_knockout(kind):
         return f"blocking {what}"
     if value["is_default"] or source == "unknown":
@@ -78,6 +83,10 @@ def clause(kind: PatchFacts, info: Info) -> str:
     if value["combination"] == "function":
         other = "" if source["kind"] == "nothing" else f", which could also read the {source['kind']} run's"
         return f"changed {what} with {parts.own('function', value['function'])}{other}"
+    if value["combination"] == "steer":
+        return f"added vectors that we supplied, times {_strength(kind)}, to {what}"
+    if _is_removal(kind):
+        return f"projected out {what}"
     if _is_knockout(kind):
         return f"blocked {what} before the softmax, so that the remaining attention was renormalized"
     if source["kind"] == "zero":
@@ -87,6 +96,15 @@ def clause(kind: PatchFacts, info: Info) -> str:
     if source["kind"] == patched_run(info):
         return f"held {what} fixed, as in the {source['kind']} run without patches"
     return f"replaced {what} with {written(source)}"
+
+
+def _strength(kind: PatchFacts) -> str:
+    if "strengths" not in kind:
+        return "the strength"
+    strengths = kind["strengths"]
+    if len(strengths) > _MOST_PLACES:
+        return f"one of {len(strengths):,} strengths from {strengths[0]:g} to {strengths[-1]:g}"
+    return f"a strength of {' or '.join(f'{own:g}' for own in strengths)}"
 
 
 def written(source: SourceFacts) -> str:
@@ -124,6 +142,11 @@ def _any_of(labels: Sequence[Label]) -> str:
     if len(labels) <= MOST_NAMED:
         return " or ".join(quoted(label) if isinstance(label, str) else str(label) for label in labels)
     return f"one of {parts.labels(labels)}"
+
+
+def _is_removal(kind: PatchFacts) -> bool:
+    value = kind["value"]
+    return value["combination"] == "directions" and value["source"]["kind"] == "zero" and not value["is_default"]
 
 
 def _is_knockout(kind: PatchFacts) -> bool:

@@ -102,7 +102,7 @@ def _axes(info: Info, coords: AxisLabels) -> str:
 def _axis(dim: str, labels: Sequence[Label]) -> str:
     if dim in _COUNTED_AXES:
         return f"{dim} ({len(labels):,} in all)"
-    name = dim if dim == "layer" else f"value of {quoted(dim)}"
+    name = dim if dim in ("layer", "strength") else f"value of {quoted(dim)}"
     return f"{name} ({parts.labels(labels)})"
 
 
