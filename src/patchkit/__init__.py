@@ -16,6 +16,7 @@ from patchkit.results.result import Result, contrast
 from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.text import Tokens
+from patchkit.text_score import TextScore
 from patchkit.values import Steer
 from patchkit.verbs import activations, compare, edge_sweep, faithfulness, patch_sweep, path_sweep, predict
 from patchkit.version import __version__
@@ -47,6 +48,7 @@ __all__ = [
     "StolfoRelative",
     "SymmetricTokenReplacement",
     "Task",
+    "TextScore",
     "Tokens",
     "ZeroAblation",
     "__version__",

@@ -37,8 +37,12 @@ class Displayed:
         return "\n".join(map(_as_text, self._blocks())).strip().replace("\n\n\n", "\n\n")
 
     def _repr_html_(self) -> str:
-        # The classes keep MathJax from reading a prompt's dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_as_html, self._blocks()))}</div>'
+        return as_plain_html("".join(map(_as_html, self._blocks())))
+
+
+def as_plain_html(html: str) -> str:
+    """The classes keep MathJax from reading a prompt's dollar signs as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
 
 
 def number(value: float) -> str:

@@ -11,6 +11,12 @@ SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor",
 CorruptionKind = Literal["token replacement", "noise", "zero", "mean", "resample", "own", "none"]
 CombinationKind = Literal["replace", "function", "direction", "directions", "feature", "features", "steer"]
 
+Ending = Literal["end token", "stop string", "length"]  # of a generated text
+
+# The unpatched runs, where a cell's number would stand.
+CLEAN = -1
+CORRUPTED = -2
+
 
 class FunctionFacts(TypedDict):
     """A function of the user's own."""
@@ -174,6 +180,16 @@ class VerificationFacts(TypedDict):
     precision: NotRequired[str]  # of the exact patching
 
 
+class GenerationFacts(TypedDict):
+    """How the texts of a `TextScore` were written."""
+
+    new_tokens: int
+    temperature: float
+    top_p: float
+    stop: list[str]
+    rounding_divergence: float | None  # the mean KL by which the model's own arithmetic moved next-token distributions
+
+
 class ContrastFacts(TypedDict):
     names: list[str]  # of the two sides
     paired: bool
@@ -222,6 +238,7 @@ class Info(TypedDict, total=False):
     metric: str
     metric_facts: MetricFacts
     metric_traits: TraitFacts
+    generation: GenerationFacts
     labels: dict[str, str]  # of the "corruption" and the "metric", in a comparison
 
     # The patches.
@@ -267,6 +284,8 @@ class Info(TypedDict, total=False):
     corrupted_logit_diff: float | None
     accuracy: float | None  # the share with the answer as greedy continuation; a filter's is of all that it saw
     accuracy_over_foil: float | None
+    clean_score: float | None  # under a `TextScore`, which has none of the above
+    corrupted_score: float | None
 
     # What was done to the result afterwards.
     selected: dict[str, Label]  # the label that `sel` took from each axis that it dropped

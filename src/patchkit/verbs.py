@@ -10,7 +10,8 @@ from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import Corruption
 from patchkit.errors import PatchkitError
 from patchkit.jobs import studies
-from patchkit.jobs.looks import read_activations, read_predictions
+from patchkit.jobs.looks import read_activations
+from patchkit.jobs.predicting import read_predictions
 from patchkit.jobs.request import Request, check_options, labelled
 from patchkit.jobs.run import run
 from patchkit.metrics import Metric
@@ -21,6 +22,7 @@ from patchkit.results.comparison import Comparison
 from patchkit.results.predictions import Predictions
 from patchkit.results.result import Result
 from patchkit.tasks.task import Task
+from patchkit.text_score import Decoding, Stop, not_for_text
 
 if TYPE_CHECKING:
     from xarray import DataArray
@@ -80,7 +82,7 @@ def patch_sweep(
         corruption: Such as `SymmetricTokenReplacement()`, any function `(prompt, rng) -> embeddings`, or an
             ablation, such as `MeanAblation()`. With `None`, every patch brings its own value and is made in the
             clean run, and its effect is what it adds there.
-        metric: Such as `LogitDifference()`, or any function `(clean, corrupted, patched) -> values`.
+        metric: Such as `LogitDifference()`, any function `(clean, corrupted, patched) -> values`, or a `TextScore`.
         patcher: What to restore. By default each layer's MLP output at the last token.
         direction: `"denoise"`, the default, is as above. `"noise"` patches corrupted activations into the clean
             run, and is the only way under an ablation. In both, a positive effect helps the answer.
@@ -93,8 +95,9 @@ def patch_sweep(
         tokenizer (Tokenizer): By default the one that belongs to the model.
         layout (Layout): Where the model keeps its sites, if patchkit cannot find them.
         given (list[Patch]): Patches that hold in every run, and so define the model under study.
-        draws (int): How often to corrupt each example. By default 10 for fewer than 20 examples, and else once.
-        seed (int): Seeds the corruption. By default 0.
+        draws (int): How often to corrupt each example, and to sample each text. By default 10 for fewer than 20
+            examples, and else once.
+        seed (int): Seeds the corruption and the sampling. By default 0.
         engine (str): `"auto"` takes shortcuts, and audits them on cells of this sweep. `"plain"` runs one full
             forward pass per cell.
         precision (str): For a model in half precision, under autocast or with TF32. `"auto"` computes in
@@ -149,6 +152,7 @@ def compare(
     request = Request(model, task, *parts, direction=direction, method=method, steps=steps, verify=verify, **options)
     if receivers is None:
         return run(request, partial(studies.of_patches, patcher))
+    _refuse_text("A path", request)
     return run(request, partial(studies.of_paths, patcher, receivers))
 
 
@@ -213,6 +217,7 @@ def edge_sweep(
     _need_corruption("edge_sweep", corruption)
     parts = _parts([corruption], [metric])
     request = Request(model, task, *parts, direction="noise", method=method, steps=steps, verify=verify, **options)
+    _refuse_text("An edge", request)
     return _only(run(request, partial(studies.of_edges, senders, receivers)))
 
 
@@ -249,6 +254,7 @@ def compare_circuits(
         _need_corruption("A circuit", corruption)
     labelled_circuits = circuits if isinstance(circuits, Mapping) else {"circuit": circuits}
     request = Request(model, task, *_parts(corruptions, metrics), direction="noise", **options)
+    _refuse_text("A circuit", request)
     return run(request, partial(studies.of_circuits, labelled_circuits))
 
 
@@ -285,23 +291,34 @@ def predict(
     patches: Sequence[Patch] = (),
     top: int = 5,
     new_tokens: int = 0,
+    temperature: float = 0,
+    top_p: float = 1,
+    stop: Stop = None,
+    draws: int = 1,
     **options: Unpack[RunOptions],
 ) -> Predictions:
     """Show what the model says to each example: clean, corrupted and patched, side by side.
 
     Args:
-        corruption: Adds one draw of the corrupted run, or says what `patches` with no value write.
+        corruption: Adds the corrupted run, or says what `patches` with no value write.
         patches: Made together, in the corrupted run as a denoising sweep would, or else in the clean run.
         top: How many of the likeliest next tokens to give.
-        new_tokens: The length of a greedy continuation, which a patch reaches if it goes `onward`. The other
-            arguments are those of `patch_sweep`.
+        new_tokens: The most tokens of a continuation, which a patch reaches if it goes `onward`.
+        temperature: As for `TextScore`, and so are `top_p` and `stop`.
+        draws: How often to sample each text and to corrupt each prompt. The other arguments are those of
+            `patch_sweep`.
     """
     check_options(predict, options, RunOptions.__annotations__)
-    return read_predictions(_request(model, task, corruption, options), patches, top, new_tokens)
+    decoding = Decoding.checked(new_tokens, temperature, top_p, stop)
+    if not new_tokens and decoding != Decoding(new_tokens):
+        raise PatchkitError("temperature=, top_p= and stop= shape a continuation. Ask for one, as with new_tokens=32.")
+    return read_predictions(_request(model, task, corruption, options, draws), patches, top, decoding)
 
 
-def _request(model: Model, task: Task, corruption: Corruption | Ablation | None, options: RunOptions) -> Request:
-    return Request(model, task, labelled("corruption", [corruption]), draws=1, **options)
+def _request(
+    model: Model, task: Task, corruption: Corruption | Ablation | None, options: RunOptions, draws: int = 1
+) -> Request:
+    return Request(model, task, labelled("corruption", [corruption]), draws=draws, **options)
 
 
 def _need_corruption(what: str, corruption: object) -> None:
@@ -310,6 +327,11 @@ def _need_corruption(what: str, corruption: object) -> None:
             f"{what} takes its activations from a corruption or an ablation. Pass one, such as "
             "SymmetricTokenReplacement() or MeanAblation()."
         )
+
+
+def _refuse_text(what: str, request: Request) -> None:
+    if any(own.decoding for own in request.by_decoding()):
+        raise not_for_text(what)
 
 
 def _parts(

@@ -1,12 +1,13 @@
 """Turning what a stage found into results."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from itertools import chain, product
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
+from jaxtyping import Float
 
 from patchkit.ablations import Ablation
 from patchkit.corruptions import GaussianNoise, settings_of
@@ -24,9 +25,11 @@ from patchkit.naming import describe
 from patchkit.planning.ragged import Index
 from patchkit.planning.where import Where
 from patchkit.results.result import Result, baseline_means
+from patchkit.results.texts import JudgedTexts
 from patchkit.results.verification import verified
-from patchkit.runtime.cases import named_positions
+from patchkit.runtime.cases import Case, named_positions
 from patchkit.runtime.cells import Axes
+from patchkit.runtime.runner import Runner
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.preview import visible
 from patchkit.values import OTHER_RUN
@@ -35,35 +38,61 @@ Labels = tuple[str, str]  # of a corruption and a metric
 Results = dict[Labels, Result]
 
 
+class Measured(NamedTuple):
+    """Under one corruption and metric."""
+
+    numerator: Float[np.ndarray, "example *grid"]
+    baselines: dict[str, Float[np.ndarray, " example"]]
+    info: Info
+    denominator: Float[np.ndarray, "example *grid"] | None = None
+    texts: JudgedTexts | None = None
+
+
 def assemble(stage: Stage, selection: Selection) -> Results:
-    job = stage.job
-    axes = job.study.axes
     ledger = stage.ledger
-    examples = [case.example for case in stage.cases]
-    shared = _setting(job, selection, examples) | _computation(stage)
+    has_answer = [bool(case.example.answers) for case in stage.cases]
+
+    def measured(corruption: int, metric: int) -> Measured:
+        numerator, denominator = ledger.values[corruption, metric].reshape(2, -1, *stage.job.study.axes.shape)
+        return Measured(
+            numerator=numerator,
+            denominator=denominator if ledger.is_ratio[metric] else None,
+            baselines=dict(zip(BASELINES, np.where(has_answer, ledger.baselines[corruption], np.nan), strict=True)),
+            info=Info(precision_error=stage.decision.error),
+        )
+
+    return results_of(stage.job, stage.runner, selection, stage.cases, measured)
+
+
+def results_of(
+    job: Job, runner: Runner, selection: Selection, cases: Sequence[Case], measured: Callable[[int, int], Measured]
+) -> Results:
+    """`runner` is the one that measured."""
+    axes = job.study.axes
+    examples = [case.example for case in cases]
+    shared = _setting(job, selection, examples) | _computation(job, runner)
     ticks = _token_ticks(axes, examples)
     patches = [_patches(job, number, examples) for number in range(len(job.request.corruptions))]
-    has_answer = [bool(example.answers) for example in examples]
     results = {}
     for (corruption, metric), labels in _methods(job.request):
-        numerator, denominator = ledger.values[corruption, metric].reshape(2, -1, *axes.shape)
-        baselines = dict(zip(BASELINES, np.where(has_answer, ledger.baselines[corruption], np.nan), strict=True))
-        info = _parts(job, *labels) | patches[corruption] | shared | baseline_means(baselines)
+        own = measured(corruption, metric)
+        info = _parts(job, *labels) | patches[corruption] | shared | own.info | baseline_means(own.baselines)
         if selection.accuracy is not None:  # a filter's own is of all the examples that it saw, and not just the kept
             info["accuracy_over_foil" if job.request.task.only_correct == "over_foil" else "accuracy"] = (
                 selection.accuracy
             )
         info["versions"] = recording.versions()
         results[labels] = Result(
-            numerator=numerator,
-            denominator=denominator if ledger.is_ratio[metric] else None,
-            coords={dim: own if isinstance(own, EdgeNames) else list(own) for dim, own in axes.coords.items()},
+            numerator=own.numerator,
+            denominator=own.denominator,
+            coords={dim: axis if isinstance(axis, EdgeNames) else list(axis) for dim, axis in axes.coords.items()},
             info=info,
             prompts=[example.prompt for example in examples],
-            baselines=baselines,
+            baselines=own.baselines,
             meta=_meta(examples),
             ticks=ticks,
             exact=np.full(axes.shape, job.request.method == "exact"),
+            judged=own.texts,
         )
     return results
 
@@ -150,16 +179,14 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> Inf
     )
 
 
-def _computation(stage: Stage) -> Info:
-    runner = stage.runner
+def _computation(job: Job, runner: Runner) -> Info:
     return Info(
-        engine=stage.job.request.engine,
+        engine=job.request.engine,
         tier=runner.engine.tier.name,
         audits_failed=dict(runner.dropped_tiers),
         rounding_error=max(runner.ranks.gather(runner.audit.error)),
         precision=runner.engine.arithmetic.name,
-        model_precision=stage.job.runner.engine.arithmetic.name,
-        precision_error=stage.decision.error,
+        model_precision=job.runner.engine.arithmetic.name,
         processes=runner.ranks.size,
     )
 

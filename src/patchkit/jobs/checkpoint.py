@@ -12,7 +12,7 @@ from uuid import uuid4
 import numpy as np
 
 from patchkit.errors import PatchkitError, UnfitError
-from patchkit.files import FileHeader, read_file, write_file
+from patchkit.files import FileArrays, FileHeader, read_file, write_file
 from patchkit.jobs.identity import Identity, digest, identify, mismatches
 from patchkit.jobs.released import Released, SavedSelection, is_released
 from patchkit.jobs.selection import Selection
@@ -20,6 +20,7 @@ from patchkit.jobs.stage import Decision, Piece, Stage
 from patchkit.jobs.studies import Job
 from patchkit.jobs.variables import Variables, differing, read_variables
 from patchkit.runtime.engine import Tier
+from patchkit.runtime.runner import Runner
 
 _MANIFEST = "manifest"
 _RESUMED = "manifest-resumed"  # today's, in a folder that a released version began
@@ -34,10 +35,18 @@ class Origin(NamedTuple):
     variables: str | None = None  # the digest that names their note
 
 
+class SavedFile(NamedTuple):
+    path: Path
+    header: FileHeader
+    arrays: FileArrays
+    origin: Origin
+    doubts: set[str]  # the variables that may have had other values then
+
+
 class Saved(NamedTuple):
     piece: Piece
     rounding_error: float
-    doubts: set[str]  # the variables that may have had other values then
+    doubts: set[str]
 
 
 @contextmanager
@@ -155,27 +164,32 @@ class Checkpoint:
 
     def pieces(self, stage: Stage) -> Iterator[Saved]:
         """The stage's pieces that still hold, which those of a tier that has been dropped do not."""
-        files = sorted(self.folder.glob(f"{stage.name}-*.safetensors"))
-        doubts = self._doubts()  # after the listing, since a piece is written after its notes
-        for file in files:
-            header, arrays = self._read(file, "piece")
-            origin = Origin(**header.get("origin", {}))
+        for file, header, arrays, origin, doubts in self.saved_files(stage.name):
             if self._is_released(header):
                 piece = self._as_released.piece(arrays, origin.tier, stage.cases)
-                own_doubts = self._as_released.unrecorded(self._variables)
+                doubts = self._as_released.unrecorded(self._variables)
             else:
                 piece = Piece(**arrays)
-                own_doubts = doubts.get(origin.variables or "", set(self._variables))
             if piece is None or origin.tier in stage.runner.dropped_tiers:
                 continue
             if not stage.ledger.fits(piece):
                 raise PatchkitError(f"{str(file)!r} is from another sweep. {_DELETE_IT}")
-            yield Saved(piece, origin.rounding_error, own_doubts)
+            yield Saved(piece, origin.rounding_error, doubts)
+
+    def saved_files(self, name: str) -> Iterator[SavedFile]:
+        files = sorted(self.folder.glob(f"{name}-*.safetensors"))
+        doubts = self._doubts()  # after the listing, since a piece is written after its notes
+        for file in files:
+            header, arrays = self._read(file, "piece")
+            origin = Origin(**header.get("origin", {}))
+            yield SavedFile(file, header, arrays, origin, doubts.get(origin.variables or "", set(self._variables)))
 
     def keep(self, stage: Stage, piece: Piece) -> None:
-        origin = Origin(stage.runner.engine.tier.name, stage.runner.audit.error, self._noted_variables)
-        arrays = {name: np.asarray(array) for name, array in piece._asdict().items()}
-        self._write(f"{stage.name}-{uuid4().hex}", "piece", {"origin": origin._asdict()}, arrays)
+        self.keep_arrays(stage.name, stage.runner, {name: np.asarray(own) for name, own in piece._asdict().items()})
+
+    def keep_arrays(self, name: str, runner: Runner, arrays: FileArrays, **header: object) -> None:
+        origin = Origin(runner.engine.tier.name, runner.audit.error, self._noted_variables)
+        self._write(f"{name}-{uuid4().hex}", "piece", {"origin": origin._asdict(), **header}, arrays)
 
     @cached_property
     def _noted_variables(self) -> str:

@@ -16,6 +16,7 @@ from torch import Tensor
 from patchkit.errors import excerpt
 from patchkit.jobs.recording import versions
 from patchkit.jobs.studies import Job
+from patchkit.methods.generation.endings import end_tokens
 from patchkit.metrics import Metric, Ratio, Readout
 from patchkit.models.loading import Model
 from patchkit.naming import describe, describe_value
@@ -53,7 +54,7 @@ def identify(job: Job) -> Identity:
     wheres = [[str(at) for at in own] if isinstance(own, tuple) else own for own in named]
     positions = max([1, *(answer_tree(e.answers, e.foils, Forks.TREE).emitting for e in drawn if e.answers)])
     corruptions = request.corruptions.values()
-    metrics = request.metrics.values()
+    metrics = [] if request.decoding else request.metrics.values()  # texts do not depend on their judges
     settings = {
         "seed": int(request.seed),
         "draws": runner.corrupter.draws,
@@ -80,7 +81,7 @@ def identify(job: Job) -> Identity:
             repr((study.axes.coords, cells.taps, wheres)), cells.members.counts, cells.tap, cells.unit, where
         ),
         "corruption": ", ".join(map(describe, corruptions)),
-        "metric": ", ".join(map(describe, metrics)),
+        "metric": ", ".join(map(describe, metrics)) or f"text by {request.decoding}, up to {end_tokens(runner)}",
         f"corruption's code under {_PYTHON}": digest(*map(_code, corruptions)),
         f"metric's code under {_PYTHON}": digest(*map(_code, metrics)),
         **{f"values of metric {n}": _near(_exercise(m, engine, positions), 1e-4) for n, m in enumerate(metrics)},

@@ -84,14 +84,8 @@ def _decide(stage: Stage, measure: Measure) -> tuple[Decision, Piece]:
     try:
         measure(true, audited=True)
     except Exception as failure:
-        if out_of_memory(failure) or _can_run(true):
-            raise
-        if request.precision == "model":
-            return Decision(), pilot
-        raise PatchkitError(
-            f"The model computes in {own.runner.engine.arithmetic.name} and fails in float32 ({failure}), so what "
-            'rounding does to the effects is unknown. Load it in float32, or accept that with precision="model".'
-        ) from failure
+        accept_failure(failure, own.runner, request.precision)
+        return Decision(), pilot
 
     total = len(stage.cases)
     error = _predicted_error(own.ledger, true.ledger, total, with_margin=False)
@@ -115,9 +109,20 @@ def _sampling_order(stage: Stage, rng: np.random.Generator) -> Index:
     return np.array([*dict.fromkeys(rows)])
 
 
-def _can_run(stage: Stage) -> bool:
+def accept_failure(failure: Exception, runner: Runner, precision: str) -> None:
+    """Of work in float32. It is raised again, unless the model cannot run so and the user asked for its own."""
+    if out_of_memory(failure) or _can_run(runner.in_float32()):
+        raise failure
+    if precision != "model":
+        raise PatchkitError(
+            f"The model computes in {runner.engine.arithmetic.name} and fails in float32 ({failure}), so what "
+            'rounding does to the effects is unknown. Load it in float32, or accept that with precision="model".'
+        ) from failure
+
+
+def _can_run(runner: Runner) -> bool:
     try:
-        stage.runner.engine.last_logits(stage.runner.trial_prompt)
+        runner.engine.last_logits(runner.trial_prompt)
     except Exception:
         return False
     return True

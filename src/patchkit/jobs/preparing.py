@@ -92,7 +92,7 @@ def opened(request: Request, *, new_tokens: int = 0) -> Iterator[Runner]:
             prompts_of=prompts_of,
             reads_counterfactuals=corrupter.counterfactuals_read > 0,
             only_replaces_tokens=all(type(part) is SymmetricTokenReplacement for part in request.corruptions.values()),
-            is_scored=bool(request.metrics),
+            is_scored=bool(request.metrics) and request.decoding is None,
             new_tokens=new_tokens,
             given=engine.given,
         )

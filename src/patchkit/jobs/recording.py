@@ -22,6 +22,7 @@ from patchkit.runtime.cells import NONE, WHOLE, Cells, Coords
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.patching import Patching
 from patchkit.tasks.encoding import Encoded
+from patchkit.text_score import TextScore
 from patchkit.values import Call, FromPrompts, RunName, Source, Value, ablation_source
 from patchkit.version import __version__
 
@@ -137,6 +138,8 @@ def _of_source(source: Source, patched_run: RunName, prompts: AblationPrompts) -
 
 
 def of_metric(metric: object, label: str) -> facts.MetricFacts:
+    if isinstance(metric, TextScore):
+        return facts.MetricFacts(label=_users_label(metric, label), function=of_function(metric.judge))
     return facts.MetricFacts(
         label=_users_label(metric, label), function=None if _is_ours(metric) else of_function(metric)
     )

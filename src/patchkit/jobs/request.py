@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
 from inspect import signature
 from pathlib import Path
@@ -17,6 +18,7 @@ from patchkit.models.loading import Model, Tokenizer
 from patchkit.naming import describe
 from patchkit.patchers import Patch
 from patchkit.tasks.task import Task
+from patchkit.text_score import Decoding, TextScore, not_for_text
 from patchkit.values import Condition, RunName
 
 Part = TypeVar("Part")
@@ -75,6 +77,8 @@ class Request:
             check_count("draws", self.draws, most=_MOST_REPEATS)
         if self.max_tokens is not None:
             check_count("max_tokens", self.max_tokens)
+        if self.method != "exact" and any(isinstance(metric, TextScore) for metric in self.metrics.values()):
+            raise not_for_text("An estimate from gradients")
         if self.verify and self.method == "exact":
             raise PatchkitError('verify= checks estimates. Add method="attribution", or leave it out.')
         if not isinstance(self.checkpoint, str | os.PathLike | None) or self.checkpoint == "":
@@ -88,6 +92,25 @@ class Request:
             self.metrics = {label: without_gap(own) for label, own in self.metrics.items()}
         elif self.direction is None:
             self.direction = "noise" if self.ablations else "denoise"
+
+    @property
+    def decoding(self) -> Decoding | None:
+        """How its metrics have the model write, if they do. They must agree in that, as in those of `by_decoding`."""
+        return next(map(_decoding, self.metrics.values()), None)
+
+    def by_decoding(self) -> list["Request"]:
+        """Metrics share a sweep if they score the answer, or judge the same texts. Each sweep has its own folder."""
+        alike: dict[Decoding | None, dict[str, Metric]] = {}
+        for label, metric in self.metrics.items():
+            alike.setdefault(_decoding(metric), {})[label] = metric
+        requests = []
+        for number, metrics in enumerate(alike.values(), 1):
+            own = copy(self)
+            own.metrics = metrics
+            if self.checkpoint is not None and len(alike) > 1:
+                own.checkpoint = Path(self.checkpoint, f"sweep-{number}")
+            requests.append(own)
+        return requests
 
     @property
     def is_corrupted(self) -> bool:
@@ -136,6 +159,10 @@ class Request:
                     f"{label} divides by the corrupted run's probability, and {name} has no such run. Use "
                     "LogitDifference, Probability or KLDivergence."
                 )
+
+
+def _decoding(metric: Metric) -> Decoding | None:
+    return metric.decoding if isinstance(metric, TextScore) else None
 
 
 def check_options(verb: Callable[..., object], options: Mapping[str, object], shared: Iterable[str]) -> None:

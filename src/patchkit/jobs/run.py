@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from patchkit.jobs.resumption import resume
 from patchkit.jobs.selection import select
 from patchkit.jobs.stage import Piece, Stage
 from patchkit.jobs.studies import Job, MakeStudy
+from patchkit.jobs.text_sweep import sweep_texts
 from patchkit.planning.ragged import Index
 from patchkit.results.comparison import Comparison
 from patchkit.results.verification import cells_to_verify
@@ -36,14 +38,21 @@ _LEAST_PIECES = 10  # under a checkpoint, so that a short run loses little too
 
 def run(request: Request, make_study: MakeStudy) -> Comparison:
     """A result for each corruption and metric."""
-    with opened(request) as runner:
+    results = Results()
+    for own in request.by_decoding():
+        results |= _run(own, make_study)
+    in_order = {labels: results[labels] for labels in product(request.corruptions, request.metrics)}
+    return Comparison(in_order, parts=request.parts)
+
+
+def _run(request: Request, make_study: MakeStudy) -> Results:
+    with opened(request, new_tokens=request.decoding.new_tokens if request.decoding else 0) as runner:
         study = make_study(request, runner)
         job = Job(request, with_patches(runner, study.cells, study.sites), study)
         is_shared = request.checkpoint is not None or runner.ranks.size > 1
         with shared_work(job) if is_shared else nullcontext() as checkpoint:
-            should_drop = checkpoint.should_drop if checkpoint else None
-            results = job.runner.on_fastest_tier(partial(_sweep, job, checkpoint), should_drop)
-    return Comparison(results, parts=request.parts)
+            sweep = partial(sweep_texts if request.decoding else _sweep, job, checkpoint)
+            return job.runner.on_fastest_tier(sweep, checkpoint.should_drop if checkpoint else None)
 
 
 def _sweep(job: Job, checkpoint: Checkpoint | None, runner: Runner) -> Results:

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from patchkit.jobs.identity import bytecode, digest
 from patchkit.jobs.studies import Job
+from patchkit.models.loading import Model
+from patchkit.text_score import TextScore
 from patchkit.values import Call
 from patchkit.vectors import Array
 
@@ -25,18 +27,22 @@ Variables = dict[str, str]  # a digest under each name, such as "clamp.limits['u
 _Parts = Iterator[tuple[str, object]]  # each with what it adds to its owner's name
 
 CODE = ".__code__"  # ends the name of what is code, and no value
+JUDGE = "judge "  # begins the name of what a judge of texts reads
 _PLAIN = Number | str | bytes | None | Enum | range | slice | PurePath | np.generic | torch.dtype
 _CODE_KINDS = FunctionType | BuiltinMethodType | type | ModuleType
 _MOST_NAMED_KEYS = 256
 
 
 def users_functions(job: Job) -> dict[str, object]:
-    """Those that shape a cell's value. A corruption is left out, since all that it returns is checked."""
+    """Those that shape a cell's value. Where all that a corruption returns is checked, it is left out."""
     found: dict[str, object] = {
         f"metric {number}": metric
         for number, metric in enumerate(job.request.metrics.values())
-        if not type(metric).__module__.startswith("patchkit.")
+        if not (type(metric).__module__.startswith("patchkit.") or isinstance(metric, TextScore))
     }
+    if job.request.decoding:
+        corruptions = enumerate(job.request.corruptions.values())
+        found |= {f"corruption {number}": corruption for number, corruption in corruptions if callable(corruption)}
     for number, value in enumerate(dict.fromkeys(use.value for use in job.runner.patching.uses)):
         if value.features or isinstance(value.combination, Call):
             found[f"value {number}"] = value.features or value.combination.written
@@ -48,13 +54,20 @@ def users_functions(job: Job) -> dict[str, object]:
 
 
 def read_variables(job: Job) -> Variables:
+    """Judges are read apart, so that a variable which also shapes the texts stands under another name too."""
     model = job.runner.engine.model
+    metrics = enumerate(job.request.metrics.values())
+    judges = {f"{JUDGE}{number}": metric.judge for number, metric in metrics if isinstance(metric, TextScore)}
+    return _read(users_functions(job), model) | _read(judges, model)
+
+
+def _read(functions: Mapping[str, object], model: Model) -> Variables:
     # The model has a fingerprint already. Each object is held, so that no other takes its address.
     seen: dict[int, tuple[str, object]] = {
         id(own): (name, own) for name, own in [*model.named_modules(), *model.named_parameters()]
     }
     found: Variables = {}
-    waiting = deque(users_functions(job).items())
+    waiting = deque(functions.items())
     while waiting:
         name, value = waiting.popleft()
         if id(value) in seen:

@@ -80,6 +80,8 @@ def tiny_denominators(result: Result) -> Iterator[str]:
     """A metric that divides example by example, and whose peak a few examples carry."""
     info = result.info
     baselines = result.baselines
+    if info["metric_traits"]["divides_by"] == "nothing":
+        return
     if result.denominator is not None or info.get("pooled") or len(result.numerator) < 5:
         return
     sizes = np.abs(result._effects.per_example(result._effects.peak).ravel())

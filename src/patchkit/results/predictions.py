@@ -17,7 +17,7 @@ class Prediction(NamedTuple):
 
     Attributes:
         top: The likeliest next tokens, each with its probability.
-        text: The greedy continuation, if one was asked for.
+        text: The continuation with any end token, if one was asked for.
     """
 
     top: list[tuple[str, float]]
@@ -27,6 +27,8 @@ class Prediction(NamedTuple):
 @dataclass(frozen=True, repr=False)
 class Predictions(Displayed):
     """What `predict` returns. `predictions["patched"][i]` is that run's `Prediction` for the i-th kept example.
+
+    With `draws=`, each example stands that many times in a row, here and in the three lists.
 
     Attributes:
         examples: The kept examples' indices in the task.
@@ -44,8 +46,8 @@ class Predictions(Displayed):
         return self.runs[run]
 
     def to_pandas(self) -> "DataFrame":
-        """A DataFrame with a row for each example, run and token."""
-        import pandas
+        """A DataFrame with a row for each example, run and token, and for each draw if there are several."""
+        from patchkit.results.text_table import TextFrame
 
         rows = [
             (self.examples[row], self.prompts[row], run, rank, token, probability, prediction.text)
@@ -53,7 +55,10 @@ class Predictions(Displayed):
             for row, prediction in enumerate(predictions)
             for rank, (token, probability) in enumerate(prediction.top, 1)
         ]
-        return pandas.DataFrame(rows, columns=["example", "prompt", "run", "rank", "token", "probability", "text"])
+        frame = TextFrame(rows, columns=["example", "prompt", "run", "rank", "token", "probability", "text"])
+        if len(set(self.examples)) < len(self.examples):
+            frame.insert(3, "draw", frame.groupby(["example", "run", "rank"]).cumcount())
+        return frame
 
     def _blocks(self) -> Sequence[DisplayBlock]:
         blocks: list[DisplayBlock] = []

@@ -7,7 +7,7 @@ from itertools import starmap
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from patchkit.circuits.choosing import Chooser
 from patchkit.circuits.circuit import Circuit
@@ -30,6 +30,7 @@ from patchkit.results.ranking import Ranking
 from patchkit.results.sampling import sampling_of
 from patchkit.results.scales import scale_of
 from patchkit.results.statistics import Pairing, check_level
+from patchkit.results.texts import JudgedTexts
 from patchkit.results.words import overview, paragraph, parts, titles
 
 if TYPE_CHECKING:
@@ -64,11 +65,13 @@ class Result(Displayed):
         coords: The labels along each axis.
         info: What a methods section needs: model, parts, seed, examples kept, baselines, tier, versions.
         prompts: The kept examples' prompts.
-        baselines: Each kept example's clean and corrupted probability, log-probability and logit difference.
+        baselines: Each kept example's clean and corrupted probability, log-probability and logit difference; or
+            under a `TextScore`, its clean and corrupted score.
         meta: For each column of the examples' `meta`, each kept example's value.
         ticks: Tokens or span names for the labels of a position axis.
         exact: Which cells are measurements. The others are attribution's estimates.
         estimate: After `verify=`, attribution's estimate of every cell, the verified ones too.
+        judged: Under a `TextScore`, what `texts()` shows.
         sides: Empty, except in a `Contrast`.
     """
 
@@ -82,6 +85,7 @@ class Result(Displayed):
     ticks: dict[str, list[str]] = field(default_factory=dict)
     exact: Bool[np.ndarray, "*grid"]
     estimate: Float[np.ndarray, "*grid"] | None = None
+    judged: JudgedTexts | None = None
     sides: tuple["Result", ...] = ()
 
     def __post_init__(self) -> None:
@@ -215,6 +219,7 @@ class Result(Displayed):
             numerator=np.einsum("wl,el...->ew...", members, self.numerator),
             exact=~np.einsum("wl,l...->w...", members, ~self.exact),
             estimate=None,
+            judged=None,  # no run made the sum
             info=self.info | Info(patcher=patcher, window=width, summed=width),
         )
 
@@ -240,8 +245,12 @@ class Result(Displayed):
             ticks=ticks,
             exact=self.exact.take(index, axis),
             estimate=None if self.estimate is None else self.estimate.take(index, axis),
+            judged=self.judged and self.judged.of_cells(self._cell_numbers().take(index, axis).ravel()),
             info=subsets.info_of_cells(self.info, dim, labels, drops_axis=drops_axis),
         )
+
+    def _cell_numbers(self) -> Int[np.ndarray, "*grid"]:
+        return np.arange(self.exact.size).reshape(self.exact.shape)
 
     def _of_examples(self, chosen: subsets.ChosenExamples) -> "Result":
         rows = chosen.rows
@@ -256,6 +265,7 @@ class Result(Displayed):
             baselines=baselines,
             meta={column: [values[row] for row in rows] for column, values in self.meta.items()},
             estimate=None,  # a mean over all examples
+            judged=self.judged and self.judged.of_examples(rows),
             info=subsets.info_of_examples(self.info | baseline_means(baselines), chosen),
         )
 
@@ -403,6 +413,12 @@ class Result(Displayed):
 
     # Tables and files.
 
+    def texts(self) -> "DataFrame":
+        """Under a `TextScore`, a DataFrame of every continuation, with its example, run, cell, draw and score."""
+        if self.judged is None:
+            raise PatchkitError("This result has no texts. Sweep with a TextScore as the metric, and read that result.")
+        return self.judged.table(self.info["kept"], self.prompts, self._labels)
+
     def to_pandas(self, *, per_example: bool = False) -> "DataFrame":
         """A DataFrame with a row per cell, or per example and cell with the `meta` columns.
 
@@ -468,6 +484,12 @@ class Contrast(Result):
 
     def summed(self, width: int) -> Result:
         return contrast(*(side.summed(width) for side in self.sides))
+
+    def texts(self) -> "DataFrame":
+        from patchkit.results.text_table import stacked
+
+        named = zip(self.info["contrast"]["names"], self.sides, strict=True)
+        return stacked({name: side.texts() for name, side in named}, ["side"])
 
     @cached_property
     def _effects(self) -> Effects:
@@ -549,7 +571,7 @@ def unpack(header: FileHeader, arrays: FileArrays) -> Result:
 def baseline_means(baselines: Mapping[str, Float[np.ndarray, " example"]]) -> Info:
     """The entries of `info` that follow from the kept examples' baselines; `None` for what is unknown."""
     means = {name: float(values.mean()) if np.isfinite(values).all() else None for name, values in baselines.items()}
-    gaps = baselines["clean_logit_diff"]
-    means["accuracy"] = means.pop("correct", None)
-    means["accuracy_over_foil"] = None if np.isnan(gaps).any() else float((gaps > 0).mean())
+    if (gaps := baselines.get("clean_logit_diff")) is not None:
+        means["accuracy"] = means.pop("correct", None)
+        means["accuracy_over_foil"] = None if np.isnan(gaps).any() else float((gaps > 0).mean())
     return cast(Info, means)

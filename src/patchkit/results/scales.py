@@ -38,6 +38,8 @@ def scale_of(info: Info, values: Float[np.ndarray, "row *grid"], *, is_ratio: bo
 
 
 def _rounding(info: Info) -> float:
+    if "generation" in info:  # rounding flips a token now and then, which is noise like any other
+        return 0.0
     # What the audit saw is the error of one run, which averages out over examples.
     in_logits = max(_FLOAT32_ROUNDING, info.get("rounding_error", 0) / info["examples_kept"] ** 0.5)
     if info["metric_traits"]["quantity"] in ("logit difference", "relative probability"):

@@ -10,11 +10,13 @@ from patchkit.errors import PatchkitError
 from patchkit.files import FileArrays, FileHeader
 from patchkit.results.effects import compact
 from patchkit.results.migration import migrated
+from patchkit.results.texts import JudgedTexts
 
 Packed = tuple[FileHeader, FileArrays]
 
 _IN_HEADER = ("coords", "info", "prompts", "meta", "ticks")
 _AS_ARRAYS = ("numerator", "denominator", "exact", "estimate")
+_OF_TEXTS = ("number", "ending", "score")
 
 
 def pack(fields: Mapping[str, Any]) -> Packed:
@@ -24,6 +26,9 @@ def pack(fields: Mapping[str, Any]) -> Packed:
     if "denominator" in arrays:
         arrays["denominator"] = compact(arrays["denominator"])
     arrays |= {f"baselines/{name}": values for name, values in fields["baselines"].items()}
+    if judged := fields["judged"]:
+        header["judged"] = judged.text
+        arrays |= {f"judged/{name}": getattr(judged, name) for name in _OF_TEXTS}
     return header, arrays
 
 
@@ -31,6 +36,8 @@ def unpack(header: FileHeader, arrays: FileArrays) -> dict[str, Any]:
     fields = header | {name: arrays.get(name) for name in _AS_ARRAYS}
     fields["info"] = migrated(header["info"])
     fields["baselines"] = {name: arrays[f"baselines/{name}"] for name in header["baselines"]}
+    if "judged" in header:
+        fields["judged"] = JudgedTexts(text=header["judged"], **{name: arrays[f"judged/{name}"] for name in _OF_TEXTS})
     if "denominator" in arrays and arrays["denominator"].shape != arrays["numerator"].shape:
         fields["denominator"] = np.broadcast_to(arrays["denominator"], arrays["numerator"].shape)
     return fields

@@ -10,7 +10,8 @@ from patchkit.coords import CellIndices
 from patchkit.display import capitalized, described, listed, number
 from patchkit.facts import Info
 from patchkit.results.effects import Effects
-from patchkit.results.words import parts
+from patchkit.results.words import generation, parts
+from patchkit.text_score import ALLOWED_DIVERGENCE
 
 Baselines = Mapping[str, Float[np.ndarray, " example"]]
 
@@ -25,7 +26,7 @@ def of_sweep(info: Info, effects: Effects, baselines: Baselines, exact: Bool[np.
         *_unclear_denominator(effects, info),
         *_many_copies(effects, len(info["kept"])),
         *_chose_the_circuit(info),
-        *_unlikely_answers(baselines),
+        *(() if "generation" in info else _unlikely_answers(baselines)),
         *weak_corruption(baselines, info),
         *_merged_alternatives(info),
         *_lookalikes(info),
@@ -118,6 +119,12 @@ def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
     """A corruption that fails to lower the answer on average, or in most examples."""
     if info["ablation"] or info["direction"] is None:  # there is no corrupted run
         return
+    name = info["corruption_facts"]["label"] or capitalized(parts.corruption(info))
+    if "generation" in info:
+        is_unchanged = baselines["clean_score"] == baselines["corrupted_score"]
+        if is_unchanged.mean() > 0.5:
+            yield f"{name} leaves the score as it is in {_counted(is_unchanged)}, where there is nothing to restore."
+        return
     clean = baselines["clean_probability"]
     corrupted = baselines["corrupted_probability"]
     gap = np.nan_to_num(baselines["clean_logit_diff"] - baselines["corrupted_logit_diff"])  # 0 without a foil
@@ -125,7 +132,6 @@ def weak_corruption(baselines: Baselines, info: Info) -> Iterator[str]:
     unharmed_on_average = corrupted.mean() > _KEPT_PROBABILITY * clean.mean() and gap.mean() < _SMALL_GAP
     if unharmed.mean() > 0.5 or (unharmed_on_average and unharmed.any()):
         raised = _KEPT_PROBABILITY * corrupted[unharmed].mean() > clean[unharmed].mean()
-        name = info["corruption_facts"]["label"] or capitalized(parts.corruption(info))
         yield (
             f"{name} {'does not lower' if raised else 'hardly moves'} the answer: in "
             f"{_counted(unharmed)}, P(answer) averages {number(clean[unharmed].mean())} clean and "
@@ -140,6 +146,9 @@ def _coarse_rounding(info: Info) -> Iterator[str]:
             f"In {info['precision']}, rounding may move effects by {error:.0%} of the peak. Confirm the finding "
             'with precision="float32".'
         )
+    divergence = info["generation"]["rounding_divergence"] if "generation" in info else None
+    if divergence and divergence > ALLOWED_DIVERGENCE and info["precision"] == info["model_precision"]:
+        yield f'{capitalized(*generation.rounding(info))}. Confirm the finding with precision="float32".'
     # For results from before sweeps chose their precision.
     # Against float32, an example's logit difference errs by several times what the self-check sees.
     rounding = info.get("rounding_error", 0)

@@ -1,6 +1,7 @@
 """Attention for a stream of tokens. transformers calls it with queries, keys and values after rotation."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -16,9 +17,10 @@ from torch import Tensor, nn
 
 from patchkit.models.hooks import OnPattern, attention_set_to
 from patchkit.models.loading import Model
-from patchkit.planning.batches import AttentionRows, Batch, Block
+from patchkit.planning.batches import Batch, Block, attention_rows
 from patchkit.runtime.device import upload
 from patchkit.runtime.edits import Editor, StoreKey
+from patchkit.runtime.key_cache import CachedTokens
 from patchkit.sites import Tap
 
 Heads = Float[Tensor, "1 head token feature"]
@@ -33,7 +35,7 @@ _CAUSAL_KEYS_PER_QUERY = 3
 _WHOLE = Block(slice(None), slice(None), slice(None))
 
 _NAME = "patchkit_stream"
-_current: ContextVar["StreamAttention"] = ContextVar(_NAME)
+_current: ContextVar["Attention"] = ContextVar(_NAME)
 
 
 def takes_any_attention(block: nn.Module) -> bool:
@@ -69,22 +71,15 @@ class _Pieces:
     place: Int[Tensor, " token"]  # along the flattened outputs of the causal rows, and then of the blocks side by side
 
 
-class StreamAttention:
-    """Gathers a pass's tokens into rows behind their cached keys, and calls the model's own attention on those."""
+class Attention(ABC):
+    """Stands in for the model's attention function during a pass whose tokens are one row."""
 
-    def __init__(self, batch: Batch, rows: AttentionRows, editor: Editor, *, fills_cache: bool) -> None:
-        self.rows = rows
+    def __init__(self, editor: Editor, cached: CachedTokens | None) -> None:
         self.editor = editor
-        self.width = batch.tree.width  # of a pattern
-        self.cache = StoreKey("cache", batch.tree.slot_count)
-        self.slots = batch.tree.slot[batch.node] if fills_cache else None  # where the batch's own keys go in it
+        self.cached = cached
         self.indices = editor.indices
-        self.indices.add(array for array in (self.slots, *vars(rows).values()) if isinstance(array, np.ndarray))
+        self.indices.add([cached.place] if cached else [])
         self._implementation = ""
-        self._is_long = rows.query_start.shape[1] * rows.key_slot.shape[1] > _LONG_ROW
-        self._known_pieces: dict[tuple[int, torch.device, int | None, bool], _Pieces] = {}
-        self._layouts: dict[tuple[int, torch.device], _Layout] = {}
-        self._masks: dict[tuple[torch.device, torch.dtype, int | None], Tensor] = {}
         self.begin(0)
 
     def begin(self, layer: int) -> None:
@@ -108,6 +103,44 @@ class StreamAttention:
         self, module: nn.Module, query: Heads, key: Heads, value: Heads, attention_mask: object = None, **options: Any
     ) -> tuple[Tensor, None]:
         self.calls += 1
+        if self.cached:
+            self.cached.keep(("keys", self.layer, self.calls), _by_token(key), self.indices)
+            self.cached.keep(("values", self.layer, self.calls), _by_token(value), self.indices)
+        return self._attend(module, query, key, value, options)[None], None
+
+    @abstractmethod
+    def _attend(
+        self, module: nn.Module, query: Heads, key: Heads, value: Heads, options: dict[str, Any]
+    ) -> Float[Tensor, "token head feature"]: ...
+
+    def _own_function(self, module: nn.Module, options: Mapping[str, object]) -> Callable[..., Sequence[Tensor]]:
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        # Flash and flex attention take no such mask. Only the model's own eager function has its caps and sinks.
+        is_plain = options.get("softcap") is None and options.get("s_aux") is None
+        if self._implementation == "sdpa" or (self._implementation != "eager" and is_plain):
+            return sdpa_attention_forward
+        return sys.modules[type(module).forward.__module__].eager_attention_forward
+
+
+class StreamAttention(Attention):
+    """Gathers a pass's tokens into rows behind their cached keys, and calls the model's own attention on those."""
+
+    def __init__(self, batch: Batch, editor: Editor, cached: CachedTokens | None, *, fills_cache: bool) -> None:
+        super().__init__(editor, cached)
+        self.rows = rows = attention_rows(batch, fills_cache=fills_cache)
+        self.width = batch.tree.width  # of a pattern
+        self.cache = StoreKey("cache", batch.tree.slot_count)
+        self.slots = batch.tree.slot[batch.node] if fills_cache else None  # where the batch's own keys go in it
+        self.indices.add(array for array in (self.slots, *vars(rows).values()) if isinstance(array, np.ndarray))
+        self._is_long = rows.query_start.shape[1] * rows.key_slot.shape[1] > _LONG_ROW
+        self._known_pieces: dict[tuple[int, torch.device, int | None, bool], _Pieces] = {}
+        self._layouts: dict[tuple[int, torch.device], _Layout] = {}
+        self._masks: dict[tuple[torch.device, torch.dtype, int | None], Tensor] = {}
+
+    def _attend(
+        self, module: nn.Module, query: Heads, key: Heads, value: Heads, options: dict[str, Any]
+    ) -> Float[Tensor, "token head feature"]:
         if self.slots is not None:
             for kind, new in ("keys", key), ("values", value):
                 slots = self.indices(self.slots, new.device)
@@ -115,7 +148,7 @@ class StreamAttention:
         edits_scores = Tap("scores", self.layer) in self.editor.at
         edits_pattern = Tap("pattern", self.layer) in self.editor.at
         if self._is_long and not (edits_scores or edits_pattern):  # an edit is given all tokens at once
-            return self._attend_in_pieces(module, query, key, value, options)[None], None
+            return self._attend_in_pieces(module, query, key, value, options)
 
         layout = self._layout(query.shape[2], query.device)
         rows = self._in_rows(layout, query, key, value)
@@ -125,7 +158,7 @@ class StreamAttention:
             mask = mask + self._cuts(layout, mask, query.shape[1])
         with OnPattern(partial(self._edit_pattern, layout, mask)) if edits_pattern else nullcontext():
             output = self._own_function(module, options)(module, *rows, mask, **options)[0]
-        return output.flatten(0, 1).index_select(0, layout.query_place)[None], None
+        return output.flatten(0, 1).index_select(0, layout.query_place)
 
     def _attend_in_pieces(
         self, module: nn.Module, query: Heads, key: Heads, value: Heads, options: Mapping[str, Any]
@@ -145,7 +178,7 @@ class StreamAttention:
                 keys, values = (_for_kernel(own, queries, is_masked=True) for own in (keys, values))
             for block in pieces.blocks:
                 rows = queries[:, :, block.queries], keys[:, :, block.keys], values[:, :, block.keys]
-                mask = _additive(self._visible(query.device, window, block), value.dtype)
+                mask = additive(self._visible(query.device, window, block), value.dtype)
                 yield _fused(*rows, mask, scale) if is_fused else own_function(module, *rows, mask, **options)[0]
 
         outputs = []
@@ -180,15 +213,6 @@ class StreamAttention:
         self._known_pieces[name] = _Pieces(causal, blocks, upload(place, device))
         return self._known_pieces[name]
 
-    def _own_function(self, module: nn.Module, options: Mapping[str, object]) -> Callable[..., Sequence[Tensor]]:
-        from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-        # Flash and flex attention take no such mask. Only the model's own eager function has its caps and sinks.
-        is_plain = options.get("softcap") is None and options.get("s_aux") is None
-        if self._implementation == "sdpa" or (self._implementation != "eager" and is_plain):
-            return sdpa_attention_forward
-        return sys.modules[type(module).forward.__module__].eager_attention_forward
-
     def _in_rows(self, layout: _Layout, query: Heads, key: Heads, value: Heads) -> tuple[HeadRows, HeadRows, HeadRows]:
         queries = _by_token(query).index_select(0, layout.query_token)
         keys = self._behind_cached("keys", key, layout)
@@ -222,7 +246,7 @@ class StreamAttention:
 
     def _mask(self, device: torch.device, dtype: torch.dtype, window: int | None) -> Float[Tensor, "row 1 query key"]:
         if (device, dtype, window) not in self._masks:
-            self._masks[device, dtype, window] = _additive(self._visible(device, window), dtype)
+            self._masks[device, dtype, window] = additive(self._visible(device, window), dtype)
         return self._masks[device, dtype, window]
 
     def _visible(
@@ -267,7 +291,7 @@ class StreamAttention:
         return by_position.gather(-1, position).transpose(1, 2).where(mask == 0, 0)
 
 
-def _additive(visible: Bool[Tensor, "row query key"], dtype: torch.dtype) -> Float[Tensor, "row 1 query key"]:
+def additive(visible: Bool[Tensor, "row query key"], dtype: torch.dtype) -> Float[Tensor, "row 1 query key"]:
     """Eager attention would add a boolean mask as it is. Every query sees itself."""
     mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=visible.device)
     return mask.masked_fill_(visible, 0)[:, None]

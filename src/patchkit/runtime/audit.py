@@ -161,6 +161,16 @@ class Audit:
 
             self._require_agreement(found, rerun, _activation_error, case)
 
+    def check_outputs(self, found: Outputs, rerun: Callable[[Engine], Outputs], case: Case) -> None:
+        """`rerun` gives the same reads on another engine."""
+        reads = np.arange(len(found))
+        reference = self.engine.reference
+
+        def expected() -> _Readings:
+            return _Readings(reference, rerun(reference), reads, [])
+
+        self._require_agreement(_Readings(self.engine, found, reads, []), expected, _disagreement, case)
+
     def _check(self, checks: Sequence[SpotCheck]) -> None:
         if not (checks and self.is_needed):
             return

@@ -8,7 +8,7 @@ from torch import nn
 # These do what a module asked for in its place, so an error in them is that module's.
 _STAND_INS = "patchkit.runtime.kernels", "patchkit.runtime.arithmetic", "patchkit.models.hooks"
 # These hand over to the model. Anything else that patchkit calls is its own, or a function of a patch.
-_CALLERS = "patchkit.runtime.forward", "patchkit.runtime.attention", "patchkit.runtime.engine"
+_CALLERS = [f"patchkit.runtime.{name}" for name in ("forward", "attention", "step_attention", "engine")]
 
 
 def is_rejection(error: Exception) -> bool:

@@ -314,22 +314,36 @@ class Chunk:
         return np.moveaxis(by_corruption, -2, 0)
 
 
-def in_chunks(engine: Engine, cases: Iterable[Case], needs: Needs, most: int) -> Iterator[list[Case]]:
-    """Take examples until what is stored of them fills the budget."""
+def in_chunks(
+    engine: Engine, cases: Iterable[Case], needs: Needs, most: int, *, store: int | None = None
+) -> Iterator[list[Case]]:
+    """Take examples until what is stored of them fills `store` bytes, by default the budget's."""
+    store = store or engine.budget.store
     footprint = _Footprint(engine, needs)
     taken = []
     size = 0
     for case in cases:
         size += footprint(case)
         taken.append(case)
-        if size >= engine.budget.store or len(taken) >= most:
+        if size >= store or len(taken) >= most:
             yield taken
-            if size >= engine.budget.store:
+            if size >= store:
                 return_freed_pages()
             taken = []
             size = 0
     if taken:
         yield taken
+
+
+def cache_bytes(engine: Engine) -> int:
+    """Of one token's keys and values."""
+    sites = engine.sites
+    key = sites.places.get(Tap("k", 0))
+    return _item_bytes(engine) * 2 * len(sites.blocks) * (key.units * key.features if key else sites.width)
+
+
+def _item_bytes(engine: Engine) -> int:
+    return 4 if engine.arithmetic.widened else engine.arithmetic.weights.itemsize
 
 
 class _Footprint:
@@ -339,9 +353,8 @@ class _Footprint:
         self.engine = engine
         self.needs = needs
         sites = engine.sites
-        item = 4 if engine.arithmetic.widened else engine.arithmetic.weights.itemsize
-        key = sites.places.get(Tap("k", 0))
-        self.cache_bytes = item * 2 * len(sites.blocks) * (key.units * key.features if key else sites.width)
+        item = _item_bytes(engine)
+        self.cache_bytes = cache_bytes(engine)
         places = [sites.places[tap] for tap in needs.stored_taps]
         self.tap_bytes = item * sum(place.units * place.features for place in places)
         self.pattern_bytes = item * sum(place.units for place in places if place.side == "pattern")

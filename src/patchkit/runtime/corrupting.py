@@ -98,6 +98,11 @@ class Corrupter:
     def has_users_parts(self) -> bool:
         return any(type(part) not in _BUILT_IN for part in self.corruptions.values())
 
+    def is_random(self, number: int) -> bool:
+        """Whether a corruption's draws may differ in their input."""
+        part = [*self.corruptions.values()][number]
+        return not (type(part) is SymmetricTokenReplacement or isinstance(part, Ablation | None))
+
     def screen(self) -> dict[int, str]:
         """Try the corruptions on one example of each kind, so that they fail before any forward pass.
 
@@ -105,10 +110,7 @@ class Corrupter:
         """
         dropped: dict[int, str] = {}
         kinds: dict[object, list[Encoded]] = {}
-        reads_spans = any(
-            type(part) is not SymmetricTokenReplacement and not isinstance(part, Ablation | None)
-            for part in self.corruptions.values()
-        )
+        reads_spans = any(map(self.is_random, range(len(self.corruptions))))
         for example in self.examples:
             kind = (example.has_equal_lengths, example.counterfactual is None, *(example.spans if reads_spans else ()))
             kinds.setdefault(kind, []).append(example)

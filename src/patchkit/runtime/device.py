@@ -26,6 +26,7 @@ _OWN_GROUPS = Path("/proc/self/cgroup")
 class Budget:
     tokens: int  # in one forward pass
     store: int  # bytes of keys, values and activations kept for a chunk of examples
+    cache: int  # bytes of keys and values of the sequences that are generated together
     logits: int  # bytes of logits in one call of a metric
     free: int  # bytes that nothing can exceed
     _ran_out: bool = False
@@ -50,6 +51,7 @@ class Budget:
             self._ran_out = True
             self.tokens = max(self.tokens // 2, 1)
             self.store //= 2
+            self.cache //= 2
             self.logits //= 2
 
 
@@ -72,12 +74,15 @@ def choose_budget(model: Model, sites: Sites, max_tokens: int | None) -> Budget:
         free = min(_free_on(gpu) for gpu in gpus)
         # An MLP's hidden layer and its temporaries come to a few dozen times the stream.
         tokens = max(1, min(32_768, free // 4 // (40 * stream_bytes)))
-        return Budget(tokens=max_tokens or tokens, store=free // 3, logits=min(free // 32, 1024 * _MIB), free=free)
+        logits = min(free // 32, 1024 * _MIB)
+        return Budget(tokens=max_tokens or tokens, store=free // 3, cache=free // 3, logits=logits, free=free)
     # On a CPU, larger batches only leave the cache and fault in new pages.
     free = _free_on_host()
     asked_for = 4 * (max_tokens or 0) * len(sites.blocks) * stream_bytes  # keys, values and two taps in each layer
     store = max(128 * _MIB, sum(weight.nbytes for weight in weights) // 5, asked_for)
-    return Budget(tokens=max_tokens or 1024, store=min(store, free // 3), logits=30 * _MIB, free=free)
+    store = min(store, free // 3)
+    cache = min(max(store, 1024 * _MIB), free // 3)  # a step reads all weights, however few sequences it has
+    return Budget(tokens=max_tokens or 1024, store=store, cache=cache, logits=30 * _MIB, free=free)
 
 
 def _free_on(gpu: torch.device) -> int:

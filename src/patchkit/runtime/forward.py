@@ -17,10 +17,13 @@ from patchkit.models.hooks import first, hooked, shadowed, with_first
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
 from patchkit.models.sites import Activation, Sites
-from patchkit.planning.batches import Batch, attention_rows
-from patchkit.runtime.attention import StreamAttention
+from patchkit.planning.batches import Batch
+from patchkit.planning.ragged import PerToken
+from patchkit.runtime.attention import Attention, StreamAttention
 from patchkit.runtime.device import Indices
 from patchkit.runtime.edits import Edit, Editor, Store, StoredTokens
+from patchkit.runtime.key_cache import CachedTokens
+from patchkit.runtime.step_attention import StepAttention
 from patchkit.sites import EMBEDDINGS, SITES, UNIT_AXIS, BlockPart, Entry, Tap
 
 Stream = Float[Tensor, "row position width"]
@@ -42,6 +45,8 @@ class PassPlan:
     needs_every_token: bool = False  # of the last block, and not just the reads
     held_layers: Collection[int] = ()  # where no token attends, and all have their stored heads
     stop_at: Tap | None = None  # end the pass there, and read nothing
+    cached: CachedTokens | None = None  # where a generation keeps these tokens' keys and values
+    said: PerToken | None = None  # in a step of generation, the ids that take the place of the tree's
 
 
 class _Finished(Exception):
@@ -61,18 +66,18 @@ class Forward:
         self.plan = plan
         self.store = store
         self.batch = batch = plan.batch
-        self.ids = batch.tree.token[batch.node]
-        self.positions = batch.tree.position[batch.node]
+        self.ids = batch.tree.token[batch.node] if plan.said is None else plan.said
+        self.positions = plan.cached.position if plan.cached else batch.tree.position[batch.node]
         self.stored_rows = plan.stored.row[batch.node]
 
         self.indices = Indices([self.ids, self.positions, self.stored_rows, batch.reads])
         self.indices.add(array for edit in plan.edits for array in edit.arrays)
         self.editor = Editor(plan.edits, store, self.indices)
-        self.attention = None  # whole prompts attend as the model has them do
-        if batch.attention_row is not None:
-            rows = attention_rows(batch, fills_cache=plan.fills_cache)
-            self.attention = StreamAttention(batch, rows, self.editor, fills_cache=plan.fills_cache)
-
+        self.attention: Attention | None = None  # whole prompts attend as the model has them do
+        if plan.cached and plan.said is not None:
+            self.attention = StepAttention(self.editor, plan.cached)
+        elif batch.attention_row is not None:
+            self.attention = StreamAttention(batch, self.editor, plan.cached, fills_cache=plan.fills_cache)
         self.joined = 0 if batch.joins else batch.tokens.total  # how many tokens are running
         self.hooked_in: dict[int, set[Tap]] = {}  # by layer
         self.unreached: set[Tap] = set()  # those whose block has begun, and whose hook has not been called

@@ -174,6 +174,10 @@ class Placement:
         first = self._first_targets[self.source_number[:, value], counted, run, cells.where[members]]
         return np.where(cells.is_idle[members], NEVER, first)
 
+    def cell_starts(self, cells: Index) -> Int[np.ndarray, "run cell"]:
+        _, member = self.cells.members.items(cells)
+        return Ragged(self.cells.members.counts[cells]).reduce(np.minimum, self.starts(member), axis=1)
+
     @cached_property
     def start(self) -> Index:
         """For each run, the first place at which any member changes anything."""

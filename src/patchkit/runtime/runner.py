@@ -19,7 +19,7 @@ from patchkit.runtime.cells import Cells, compile_cells
 from patchkit.runtime.chunk import Chunk, Needs, in_chunks
 from patchkit.runtime.corrupting import Corrupter
 from patchkit.runtime.edits import Store
-from patchkit.runtime.engine import PADDED, Engine, Tier
+from patchkit.runtime.engine import PADDED, PLAIN, Engine, Tier
 from patchkit.runtime.method import Method
 from patchkit.runtime.patching import Patching
 from patchkit.runtime.placement import Table
@@ -115,6 +115,10 @@ class Runner:
     def in_float32(self) -> "Runner":
         return self.with_engine(self.engine.in_float32())
 
+    def on_whole_prompts(self) -> "Runner":
+        """In batches if those pass the audit, and else one prompt at a time."""
+        return replace(self, tiers=[self.engine.on(self.tiers[0]).reference.tier, PLAIN])
+
     def with_tables_filled(self) -> "Runner":
         """Means are of whole prompts through the whole model, without the given patches."""
         engine = self.engine
@@ -166,12 +170,10 @@ class Runner:
         needs: Needs,
         read: Callable[[Chunk], Sequence[T]],
         advance: Advance = int,
-        *,
-        audited: bool = True,
     ) -> list[T]:
         """`read` gives an item for each case of a chunk. The longest run first, and the items keep the cases' order."""
         order = sorted(range(len(cases)), key=lambda number: (-cases[number].length, cases[number].example.tokens))
-        audited_examples = extreme_examples(cases) if audited else set()
+        audited_examples = extreme_examples(cases)
         found: list[T] = []
         while len(found) < len(cases):
             with self.engine.budget.halved_if_memory_runs_out():

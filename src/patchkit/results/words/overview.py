@@ -8,7 +8,7 @@ import numpy as np
 from patchkit.coords import AxisLabels, CellIndices
 from patchkit.display import capitalized, described, number
 from patchkit.facts import ContrastFacts, Info
-from patchkit.results.words import parts, patches, titles
+from patchkit.results.words import generation, parts, patches, titles
 
 _PLACES = {"layer", "position", "head", "neuron", "direction", "feature", "edge"}
 _MOST_IN_ORDER = 50
@@ -53,11 +53,7 @@ def of_sweep(info: Info, setting: list[str]) -> list[str]:
     under = f" under {parts.corruption(info)}" if parts.has_corruption(info) else ""
     if info["direction"] is None:
         under = ", with no corruption"
-    clean = info["clean_probability"]
-    baselines = "P(answer) is unknown, for lack of answers" if clean is None else f"P(answer) is {number(clean)} clean"
-    if clean is not None and titles.has_corrupted_run(info):
-        other = "with the empty circuit" if info["verb"] == "faithfulness" else "corrupted"
-        baselines += f" and {number(cast(float, info['corrupted_probability']))} {other}"
+    baselines = generation.baselines(info) if "generation" in info else _probabilities(info)
     if info["noise_std"]:
         baselines += f"; noise std {number(info['noise_std'])}"
     lines = [f"Result: {titles.quantity(info)}{under}", *setting, baselines]
@@ -65,6 +61,15 @@ def of_sweep(info: Info, setting: list[str]) -> list[str]:
         whole = "In the whole sweep: " if "group" in info or "selected" in info else ""
         lines.append(whole + info["verification"]["verdict"])
     return lines
+
+
+def _probabilities(info: Info) -> str:
+    clean = info["clean_probability"]
+    baselines = "P(answer) is unknown, for lack of answers" if clean is None else f"P(answer) is {number(clean)} clean"
+    if clean is not None and titles.has_corrupted_run(info):
+        other = "with the empty circuit" if info["verb"] == "faithfulness" else "corrupted"
+        baselines += f" and {number(cast(float, info['corrupted_probability']))} {other}"
+    return baselines
 
 
 def shown_cells(dims: tuple[str, ...], by_size: CellIndices) -> CellIndices:

@@ -7,7 +7,7 @@ from patchkit.coords import AxisLabels
 from patchkit.display import described, distinct, listed, number, quantified, quoted
 from patchkit.facts import AdapterFacts, Info
 from patchkit.results.effects import Effects
-from patchkit.results.words import parts, procedure, titles
+from patchkit.results.words import generation, parts, procedure, titles
 
 _FILTERS = {
     True: "the model's greedy continuation was the answer",
@@ -31,7 +31,8 @@ _MEANINGS = {
 def of_sweep(info: Info, coords: AxisLabels, first_prompt: str, *, is_ratio: bool) -> Iterator[str]:
     yield from _model(info)
     yield from _data(info, first_prompt)
-    yield from _answers(info)
+    if "generation" not in info:
+        yield from _answers(info)
     yield from procedure.sentences(info, coords)
     metric = _metric(info)
     if _lacks_answers(info):
@@ -142,6 +143,8 @@ def _metric(info: Info) -> str:
         what = parts.own("metric", own, info["metric_facts"]["label"])
         if not titles.is_loss(info):
             return f"the value of {what}"
+    elif "generation" in info:
+        what = generation.score(info)
     elif own is None:
         what = _MEANINGS[traits["quantity"]]
     else:
@@ -192,6 +195,8 @@ def _precision(info: Info) -> str:
     own = info.get("model_precision")
     error = info.get("precision_error")
     rounding = f"; rounding in {own} may move an effect by {error:.1%} of the peak" if own and error else ""
+    if "generation" in info:
+        rounding = "".join(f"; {words}" for words in generation.rounding(info))
     return f"We computed in {info.get('precision', info['dtype'])}{rounding}."
 
 

@@ -7,7 +7,7 @@ from typing import cast
 from patchkit.coords import AxisLabels, cell_count
 from patchkit.display import capitalized, listed, number, quantified, quoted, some
 from patchkit.facts import Info, Label, PatchFacts
-from patchkit.results.words import parts, patches, titles
+from patchkit.results.words import generation, parts, patches, titles
 from patchkit.results.words.parts import MOST_NAMED
 
 _COUNTED_AXES = ("position", "head", "neuron", "direction", "feature")
@@ -57,7 +57,8 @@ def _corruption(info: Info) -> Iterator[str]:
 
 def _is_random(info: Info) -> bool:
     resamples = any(kind["value"]["source"]["kind"] == "resample" for kind in info["patches"])
-    return resamples or info["corruption_facts"]["kind"] in ("noise", "own")
+    is_sampled = "generation" in info and info["generation"]["temperature"] > 0
+    return resamples or is_sampled or info["corruption_facts"]["kind"] in ("noise", "own")
 
 
 def _patches(info: Info, coords: AxisLabels, kinds: list[PatchFacts]) -> Iterator[str]:
@@ -151,6 +152,13 @@ def _circuits(info: Info, coords: AxisLabels) -> Iterator[str]:
 
 
 def _continuation(info: Info, kinds: list[PatchFacts]) -> Iterator[str]:
+    if "generation" in info:
+        yield generation.decoding(info)
+        if info["generation"]["new_tokens"] > 1:
+            yield patches.in_continuation(kinds, "patches")
+            if info["given_patches"]:
+                yield patches.in_continuation(info["given_patches"], "fixed patches")
+        return
     if "example_facts" not in info:  # an older file, which does not say whether there was one
         yield "A patch of the prompt's last token also covered any tokens of the answer that the model read after it."
         return

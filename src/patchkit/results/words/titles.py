@@ -2,7 +2,7 @@
 
 from patchkit.display import described, distinct, listed, quantified, some
 from patchkit.facts import Info
-from patchkit.results.words import parts, patches
+from patchkit.results.words import generation, parts, patches
 from patchkit.results.words.parts import MOST_NAMED
 
 HEAD_INPUTS = {"q": "the query of head", "k": "the key of head", "v": "the value of head"}
@@ -38,6 +38,8 @@ def quantity(info: Info) -> str:
         words = f"clean {name} lost"
     else:
         words = f"{name} {'lost' if is_loss(info) else 'restored'}"
+    if "generation" in info and (judge := generation.judge_name(info)):
+        return f"{words} ({judge})"
     if traits["divides_by"] == "gap":
         return f"{words} (normalized by example)"
     return f"{words} (logits)" if name == "logit difference" and not is_share else words

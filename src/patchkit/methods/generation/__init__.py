@@ -1,0 +1,1 @@
+"""Letting the model write, under patches. `generator.py` has the loop."""
