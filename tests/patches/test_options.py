@@ -25,7 +25,7 @@ CALLS = {
     ),
     "check_circuit": (lambda model, **own: pk.check_circuit(model, TASK, pk.Circuit([]), **own), "method", "leave_out"),
     "activations": (lambda model, **own: pk.activations(model, TASK, "mlp_out", **own), "checkpoint", "layers"),
-    "predict": (lambda model, **own: pk.predict(model, TASK, **own), "draws", "new_tokens"),
+    "predict": (lambda model, **own: pk.predict(model, TASK, **own), "checkpoint", "new_tokens"),
 }
 
 
