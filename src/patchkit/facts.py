@@ -6,6 +6,7 @@ from typing import Literal, NotRequired, TypedDict
 PositionName = str | int
 Label = str | int | float  # along an axis
 CorruptionSettings = dict[str, str | float | None]  # a corruption's class as "name", and its arguments
+ChatEnding = Literal["generation prompt", "continued", "closed"]
 OnwardRule = Literal["always", "never", "if at last"]
 SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor", "nothing", "unknown"]
 CorruptionKind = Literal["token replacement", "noise", "zero", "mean", "resample", "own", "none"]
@@ -25,11 +26,18 @@ class FunctionFacts(TypedDict):
     settings: dict[str, Label]
 
 
+class ChatFacts(TypedDict):
+    is_mixed: bool  # whether other prompts are text
+    endings: list[ChatEnding]
+    options: dict[str, str]  # for the template, each in words
+
+
 class TaskFacts(TypedDict):
     built_in: str | None
     name: str | None  # the user's own
     settings: dict[str, Label]
     is_part: bool  # whether only some of its rows were taken
+    chat: NotRequired[ChatFacts | None]
 
 
 class ReferenceFacts(TypedDict):

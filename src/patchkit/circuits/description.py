@@ -39,10 +39,7 @@ def seen_by(chosen_on: frozenset[str], examples: Sequence[Encoded]) -> list[int]
 
 def _texts(example: Encoded) -> list[str]:
     """Each side, as it would be recorded if it were the prompt."""
-    if example.counterfactual is None:
-        return [example.prompt]
-    written = example.example.counterfactual
-    return [example.prompt, written if isinstance(written, str) else example.speller.decode(example.counterfactual)]
+    return [text for text in (example.prompt, example.counterfactual_prompt) if text is not None]
 
 
 def seen_examples(seen: int, count: int) -> str:

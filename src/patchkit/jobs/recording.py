@@ -70,12 +70,11 @@ def _active_adapters(engine: Engine) -> list[facts.AdapterFacts]:
 
 def of_sample(example: Encoded) -> facts.SampleFacts:
     decode = example.speller.decode
-    written = example.example.counterfactual
     return facts.SampleFacts(
         index=example.index,
         answer=decode(example.answers[0]) if example.answers else None,
         foil=decode(example.foils[0]) if example.foils else None,
-        counterfactual=written if isinstance(written, str) else decode(example.counterfactual or ()) or None,
+        counterfactual=example.counterfactual_prompt,
         spans={name: _span_text(example, span) for name, span in example.spans.items()},
     )
 

@@ -6,9 +6,10 @@ from functools import lru_cache, partial
 from random import Random
 
 from patchkit.errors import PatchkitError, check_choice, check_count
-from patchkit.tasks.encoding import Encoded, Search, TaskRow, attempt, overlaps, together
+from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.example import Example
 from patchkit.tasks.pairing import Row, paired
+from patchkit.tasks.resolving import Search, TaskRow, attempt, overlaps, together
 from patchkit.tasks.tables import DataTable, TableRow, answer_cell, cell, leading_spaces, meta_of
 from patchkit.tasks.task import DrawnTask, OnlyCorrect, Task
 from patchkit.tasks.text import ExampleError, fill, locate, occurrences
@@ -294,11 +295,11 @@ def _fact(row: TableRow, *, is_spaced: bool) -> Row:
     mentions = occurrences(prompt, subject) or [locate(prompt, "subject", subject)]
     spans = dict.fromkeys(("subject", "key"), mentions[0])
     example = Example(prompt, answer_cell(row, "attribute", prompt), spans=spans, separator=" ", meta=meta_of(row))
-    return Row(prompt, example, key=prompt[slice(*mentions[0])], group=relation)
+    return Row(example, key=prompt[slice(*mentions[0])], group=relation)
 
 
 def _with_subject(row: Row, other: Row) -> str:
-    prompt = row.prompt
+    prompt = str(row.example.prompt)
     for start, stop in reversed(occurrences(prompt, str(row.key))):
         prompt = f"{prompt[:start]}{other.key}{prompt[stop:]}"
     return prompt

@@ -9,6 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from patchkit.errors import PatchkitError, check_choice, excerpt, is_integer
+from patchkit.tasks.chat import (
+    HOW_TO_CHAT,
+    Chat,
+    MessageRange,
+    Messages,
+    checked_messages,
+    is_chat,
+    refuse_written_chat,
+)
 from patchkit.tasks.counterparts import changed_words
 from patchkit.tasks.text import (
     UNSEEN,
@@ -25,7 +34,9 @@ from patchkit.tasks.text import (
 )
 
 Answer = TextOrTokens | int | Sequence[TextOrTokens | int]
-Span = str | Range | Sequence[str | Range]
+PromptOrChat = TextOrTokens | Messages
+SpanPart = str | Range | tuple[int, int, int]
+Span = SpanPart | Sequence[SpanPart]
 MetaValue = str | int | float | bool | None
 
 EMPTY_ROW = "empty row"
@@ -37,36 +48,42 @@ class Example:
     """A prompt and its answer. `Tokens` may stand for any of the texts.
 
     Attributes:
-        prompt: The text that the model reads.
+        prompt: The text that the model reads, or a chat: a list of messages such as
+            `{"role": "user", "content": "Hello"}`, which the tokenizer's chat template writes out.
         answer: What should follow, or a list of alternatives whose probabilities add. It may be left out wherever
             nothing reads one.
         counterfactual: A like prompt with another answer, for token replacement.
         foil: The counterfactual's answer, or a list of alternatives. It is the same under every corruption.
         spans: Names for parts of the prompt: whole words, a character range `(start, stop)`, or a list of
             either. `"key"` is what decides the answer; by default, the words in which prompt and
-            counterfactual differ. In a prompt of `Tokens`, a range counts tokens.
+            counterfactual differ. In a prompt of `Tokens`, a range counts tokens. In a chat of several messages
+            it is `(message, start, stop)`.
         separator: `""` or `" "`, to say what joins prompt and answer where that is ambiguous.
         meta: Columns to group by, such as `{"number": "plural"}`. Each value is kept as text, a number, a truth
             value or `None`. Examples that differ only in these are equal.
     """
 
-    prompt: TextOrTokens
+    prompt: PromptOrChat
     answer: Answer | None = None
     _: KW_ONLY
-    counterfactual: TextOrTokens | None = None
+    counterfactual: PromptOrChat | None = None
     foil: Answer | None = None
     spans: Mapping[str, Span] | None = field(default=None, hash=False)
     separator: str | None = None
     meta: Mapping[str, object] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        _check_text("An example's prompt", self.prompt)
         check_separator(self.separator)
+        object.__setattr__(self, "prompt", self._checked("An example's prompt", self.prompt))
         try:
             self._check()
         except ExampleError as error:
-            quoted = excerpt(self.prompt) if isinstance(self.prompt, str) else excerpt(repr(self.prompt))[1:-1]
-            raise ExampleError(f"Example {quoted}: {error}", error.reason) from None
+            quoted = excerpt(str(self.text if isinstance(self.text, Chat) else self.prompt))
+            name = quoted[1:-1] if isinstance(self.prompt, Tokens) else quoted
+            raise ExampleError(f"Example {name}: {error}", error.reason) from None
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
     def _check(self) -> None:
         object.__setattr__(self, "meta", _plain_meta(self.meta))
@@ -77,19 +94,38 @@ class Example:
         if self.answer is None and self.foil is not None:
             raise ExampleError("it has a foil but no answer. Give the answer too, or neither.", "empty answer or foil")
         if self.counterfactual is not None:
-            _check_text("the counterfactual", self.counterfactual)
+            object.__setattr__(self, "counterfactual", self._checked("the counterfactual", self.counterfactual))
+        sides = self.text, self.counterfactual_text
+        if any(isinstance(side, Chat) for side in sides) and any(isinstance(side, str) for side in sides):
+            raise ExampleError(
+                "one of prompt and counterfactual is a chat, and the other would run without the chat template. Give "
+                "both as messages; or, if that is meant, give the text as Tokens.",
+                "chat paired with text",
+            )
         if self.text == self.counterfactual_text:
             raise same_as_prompt()
         if shared := set(self.answers).intersection(self.foils):
             raise both_answer_and_foil(min(shared, key=str))
         _ = self.declared  # which refuses a span that is not there
 
+    def _checked(self, what: str, prompt: object) -> PromptOrChat:
+        if isinstance(prompt, str) and self.separator != "":
+            refuse_written_chat(what, prompt)
+        if isinstance(prompt, Tokens) or (isinstance(prompt, str) and stripped(prompt)):
+            return prompt
+        if is_chat(prompt):
+            return checked_messages(what, prompt)
+        remedy = "Fill it in, or leave the example out."
+        if isinstance(plain(prompt), list | dict):
+            remedy = f"{HOW_TO_CHAT} For token ids, write Tokens(ids), or token_ids=True in from_pairs."
+        raise ExampleError(f"{what} must be text that is not empty, not {prompt!r}. {remedy}", "not text")
+
     @cached_property
-    def text(self) -> TextOrTokens:
+    def text(self) -> TextOrTokens | Chat:
         return self._trimmed(self.prompt)
 
     @cached_property
-    def counterfactual_text(self) -> TextOrTokens | None:
+    def counterfactual_text(self) -> TextOrTokens | Chat | None:
         return None if self.counterfactual is None else self._trimmed(self.counterfactual)
 
     @cached_property
@@ -111,13 +147,12 @@ class Example:
     @property
     def ranges(self) -> dict[str, list[Range]]:
         """The declared spans, and the key where two texts give it."""
-        if "key" in self.declared or not (isinstance(self.text, str) and isinstance(self.counterfactual_text, str)):
-            return self.declared
-        key = changed_words(self.text, self.counterfactual_text)
-        return {**self.declared, "key": key} if key else self.declared
+        return with_key(self.declared, self.text, self.counterfactual_text)
 
-    def _trimmed(self, prompt: TextOrTokens) -> TextOrTokens:
-        return trimmed(prompt, self.separator) if isinstance(prompt, str) else prompt
+    def _trimmed(self, prompt: PromptOrChat) -> TextOrTokens | Chat:
+        if isinstance(prompt, str):
+            return trimmed(prompt, self.separator)
+        return prompt if isinstance(prompt, Tokens) else Chat(prompt)
 
     def _continuations(self, role: str, given: Any) -> list[TextOrTokens]:
         options = given if isinstance(given, list | tuple | range) else [given]
@@ -130,12 +165,14 @@ class Example:
     def _continuation(self, option: TextOrTokens | int) -> TextOrTokens:
         if isinstance(option, Tokens):
             return option
-        if isinstance(self.prompt, Tokens):  # the seam waits for a tokenizer
+        if not isinstance(self.prompt, str):  # the seam waits for a tokenizer
             return str(option)
         return continuation(self.prompt, str(option), self.separator)
 
-    def _range(self, name: str, part: object) -> Range | str:
+    def _range(self, name: str, part: object) -> Range | MessageRange | str:
         prompt = self.prompt
+        if not isinstance(prompt, TextOrTokens):
+            return Chat(prompt).find(name, part)
         if isinstance(part, str):
             return locate(self.text, name, part) if isinstance(self.text, str) else part
         size = len(prompt if isinstance(prompt, str) else prompt.ids)
@@ -159,6 +196,14 @@ class Example:
         return max(start - lead, 0), stop - lead
 
 
+def with_key(spans: dict[str, list[Range]], prompt: object, counterfactual: object) -> dict[str, list[Range]]:
+    """Unless the key is declared, it is the words in which two texts differ."""
+    if "key" in spans or not (isinstance(prompt, str) and isinstance(counterfactual, str)):
+        return spans
+    key = changed_words(prompt, counterfactual)
+    return {**spans, "key": key} if key else spans
+
+
 def check_separator(separator: object) -> None:
     check_choice("separator", separator, (None, "", " "))
 
@@ -177,25 +222,13 @@ def both_answer_and_foil(shared: object) -> ExampleError:
     )
 
 
-def _check_text(what: str, value: object) -> None:
-    if isinstance(value, Tokens) or (isinstance(value, str) and stripped(value)):
-        return
-    remedy = "Fill it in, or leave the example out."
-    if isinstance(plain(value), list | dict):
-        remedy = (
-            "Format chat messages with tokenizer.apply_chat_template(..., tokenize=False). For token ids, write "
-            "Tokens(ids), or token_ids=True in from_pairs."
-        )
-    raise ExampleError(f"{what} must be text that is not empty, not {value!r}. {remedy}", "not text")
-
-
 def is_range(value: object) -> TypeGuard[Range]:
     return isinstance(value, list | tuple) and len(value) == 2 and all(map(is_integer, value))
 
 
 def span_parts(span: object) -> Sequence[object]:
     span = plain(span)
-    return span if isinstance(span, list | tuple) and span and not is_range(span) else [span]
+    return span if isinstance(span, list | tuple) and not all(map(is_integer, span)) else [span]
 
 
 def _plain_meta(meta: object) -> dict[str, MetaValue]:

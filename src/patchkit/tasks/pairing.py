@@ -8,8 +8,9 @@ from functools import cached_property
 from random import Random
 
 from patchkit.tasks.counterparts import shifted_tokens
-from patchkit.tasks.encoding import Encoded, Search, TaskRow, attempt, overlaps, resolve_all, together
-from patchkit.tasks.example import Example, Invalid
+from patchkit.tasks.encoding import Encoded
+from patchkit.tasks.example import Example, Invalid, PromptOrChat
+from patchkit.tasks.resolving import Search, TaskRow, attempt, overlaps, resolve_all, together
 from patchkit.tasks.text import ExampleError, trimmed
 from patchkit.tasks.tokenizing import Encoder
 
@@ -18,7 +19,6 @@ from patchkit.tasks.tokenizing import Encoder
 class Row:
     """An example that still needs a partner."""
 
-    prompt: str
     example: Example
     key: Hashable  # partners differ in this
     group: Hashable  # and agree in this
@@ -120,15 +120,17 @@ class _Partners:
             if other.key != row.key and row.answers.isdisjoint(self._right[other.example.text]):
                 yield other
 
-    def _counterfactual(self, row: Row, other: Row) -> str:
-        return self._rewrite(row, other) if self._rewrite else other.prompt
+    def _counterfactual(self, row: Row, other: Row) -> PromptOrChat:
+        return self._rewrite(row, other) if self._rewrite else other.example.prompt
 
     def _fits(self, row: Row, other: Row, encoder: Encoder, *, exactly: bool) -> Search[bool]:
         """Whether the counterfactual has the prompt's length and, if `exactly`, lines up with it."""
-        prompts = row.prompt, self._counterfactual(row, other)
-        texts = [trimmed(prompt, row.example.separator) for prompt in prompts]
-        yield texts
-        ours, theirs = map(encoder.tokens, texts)
+        ours = self._encoded[row].tokens
+        theirs = self._encoded[other].tokens
+        if self._rewrite:
+            text = trimmed(self._rewrite(row, other), row.example.separator)
+            yield [text]
+            theirs = encoder.tokens(text)
         return len(ours) == len(theirs) and not (exactly and shifted_tokens(ours, theirs, encoder.speller))
 
     def _pair(self, row: Row, other: Row) -> Example | None:

@@ -1,16 +1,17 @@
 """Examples from the rows of a table, as files and spreadsheets leave them."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import partial
-from itertools import chain, filterfalse, product
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import numpy as np
 
-from patchkit.errors import PatchkitError, check_choice, excerpt, is_integer
+from patchkit.errors import PatchkitError, is_integer
+from patchkit.tasks.chat import is_chat
 from patchkit.tasks.example import (
     EMPTY_ROW,
     Example,
@@ -21,17 +22,13 @@ from patchkit.tasks.example import (
     screen,
     span_parts,
 )
-from patchkit.tasks.pairing import Row
 from patchkit.tasks.text import (
-    FORMATTER,
     SPACES,
     STRAY_END,
     UNSEEN,
     WRITTEN_LIST,
     ExampleError,
-    Margins,
     Tokens,
-    fill,
     plain,
     refuse_written_list,
     stripped,
@@ -42,7 +39,6 @@ TableRow = Mapping[str, object]
 Tidy = Callable[[str], str]
 
 _NOTHING = ("None", "nan", "<NA>", "NaT", "[]", "()")
-_BRACES = 'Write a column as {name}, and double any other brace, as in \'{{"city": "{name}"}}\'.'
 
 
 class DataTable:
@@ -114,13 +110,13 @@ def leading_spaces(text: str) -> str:
     return text[: len(text) - len(text.lstrip(" "))]
 
 
-def _unpadded_end(prompt: str) -> str:
+def unpadded_end(prompt: str) -> str:
     """A final line break is the prompt's own, and spaces after it may be an indent. Other spaces at its end go."""
     stem = prompt.rstrip(STRAY_END)
     return prompt if stem.endswith("\n") and prompt[len(stem) :] != " " else stem
 
 
-def _plain_breaks(text: str) -> str:
+def plain_breaks(text: str) -> str:
     return text.replace("\r\n", "\n")
 
 
@@ -219,6 +215,8 @@ class PairColumns:
         )
 
     def _prompt(self, row: TableRow, column: str) -> Any:
+        if is_chat(row.get(column)):  # whose contents run as they are
+            return row[column]
         value = cell(row, column, partial(self._tidy_prompt, column=column))
         if self.token_ids and (not isinstance(value, str) or WRITTEN_LIST.fullmatch(value.lstrip(" "))):
             return _tokens(_parsed(value))
@@ -245,13 +243,13 @@ class PairColumns:
 
     def _tidy_start(self, text: str, column: str) -> str:
         if self.separator == "":
-            return _plain_breaks(text)
+            return plain_breaks(text)
         lead = leading_spaces(text) if column in self._spaced else ""
-        return lead + _plain_breaks(text.lstrip(SPACES + UNSEEN))
+        return lead + plain_breaks(text.lstrip(SPACES + UNSEEN))
 
     def _tidy_prompt(self, text: str, column: str) -> str:
         text = self._tidy_start(text, column)
-        return text if self.separator == "" else _unpadded_end(text)
+        return text if self.separator == "" else unpadded_end(text)
 
     def _tidy_answer(self, text: str, column: str) -> str:
         text = self._tidy_start(text, column)
@@ -282,79 +280,3 @@ def _parsed(value: Any) -> object:
 
 def _tokens(ids: object) -> Tokens:
     return ids if isinstance(ids, Tokens) else Tokens(_parsed(ids))
-
-
-def _template_columns(template: str, table: DataTable) -> list[str]:
-    try:
-        columns = [column.strip() for _, column, *_ in FORMATTER.parse(template) if column is not None]
-    except (TypeError, ValueError) as error:
-        raise PatchkitError(f"The template {template!r} is not a format string ({error}). {_BRACES}") from None
-    if "" in columns:
-        raise PatchkitError(f"The template {excerpt(template)} has braces with no column's name in them. {_BRACES}")
-    table.check(columns, f"The template {excerpt(template)} asks for it. {_BRACES}")
-    return list(dict.fromkeys(columns))
-
-
-def fill_rows(
-    prompt: str,
-    answer: str | Sequence[str] | None,
-    rows: object,
-    key: str | Sequence[str],
-    separator: str | None,
-    *,
-    skip: bool,
-) -> list[Row | Invalid]:
-    """Each row written into the templates of the prompt and the answer."""
-    check_separator(separator)
-    table = DataTable(rows)
-    keys = list(key) if isinstance(key, Iterable) and not isinstance(key, str) else [key]
-    columns = _template_columns(prompt, table)
-    if not columns:
-        raise PatchkitError(f"The template {excerpt(prompt)} has no column in single braces. {_BRACES}")
-    for name in keys or [""]:
-        check_choice("key among the prompt's columns:", name, columns)
-    if "key" in columns and keys != ["key"]:
-        raise PatchkitError("The prompt has a column named 'key' that is not the key. Rename the column.")
-    endings = {form: _template_columns(form, table) for form in ([] if answer is None else listed(answer))}
-    if bare := [form for form in endings if table.has(form.strip())]:
-        raise PatchkitError(f"The answer {bare[0]!r} is a column's name. Write '{{{bare[0].strip()}}}'.")
-    spaced = set(filter(table.is_spaced, chain(columns, *endings.values())))
-    # A line break in one cell of many is a slip, unless the prompt would begin or end with it, as in from_pairs.
-    fields = [(literal, (column or "").strip()) for literal, column, *_ in FORMATTER.parse(prompt)]
-    opens_line = {
-        name for name in columns if fields[0] == ("", name) or all(text[0] in "\r\n" for text in table.texts(name))
-    }
-    ends_line = {
-        name for name in columns if fields[-1][1] == name or all(text[-1] == "\n" for text in table.texts(name))
-    }
-
-    def margins(column: str, typed: object) -> Margins:
-        if not isinstance(typed, str):
-            return Margins()
-        before, _, after = _unpadded_end(_plain_breaks(typed.lstrip(SPACES + UNSEEN))).partition(_inner(typed))
-        lead = leading_spaces(typed) if column in spaced else ""
-        return Margins(lead + before if column in opens_line else lead, after if column in ends_line else "")
-
-    def filled(row: TableRow) -> Row:
-        values = {column: cell(row, column, _inner) for column in columns}
-        if several := [column for column in columns if isinstance(values[column], list)]:
-            raise ExampleError(f"the prompt's column {several[0]!r} holds a list. Give each its own row.", "not text")
-        text, spans = fill(prompt, values, {column: margins(column, row[column]) for column in columns})
-        spans["key"] = [place for name in keys for place in spans[name]]
-        answers = [each for form, used in endings.items() for each in _filled_answers(form, used, row, text, spaced)]
-        ending = answers[0] if len(answers) == 1 else answers
-        example = Example(text, None if answer is None else ending, spans=spans, separator=separator, meta=meta_of(row))
-        others = tuple(str(values[column]) for column in columns if column not in keys)
-        return Row(text, example, key=tuple(str(values[name]) for name in keys), group=others)
-
-    return table.convert(filled, skip=skip)
-
-
-def _inner(text: str) -> str:
-    return _plain_breaks(stripped(text))
-
-
-def _filled_answers(template: str, columns: list[str], row: TableRow, prompt: str, spaced: set[str]) -> list[str]:
-    options = [listed(answer_cell(row, column, prompt, _inner)) for column in columns]
-    margins = {column: Margins(" ") for column in spaced}
-    return [fill(template, dict(zip(columns, choice, strict=True)), margins)[0] for choice in product(*options)]

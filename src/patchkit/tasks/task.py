@@ -1,32 +1,33 @@
 """A task: examples, and the rules for keeping them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 from patchkit.errors import PatchkitError, check_choice, check_count, is_integer
-from patchkit.facts import TaskFacts
+from patchkit.facts import ChatFacts, TaskFacts
 from patchkit.models.loading import Tokenizer, tokenizer_of
-from patchkit.tasks.encoding import Encoded, EncodedTask, TaskRow, resolve_all
-from patchkit.tasks.example import Example, Invalid, screen
-from patchkit.tasks.pairing import paired
+from patchkit.tasks.chat import HOW_TO_CHAT, ChatOptions, Messages, chat_facts, checked_options
+from patchkit.tasks.encoding import Encoded, EncodedTask
+from patchkit.tasks.example import Example, Invalid, PromptOrChat, screen
+from patchkit.tasks.pairing import Row, paired
 from patchkit.tasks.preview import Preview
-from patchkit.tasks.tables import PairColumns, fill_rows
-from patchkit.tasks.text import ExampleError, TextOrTokens, plain
+from patchkit.tasks.resolving import TaskRow, resolve_all
+from patchkit.tasks.rows import Rows, as_rows, chosen_rows
+from patchkit.tasks.tables import PairColumns
+from patchkit.tasks.templates import fill_rows
+from patchkit.tasks.text import plain
 from patchkit.tasks.tokenizing import Encoder
 
 OnlyCorrect = bool | Literal["over_foil"]
 Draw = Callable[[Encoder | None], Sequence[TaskRow]]
-_Rows = tuple[Example | Invalid, ...]
-
-_HOW_TO_LIST = "Write Example(prompt, answer), or use Task.from_pairs or Task.from_template for rows of data."
 
 
 class _Remembered(NamedTuple):
     state: object  # of the tokenizer, and of skip_invalid and align
-    rows: _Rows
+    rows: Rows
     encoded: EncodedTask
 
 
@@ -38,7 +39,7 @@ class Task:
     """The examples of a behaviour. A slice, a list of indices or a mask gives a task of those rows.
 
     Args:
-        examples: A list of `Example`. A prompt by itself stands for an example with no answer.
+        examples: A list of `Example`. A text or a list of chat messages stands for an example with no answer.
         only_correct: Keep only the examples whose greedy continuation is the answer, and does not run on
             into a longer word or number. `"over_foil"` keeps those whose answer is likelier than their foil.
         skip_unaligned: Where a corruption reads the counterfactual, drop and count the examples that have
@@ -47,19 +48,26 @@ class Task:
             their indices.
         align: Where prompt and counterfactual do not line up, pair their tokens rather than refuse. Unchanged
             words pair with themselves, changed words from their ends, and a token with no partner is not patched.
+        chat: Options for the tokenizer's chat template, such as `{"enable_thinking": False}`. The template is used
+            for every prompt that is a list of messages, with or without options.
     """
+
+    facts = TaskFacts(built_in=None, name=None, settings={}, is_part=False)
+    _chat: ChatOptions | None = None
 
     def __init__(
         self,
-        examples: Iterable[Example | TextOrTokens],
+        examples: Iterable[Example | PromptOrChat],
         *,
         only_correct: OnlyCorrect = False,
         skip_unaligned: bool = False,
         skip_invalid: bool = False,
         align: bool = False,
+        chat: ChatOptions | None = None,
     ) -> None:
-        self._given = _as_rows(examples, skip=skip_invalid)
+        self._given = as_rows(examples, skip=skip_invalid)
         self._set_name("Task")
+        self._set_chat(chat, self._given)
         self._set_rules(only_correct, skip_unaligned, skip_invalid, align)
 
     @property
@@ -74,7 +82,24 @@ class Task:
 
     def _set_name(self, name: str) -> None:
         self._name = name
-        self.facts = TaskFacts(built_in=None, name=None, settings={}, is_part="[" in name)
+        self.facts = self.facts | TaskFacts(built_in=None, name=None, settings={}, is_part="[" in name)
+
+    @property
+    def chat(self) -> ChatOptions | None:
+        """The options for the chat template."""
+        return deepcopy(self._chat)
+
+    def _set_chat(self, options: ChatOptions | None, rows: Iterable[Example | Invalid]) -> None:
+        self._chat = None if options is None else checked_options(options)
+        if found := self._chat_facts(rows):
+            self.facts["chat"] = found
+        elif options is not None:
+            raise PatchkitError(f"chat= would do nothing, since no prompt of the task is a chat. {HOW_TO_CHAT}")
+
+    def _chat_facts(self, rows: Iterable[Example | Invalid]) -> ChatFacts | None:
+        examples = [row for row in rows if isinstance(row, Example)]
+        prompts = [side for own in examples for side in (own.text, own.counterfactual_text) if side is not None]
+        return chat_facts(prompts, self._chat or {})
 
     def _set_rules(self, only_correct: OnlyCorrect, skip_unaligned: bool, skip_invalid: bool, align: bool) -> None:
         check_choice("only_correct", only_correct, (False, True, "over_foil"))
@@ -99,12 +124,13 @@ class Task:
         skip_unaligned: bool = False,
         skip_invalid: bool = False,
         align: bool = False,
+        chat: ChatOptions | None = None,
     ) -> "Task":
         """Make an example of each row of a table that holds both prompts. Its columns become the example's `meta`.
 
         Args:
             rows: A list of dicts, a pandas DataFrame or a `datasets.Dataset`.
-            prompt: The column of prompts.
+            prompt: The column of prompts. A cell holds text, or a list of chat messages.
             counterfactual: The column of counterfactuals, if there is one.
             answer: The column of answers, if there is one, or several for alternatives. A cell may hold a list as well.
             foil: The same, for foils.
@@ -116,18 +142,24 @@ class Task:
             skip_unaligned: As for `Task`.
             skip_invalid: As for `Task`.
             align: As for `Task`.
+            chat: As for `Task`.
         """
         columns = PairColumns(prompt, counterfactual, answer, foil, spans, token_ids, separator)
         examples: list[Any] = columns.read(rows, skip=skip_invalid)
         task = Task(
-            examples, only_correct=only_correct, skip_unaligned=skip_unaligned, skip_invalid=skip_invalid, align=align
+            examples,
+            only_correct=only_correct,
+            skip_unaligned=skip_unaligned,
+            skip_invalid=skip_invalid,
+            align=align,
+            chat=chat,
         )
         task._set_name(f"from_pairs({prompt=}, {counterfactual=}, {answer=}, {foil=})")
         return task
 
     @staticmethod
     def from_template(
-        prompt: str,
+        prompt: str | Messages,
         answer: str | Sequence[str] | None,
         rows: object,
         *,
@@ -138,6 +170,7 @@ class Task:
         skip_unaligned: bool = False,
         skip_invalid: bool = False,
         align: bool = False,
+        chat: ChatOptions | None = None,
     ) -> "Task":
         """Make an example of each row. Every column in the prompt becomes a span of that name.
 
@@ -145,7 +178,7 @@ class Task:
         other prompt columns and, where there is one, the same token count. A row's columns become its `meta`.
 
         Args:
-            prompt: A format string, such as `"The capital of {country} is"`.
+            prompt: A format string, such as `"The capital of {country} is"`, or chat messages whose contents are.
             answer: A format string, a list of them for alternatives, or `None`. A cell may hold a list as well.
             rows: A list of dicts, a pandas DataFrame or a `datasets.Dataset`.
             key: The column, or columns, that decide the answer.
@@ -155,9 +188,10 @@ class Task:
             skip_unaligned: As for `Task`.
             skip_invalid: As for `Task`.
             align: As for `Task`.
+            chat: As for `Task`.
         """
         filled = fill_rows(prompt, answer, rows, key, separator, skip=skip_invalid)
-        return DrawnTask(
+        task = DrawnTask(
             f"from_template({prompt!r}, {answer!r}, key={key!r}, seed={seed})",
             len(filled),
             lambda encoder: paired(filled, encoder, seed),
@@ -166,13 +200,15 @@ class Task:
             skip_invalid=skip_invalid,
             align=align,
         )
+        task._set_chat(chat, (row.example for row in filled if isinstance(row, Row)))
+        return task
 
     @property
     def examples(self) -> tuple[Example, ...]:
         """The examples. Those of a built-in or template task follow the tokenizer of its latest sweep or `show`."""
         return tuple(row for row in self._rows() if isinstance(row, Example))
 
-    def _rows(self) -> _Rows:
+    def _rows(self) -> Rows:
         return self._given
 
     def _resolve(self, encoder: Encoder) -> Sequence[Encoded | Invalid]:
@@ -186,7 +222,7 @@ class Task:
         tokenizer = encoder.tokenizer
         state = encoder.state(), self.skip_invalid, self.align
         if tokenizer not in remembered or remembered[tokenizer].state != state:
-            rows = self._resolve(Encoder(tokenizer))  # the given encoder may know texts from before a change
+            rows = self._resolve(Encoder(tokenizer, self._chat))  # the given one may know texts from before a change
             examples = [row for row in rows if isinstance(row, Encoded)]
             if self.align:
                 examples = [replace(example, align=True) for example in examples]
@@ -212,10 +248,12 @@ class Task:
     def __getitem__(self, index: Any) -> Any:
         index = plain(index)
         if not is_integer(index):
-            rows, label = _chosen_rows(index, len(self))
+            rows, label = chosen_rows(index, len(self))
             part = self._part(rows)
             part._name = f"{self.name}[{label}]"
             part.facts = self.facts | {"is_part": True}
+            if "chat" in part.facts and part._given:
+                part.facts["chat"] = part._chat_facts(part._given)
             return part
         row = self._rows()[index]
         if isinstance(row, Invalid):
@@ -228,9 +266,10 @@ class Task:
         return part
 
     def __repr__(self) -> str:
+        chat = f", chat={self._chat!r:.200}" if self._chat else ""
         return (
             f"<{self.name}: {len(self)} examples, only_correct={self.only_correct!r}, "
-            f"skip_unaligned={self.skip_unaligned}, skip_invalid={self.skip_invalid}, align={self.align}>"
+            f"skip_unaligned={self.skip_unaligned}, skip_invalid={self.skip_invalid}, align={self.align}{chat}>"
         )
 
 
@@ -255,7 +294,7 @@ class DrawnTask(Task):
         self._set_name(name)
         self._set_rules(only_correct, skip_unaligned, skip_invalid, align)
 
-    def _rows(self) -> _Rows:
+    def _rows(self) -> Rows:
         if not self._given:
             self._draw(None)
         return self._given
@@ -284,50 +323,3 @@ class DrawnTask(Task):
 
     def __len__(self) -> int:
         return self._size
-
-
-def _as_rows(examples: object, *, skip: bool) -> _Rows:
-    if isinstance(examples, Mapping) or hasattr(examples, "iterrows"):  # its column names would pass for prompts
-        raise PatchkitError(f"A task takes a list of examples, not a {type(examples).__name__}. {_HOW_TO_LIST}")
-    items = list(examples) if isinstance(examples, Iterable) and not isinstance(examples, str) else [examples]
-    if not items:
-        raise PatchkitError("A task needs at least one example. Pass a list of Example(prompt, answer).")
-    rows = tuple(_as_row(item, index) for index, item in enumerate(items))
-    screen(rows, skip=skip)
-    return rows
-
-
-def _as_row(item: object, index: int) -> Example | Invalid:
-    if isinstance(item, Example | Invalid):
-        return item
-    if not isinstance(item, TextOrTokens):
-        raise PatchkitError(f"Item {index} of the task is {item!r:.200}, not an Example or a prompt. {_HOW_TO_LIST}")
-    try:
-        return Example(item)
-    except ExampleError as error:
-        return Invalid(error.reason, f"Item {index}: {error}")
-
-
-def _chosen_rows(index: object, size: int) -> tuple[list[int], str]:
-    """The rows that a slice, a list of indices or a mask chooses, and how a task's name says so."""
-    rows = range(size)
-    if isinstance(index, slice):
-        bounds = (index.start, index.stop) if index.step is None else (index.start, index.stop, index.step)
-        return list(rows[index]), ":".join("" if bound is None else str(bound) for bound in bounds)
-    items = [plain(item) for item in (index if isinstance(index, list | tuple | range) else [index])]
-    if items and all(isinstance(item, bool) for item in items):
-        if len(items) != size:
-            raise PatchkitError(
-                f"The mask has {len(items)} entries, but the task has {size} rows. Give one for each row, also "
-                "for those that gave no example."
-            )
-        chosen = [row for row in rows if items[row]]
-    elif all(map(is_integer, items)):
-        if outside := [item for item in items if not -size <= item < size]:
-            raise PatchkitError(f"The task has no row {outside[0]}. Its {size} rows count from 0.")
-        chosen = [rows[item] for item in items]
-    else:
-        raise PatchkitError(
-            f"A task takes an index, a slice, a list of indices or a mask of True and False, not {index!r:.80}."
-        )
-    return chosen, f"{len(chosen)} of {size} rows"

@@ -4,13 +4,14 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import Formatter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import regex
 
 from patchkit.errors import PatchkitError, excerpt, is_integer
 
 Range = tuple[int, int]
+Place = TypeVar("Place")
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 _WORD_CHARACTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"
@@ -174,8 +175,16 @@ def splits_word(text: str, index: int) -> bool:
 
 def locate(prompt: str, name: str, text: str) -> Range:
     """Where `text` stands in the prompt, as whole words and exactly once."""
+    return only_mention(mentions(prompt, text), name, text)
+
+
+def mentions(prompt: str, text: str) -> list[Range]:
+    """Where `text` stands as whole words, however its accents are typed."""
     forms = {text.strip(), *(unicodedata.normalize(form, text.strip()) for form in ("NFC", "NFD"))}
-    found = sorted({place for form in forms if form for place in occurrences(prompt, form)})
+    return sorted({place for form in forms if form for place in occurrences(prompt, form)})
+
+
+def only_mention(found: list[Place], name: str, text: str) -> Place:
     if len(found) == 1:
         return found[0]
     if not found:

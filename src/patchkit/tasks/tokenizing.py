@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from patchkit.errors import PatchkitError, excerpt
 from patchkit.models.loading import Tokenizer
 from patchkit.planning.ragged import Ids
+from patchkit.tasks.chat import ChatOptions
+from patchkit.tasks.chat_template import ChatTemplate
 from patchkit.tasks.text import ExampleError, Range, splits_word
 
 _MOST_FRAGMENTS = 8  # of bytes, before they are taken to spell no character
@@ -102,7 +105,7 @@ def chat_frames(tokenizer: Tokenizer) -> list[ChatFrame]:
 class Encoder:
     """A tokenizer, used the one way that patchkit tokenizes."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat: ChatOptions | None = None) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise PatchkitError(
                 f"tokenizer= needs a fast transformers tokenizer, for its character offsets, not a "
@@ -112,8 +115,22 @@ class Encoder:
         self.speller = Speller(tokenizer.backend_tokenizer)
         self.pieces = self.speller.pieces
         self.decode = self.speller.decode
+        self._chat = chat or {}
+        self._adds_tokens = True
         self._known: dict[str, tuple[Ids, Any, int]] = {}  # the ids, their encoding, and where in it they start
         self._characters = 0
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self._chat)
+
+    @cached_property
+    def for_chats(self) -> "Encoder":
+        """One that adds no BOS, as `apply_chat_template` adds none. The two share the texts that they know."""
+        bare = copy(self)
+        bare.template = self.template
+        bare._adds_tokens = False
+        return bare
 
     def state(self) -> object:
         """Equal for as long as the tokenizer is unchanged. The vocabulary is sampled, as it is slow to read whole."""
@@ -136,16 +153,17 @@ class Encoder:
     def tokens(self, text: str) -> Ids:
         if text not in self._known:
             self.prepare([text])
-        ids = self._known[text][0]
+        ids, encoding, start = self._known[text]
         if not ids:
             raise ExampleError(f"the tokenizer gives no tokens for {excerpt(text)}. Check tokenizer=.", "no tokens")
-        return ids
+        return ids if self._adds_tokens else ids[encoding.sequence_ids.index(0) - start :]
 
     def offsets(self, text: str) -> list[Range]:
         """The characters of each token."""
         count = len(self.tokens(text))
-        _, encoding, start = self._known[text]
-        return encoding.offsets[start : start + count]
+        ids, encoding, start = self._known[text]
+        stop = start + len(ids)
+        return encoding.offsets[stop - count : stop]
 
     def prepare(self, texts: Iterable[str]) -> None:
         """Tokenize many texts in one call, which is several times faster."""
@@ -187,7 +205,7 @@ class Encoder:
     def make_room(self) -> None:
         """Forget the texts seen so far, if they have grown many."""
         if self._characters > _REMEMBERED_CHARACTERS:
-            self._known = {}
+            self._known.clear()
             self._characters = 0
 
     def tail(self, prompt: str, continuation: str) -> Ids | None:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from patchkit.coords import AxisLabels
 from patchkit.display import described, distinct, listed, number, quantified, quoted
-from patchkit.facts import AdapterFacts, Info
+from patchkit.facts import AdapterFacts, ChatFacts, Info
 from patchkit.results.effects import Effects
 from patchkit.results.words import generation, parts, procedure, titles
 
@@ -16,6 +16,11 @@ _FILTERS = {
 _ACCURACIES: dict[Literal["accuracy", "accuracy_over_foil"], tuple[str, str]] = {
     "accuracy": ("gave the answer greedily", "wrong answer"),
     "accuracy_over_foil": ("preferred the answer to the foil", "foil beats answer"),
+}
+_CHAT_ENDINGS = {
+    "generation prompt": "in the template's generation prompt",
+    "continued": "within its last message, which the model continued",
+    "closed": "with its last message, without a generation prompt",
 }
 _ADAPTERS = {"LORA": "LoRA", "DORA": "DoRA", "ADALORA": "AdaLoRA"}
 _ALONG_THE_ANSWER = ", summed along the answer"
@@ -86,6 +91,8 @@ def _data(info: Info, first_prompt: str) -> Iterator[str]:
         yield f"We dropped {listed([f'{len(indices):,} ({why})' for why, indices in info['dropped'].items()])}."
     if unassigned := info.get("dropped_from_whole"):
         yield f"From the whole task we had dropped {listed([f'{n:,} ({why})' for why, n in unassigned.items()])}."
+    if chat := info["task_facts"].get("chat"):
+        yield from _chats(chat)
     yield _sample(info, first_prompt)
     known = []
     for name, (words, why) in _ACCURACIES.items():
@@ -94,6 +101,17 @@ def _data(info: Info, first_prompt: str) -> Iterator[str]:
             known.append(f"{words} in {info[name]:.1%} of the {among}")
     if known:
         yield f"The model {listed(known)}."
+
+
+def _chats(chat: ChatFacts) -> Iterator[str]:
+    options = dict(chat["options"])
+    template = (
+        "a chat template that we chose" if options.pop("chat_template", None) else "the tokenizer's chat template"
+    )
+    settings = [f"{name} set to {value}" for name, value in options.items()]
+    given = f", with {listed(settings)}" if settings else ""
+    yield f"{'Some' if chat['is_mixed'] else 'The'} prompts were chat messages, formatted by {template}{given}."
+    yield f"A chat ended {', or '.join(_CHAT_ENDINGS[ending] for ending in chat['endings'])}."
 
 
 def _sample(info: Info, prompt: str) -> str:
