@@ -6,13 +6,15 @@ from patchkit.bases import Directions, Features
 from patchkit.circuit_check import check_circuit
 from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import GaussianNoise, Prompt, SymmetricTokenReplacement
+from patchkit.directions import check_directions, find_directions
 from patchkit.errors import PatchkitError
-from patchkit.metrics import KLDivergence, LogitDifference, Probability, Ratio, Readout, StolfoRelative
+from patchkit.metrics import Accuracy, KLDivergence, LogitDifference, Probability, Ratio, Readout, StolfoRelative
 from patchkit.models.families import Layout
 from patchkit.models.loading import load
 from patchkit.patchers import Grid, Patch, Shape, SingleLayer, SlidingWindow
 from patchkit.results.comparison import Comparison
 from patchkit.results.result import Result, contrast
+from patchkit.results.subspaces import Subspaces
 from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.text import Tokens
@@ -22,6 +24,7 @@ from patchkit.verbs import activations, compare, edge_sweep, faithfulness, patch
 from patchkit.version import __version__
 
 __all__ = [
+    "Accuracy",
     "Circuit",
     "Comparison",
     "Directions",
@@ -46,6 +49,7 @@ __all__ = [
     "SlidingWindow",
     "Steer",
     "StolfoRelative",
+    "Subspaces",
     "SymmetricTokenReplacement",
     "Task",
     "TextScore",
@@ -54,10 +58,12 @@ __all__ = [
     "__version__",
     "activations",
     "check_circuit",
+    "check_directions",
     "compare",
     "contrast",
     "edge_sweep",
     "faithfulness",
+    "find_directions",
     "load",
     "patch_sweep",
     "path_sweep",

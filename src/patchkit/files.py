@@ -85,7 +85,7 @@ def read_file(path: FilePath, kind: str) -> tuple[FileHeader, FileArrays]:
             f"{name} is truncated, damaged or not a patchkit file ({error}). Copy it again from its source."
         ) from error
     if found != kind:
-        remedy = f"Open it with {found}.load." if found in ("Result", "Comparison") else "Check the path."
+        remedy = f"Open it with {found}.load." if found in ("Result", "Comparison", "Subspaces") else "Check the path."
         raise PatchkitError(f"{name} holds a {found}, not a {kind}. {remedy}")
     return header, arrays
 

@@ -114,6 +114,16 @@ class LogitDifference:
 
 
 @dataclass(frozen=True)
+class Accuracy:
+    """The gain in the share of runs whose answer beats the foil. With the corrupted share, interchange accuracy."""
+
+    traits: ClassVar[Traits] = Traits(divides_by="nothing", quantity="accuracy")
+
+    def __call__(self, clean: Readout, corrupted: Readout, patched: Readout) -> Float[Tensor, "*runs"]:
+        return _wins(patched) - _wins(corrupted)
+
+
+@dataclass(frozen=True)
 class StolfoRelative:
     """The mean of the answer's relative rise and the foil's relative fall (Stolfo et al.).
 
@@ -143,6 +153,12 @@ class KLDivergence:
 def without_gap(metric: Metric) -> Metric:
     """The metric for a sweep with no corruption, where a logit difference has no gap to be a share of."""
     return replace(metric, normalize=None) if isinstance(metric, LogitDifference) else metric
+
+
+def _wins(runs: Readout) -> Float[Tensor, "*runs"]:
+    """1 or 0. NaN stays NaN, for the sweep to refuse."""
+    gap = runs.logit_diff
+    return (gap > 0).to(gap.dtype).where(~gap.isnan(), gap)
 
 
 def _precise(values: Float[Tensor, "*runs"]) -> Float[Tensor, "*runs"]:

@@ -45,7 +45,8 @@ class Steer:
     """A value that adds strength × vector to the activation.
 
     Attributes:
-        vector: A tensor, an array from `activations`, or a dict with one of those for each layer. Its length counts.
+        vector: A tensor, an array from `activations`, a dict with one of those for each layer, or `Subspaces` of
+            rank 1. Its length counts.
         strength: A number. In `SingleLayer` and `SlidingWindow`, a list of them is an axis named `strength`.
     """
 

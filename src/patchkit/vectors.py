@@ -42,8 +42,8 @@ class VectorsByLayer(ABC):
     def vector_layers(self) -> list[int]: ...
 
     @abstractmethod
-    def vector_at(self, site: str, layer: int) -> Array:
-        """For one of those layers."""
+    def vector_at(self, tap: Tap, sites: Sites) -> Array:
+        """For one of those layers, in the model that has these sites."""
 
 
 Supplied = Array | Labelled | VectorsByLayer | Mapping[int, Array | Labelled]
@@ -84,7 +84,7 @@ def has_positions(supplied: object) -> bool:
 def vectors_at(supplied: Supplied, tap: Tap, sites: Sites, *, examples: int, by_unit: bool) -> Vectors:
     """`examples` is how many rows the task has. A tensor keeps its gradient."""
     name = f"The value for {tap.site} of layer {tap.layer}"
-    own = _of_layer(supplied, tap, len(sites.blocks), name)
+    own = _of_layer(supplied, tap, sites, name)
     place = sites.places[tap]
     forms = [(place.units * place.features,), (place.units, place.features)]
     if by_unit:
@@ -117,7 +117,8 @@ def vectors_at(supplied: Supplied, tap: Tap, sites: Sites, *, examples: int, by_
     return Vectors(rows, labels if padding is None else labels._replace(is_padding=tuple(padding.tolist())))
 
 
-def _of_layer(supplied: Supplied, tap: Tap, depth: int, name: str) -> Array | Labelled:
+def _of_layer(supplied: Supplied, tap: Tap, sites: Sites, name: str) -> Array | Labelled:
+    depth = len(sites.blocks)
     layers = layers_of(supplied)
     if layers is None:
         assert isinstance(supplied, Array | Labelled)
@@ -129,9 +130,9 @@ def _of_layer(supplied: Supplied, tap: Tap, depth: int, name: str) -> Array | La
             "one layer's vector, such as array.sel(layer=...), which then serves any."
         )
     if isinstance(supplied, VectorsByLayer):
-        return supplied.vector_at(tap.site, tap.layer)
+        return supplied.vector_at(tap, sites)
     if isinstance(supplied, Mapping):
-        return _of_layer(supplied[layers[found[0]]], tap, depth, name)
+        return _of_layer(supplied[layers[found[0]]], tap, sites, name)
     assert isinstance(supplied, Labelled)
     return supplied[{"layer": found[0]}]
 

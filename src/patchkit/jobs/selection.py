@@ -120,7 +120,7 @@ def _beaten_answers(runner: Runner, examples: Sequence[Encoded], advance: Advanc
 def _wrong_answers(runner: Runner, examples: Sequence[Encoded], advance: Advance) -> dict[int, str]:
     """What the model says instead, for each example that it gets wrong."""
     encoder = runner.encoder
-    said = _greedy(runner, {example: (*example.answers, *_longer_foils(example)) for example in examples}, advance)
+    said = _greedy(runner, {example: (*example.answers, *longer_foils(example)) for example in examples}, advance)
     # "36." may end a sentence or begin 36.5, which only one more token tells.
     undecided = {
         example: (tokens,)
@@ -133,13 +133,13 @@ def _wrong_answers(runner: Runner, examples: Sequence[Encoded], advance: Advance
     return {own.index: encoder.decode(tokens) for own, tokens in said.items() if not _is_correct(encoder, own, tokens)}
 
 
-def _longer_foils(example: Encoded) -> Iterator[Ids]:
+def longer_foils(example: Encoded) -> Iterator[Ids]:
     return (foil for foil in example.foils if any(foil[: len(answer)] == answer for answer in example.answers))
 
 
 def _is_correct(encoder: Encoder, example: Encoded, said: Ids, then: str = "") -> bool:
     answer = next((answer for answer in example.answers if said[: len(answer)] == answer), None)
-    if answer is None or any(said[: len(foil)] == foil for foil in _longer_foils(example)):
+    if answer is None or any(said[: len(foil)] == foil for foil in longer_foils(example)):
         return False
     return not splits_word(encoder.decode(said) + then, len(encoder.decode(answer)))
 

@@ -30,7 +30,7 @@ from patchkit.runtime.scoring import Scorer
 from patchkit.sites import EMBEDDINGS, Tap
 from patchkit.values import REPLACE, Combination, Components, Patched
 
-_BACKWARD_SHARE = 4  # a backward pass keeps every layer's activations, so fewer tokens fit
+BACKWARD_SHARE = 4  # a backward pass keeps every layer's activations, so fewer tokens fit
 
 _Changes = Float[Tensor, "sample cell"]
 
@@ -153,7 +153,7 @@ class Gradients(ABC):
         changes: dict[Kind, _Changes] = {}
         runs = self._runs(chunk)
         of_all_runs = cache(partial(self._gradients_of_all, scorer, runs))
-        for batch in chunk.batches(runs.sequences, share=_BACKWARD_SHARE) if len(runs.sample) else ():
+        for batch in chunk.batches(runs.sequences, share=BACKWARD_SHARE) if len(runs.sample) else ():
             outputs, probes = self._forward(chunk, self._plan(chunk, runs, batch))
             number = batch.sequences.number
             if self.interpolation and chunk.engine.tier.tokens:

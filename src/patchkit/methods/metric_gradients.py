@@ -93,7 +93,7 @@ def check_not_flat(scorer: Scorer, samples: Index, gradients: list[MetricGradien
 
 
 @contextmanager
-def backward_checked(engine: Engine, checked: set[object]) -> Iterator[None]:
+def backward_checked(engine: Engine, checked: set[object], instead: str = EXACT_INSTEAD) -> Iterator[None]:
     """Refuse a module that passes no gradient back, as quantized layers may. One of each kind is tried."""
 
     def check(
@@ -113,15 +113,15 @@ def backward_checked(engine: Engine, checked: set[object]) -> Iterator[None]:
         if not first(nudged).equal(result):
             checked.discard(kind)
             raise PatchkitError(
-                f"The module {name} ({type(module).__name__}) passes no gradient back, so attribution would miss "
+                f"The module {name} ({type(module).__name__}) passes no gradient back, so a gradient would miss "
                 f"all that goes through it. Load the model without quantization or any hook that detaches, "
-                f"{EXACT_INSTEAD}"
+                f"{instead}"
             )
 
     if any(weight.is_inference() for weight in engine.model.parameters()):
         raise PatchkitError(
             "The model's weights were made under torch.inference_mode(), where no gradient can be taken. Load it "
-            f"outside that block, {EXACT_INSTEAD}"
+            f"outside that block, {instead}"
         )
     with ExitStack() as stack:
         for name, module in engine.model.named_modules():

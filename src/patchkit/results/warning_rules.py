@@ -30,7 +30,7 @@ def of_sweep(info: Info, effects: Effects, baselines: Baselines, exact: Bool[np.
         *weak_corruption(baselines, info),
         *_merged_alternatives(info),
         *_lookalikes(info),
-        *_dropped_tiers(info),
+        *dropped_tiers(info.get("audits_failed")),
         *_coarse_rounding(info),
         *_shifted_words(info),
         *_estimated_cells(exact, info),
@@ -186,8 +186,8 @@ def _merged_alternatives(info: Info) -> Iterator[str]:
         )
 
 
-def _dropped_tiers(info: Info) -> Iterator[str]:
-    if failed := info.get("audits_failed"):
+def dropped_tiers(failed: Mapping[str, str] | None) -> Iterator[str]:
+    if failed:
         tier, reason = next(iter(failed.items()))
         yield f'The "{tier}" way of running did not fit this model, so the numbers come from a slower one. {reason}'
 

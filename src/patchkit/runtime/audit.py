@@ -144,6 +144,10 @@ class Audit:
             self.coarser.confirmed |= self.agreed.keys()
             self.coarser.error = max([self.coarser.error, *self.agreed.values()])
 
+    def check_evidence(self, chunk: Chunk, sample: Index, cell: Index, evidence: Sequence[Evidence]) -> None:
+        """What the method's `replay` gave on this engine, for pairs of a sample and a cell."""
+        self._check([SpotCheck.of_cell(chunk, *place) for place in zip(sample, cell, evidence, strict=True)])
+
     def check_unpatched(self, chunk: Chunk, indices: set[int]) -> None:
         """The runs of the chunk's examples that have these indices in the task."""
         examples = [number for number, case in enumerate(chunk.cases) if case.example.index in indices]

@@ -28,6 +28,7 @@ _CLEAN_TO_PATCHED = f"KL(clean ‖ patched) between the next-token distributions
 _MEANINGS = {
     "logit difference": "the logit difference (the log-probability of the answer minus that of the foil)",
     "probability": "the probability of the answer",
+    "accuracy": "the share of runs in which the answer was likelier than the foil",
     "KL divergence": f"the KL divergence from the clean run's next-token distributions{_ALONG_THE_ANSWER}",
     "relative probability": "the mean of the answer's relative rise in probability and the foil's relative fall",
 }
