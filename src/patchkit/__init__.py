@@ -19,7 +19,7 @@ from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.text import Tokens
 from patchkit.text_score import TextScore
-from patchkit.values import Steer
+from patchkit.values import From, Steer
 from patchkit.verbs import activations, compare, edge_sweep, faithfulness, patch_sweep, path_sweep, predict
 from patchkit.version import __version__
 
@@ -30,6 +30,7 @@ __all__ = [
     "Directions",
     "Example",
     "Features",
+    "From",
     "GaussianNoise",
     "Grid",
     "KLDivergence",

@@ -8,7 +8,7 @@ Label = str | int | float  # along an axis
 CorruptionSettings = dict[str, str | float | None]  # a corruption's class as "name", and its arguments
 ChatEnding = Literal["generation prompt", "continued", "closed"]
 OnwardRule = Literal["always", "never", "if at last"]
-SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor", "nothing", "unknown"]
+SourceKind = Literal["clean", "corrupted", "zero", "mean", "resample", "tensor", "elsewhere", "nothing", "unknown"]
 CorruptionKind = Literal["token replacement", "noise", "zero", "mean", "resample", "own", "none"]
 CombinationKind = Literal["replace", "function", "direction", "directions", "feature", "features", "steer"]
 
@@ -41,7 +41,7 @@ class TaskFacts(TypedDict):
 
 
 class ReferenceFacts(TypedDict):
-    """The prompts of another task, which an ablation averages or draws from."""
+    """The prompts of another task, which an ablation averages or draws from, or a `From` reads."""
 
     task: TaskFacts
     count: int
@@ -52,6 +52,9 @@ class SourceFacts(TypedDict):
     kind: SourceKind
     over: NotRequired[ReferenceFacts]
     by: NotRequired[str]
+    model: NotRequired[str]  # this and the next two are of a `From`. It is empty if the model has no name.
+    layer: NotRequired[int]
+    at: NotRequired[list[PositionName]]
 
 
 class CorruptionFacts(TypedDict):

@@ -7,7 +7,7 @@ from patchkit.ablations import Ablation
 from patchkit.bases import Basis, Together
 from patchkit.patchers import Patch
 from patchkit.tasks.task import Task
-from patchkit.values import Steer, Value
+from patchkit.values import From, Steer, Value
 from patchkit.vectors import Array, Labelled, VectorsByLayer
 
 
@@ -49,7 +49,7 @@ def _setting(value: object) -> str:
     if isinstance(value, Task):
         return f"<{value.name}: {len(value)} examples>"
     # A function's repr holds its address, which would differ between runs.
-    is_part = isinstance(value, Basis | Together | Array | Labelled | VectorsByLayer | Ablation | Steer)
+    is_part = isinstance(value, Basis | Together | Array | Labelled | VectorsByLayer | Ablation | Steer | From)
     return describe(value) if is_part or callable(value) else repr(value)
 
 

@@ -9,11 +9,10 @@ from patchkit.errors import PatchkitError, at_most, check_choice, check_count, i
 from patchkit.facts import Label
 from patchkit.models.sites import Sites
 from patchkit.planning.where import MOST_LISTED, Position, Where, is_list, plain, together
+from patchkit.planning.where import Positions as Positions
 from patchkit.sites import SITES, UNIT_AXIS
 from patchkit.values import Component, PatchValue, Steer
 from patchkit.vectors import layers_of
-
-Positions = Position | slice | Sequence[Position | slice]  # that are patched together
 
 _OPTIONAL = {"named": "unless default"}
 
@@ -31,9 +30,9 @@ class Patch:
         unit: A head or neuron, or `None` for the whole site.
         value: What is written. `None` is the other run's activation, or the sweep's ablation. Or else
             `"clean"` or `"corrupted"`; an ablation; a tensor, with one row for all examples or one for each;
-            an array from `activations`; `Steer`; the `removed` of `Directions`; the `together` of `Directions` or
-            `Features`; or a function `(current, other) -> new` of [token, feature] rows, where `other` is `None`
-            if there is no other run.
+            an array from `activations`; `From`; `Steer`; the `removed` of `Directions`; the `together` of
+            `Directions` or `Features`; or a function `(current, other) -> new` of [token, feature] rows, where
+            `other` is `None` if there is no other run.
         keys: On a `pattern`, the attended positions, given as for `at`. With `ZeroAblation` that attention
             is cut before the softmax, so the rest is renormalized.
         onward: Whether the tokens after the prompt are patched too: an answer's, or generated ones. By default

@@ -6,11 +6,12 @@ also needs a table in `runtime/tables.py`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import isfinite
 from numbers import Real
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, cast
 
 import torch
 from jaxtyping import Float, Int
@@ -19,17 +20,61 @@ from torch import Tensor
 from patchkit import facts
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
 from patchkit.bases import AveragedFeatures, Basis, Directions, Features, Removed, Rows, Together
-from patchkit.errors import PatchkitError, at_most, check_choice, takes
-from patchkit.planning.where import MOST_LISTED, ValueKind, is_list, plain
+from patchkit.errors import PatchkitError, at_most, check_choice, is_integer, takes
+from patchkit.models.loading import Model, language_model
+from patchkit.planning.where import MOST_LISTED, Position, Positions, ValueKind, is_list, plain, together
+from patchkit.tasks.task import Task
 from patchkit.vectors import Array, Labelled, Supplied, VectorsByLayer, has_positions
 
 Function = Callable[[Rows, Rows | None], Rows]
 RunName = Literal["clean", "corrupted"]
-Taken = RunName | Ablation | Supplied | None  # a value that is written as it is
 Patched = Float[Tensor, "token *unit feature"]  # all units of some tokens, or one unit of each
 Components = Int[Tensor, " token"]
 
 SWAPPED_AT_ONCE = 1024  # tokens; an autoencoder's features are many times as wide as an activation
+_OPTIONAL = {"named": "unless default"}
+
+
+@dataclass(frozen=True, repr=False)
+class From:
+    """A value: the activation at the patch's site in another model, task, layer or position.
+
+    What is left out is the patch's own. The other side runs clean, and without the patches of `given`.
+
+    Attributes:
+        model: A model with the same width at the site. Without `task`, it runs this task's own tokens.
+        task: Its row i feeds row i, and a task of one row feeds all.
+        layer: The block, counted from zero, or from the end if negative.
+        at: One token, or as many as the patch covers, named as for `Patch`.
+    """
+
+    model: Model | None = field(default=None, metadata=_OPTIONAL)
+    task: Task | None = field(default=None, metadata=_OPTIONAL)
+    layer: int | None = field(default=None, metadata=_OPTIONAL)
+    at: Positions | None = field(default=None, metadata=_OPTIONAL)
+
+    def __post_init__(self) -> None:
+        if all(part is None for part in vars(self).values()):
+            raise PatchkitError('From needs a model, task, layer or at. For the clean run, write value="clean".')
+        if not isinstance(self.model, torch.nn.Module | None):
+            raise PatchkitError(
+                f"From's model is a loaded model, not a {type(self.model).__name__}. Write From(load(name)), or name "
+                "the argument, as in From(task=...)."
+            )
+        if not isinstance(self.task, Task | None):
+            raise PatchkitError(f'From\'s task is a Task, not a {type(self.task).__name__}. Write Task(["a prompt"]).')
+        object.__setattr__(self, "layer", plain(self.layer))
+        if not (self.layer is None or is_integer(self.layer)):
+            raise PatchkitError(f"From's layer is one whole number, not {self.layer!r}. Sweep several with a Grid.")
+        if self.at is not None:
+            object.__setattr__(self, "at", together(self.at, "From's at="))
+
+    def __repr__(self) -> str:
+        model = None if self.model is None else type(self.model).__name__  # its own repr lists every module
+        return f"From(model={model}, task={self.task!r}, layer={self.layer}, at={self.at!r})"
+
+
+Taken = RunName | Ablation | Supplied | From | None  # a value that is written as it is
 
 
 class Component(NamedTuple):
@@ -167,6 +212,36 @@ class Donor(Source):
 
     def depends_on_positions(self, *, onward: bool) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class Elsewhere(Source):
+    origin: From
+
+    @property
+    def reads_along(self) -> bool:
+        """Whether it is another model alone, which then reads the same continuation."""
+        return all(part is None for part in (self.origin.task, self.origin.layer, self.origin.at))
+
+    @property
+    def kind(self) -> ValueKind:
+        return ValueKind.MADE if self.reads_along else ValueKind.BY_POSITION
+
+    def recorded(self, patched_run: RunName) -> facts.SourceFacts:
+        origin = self.origin
+        found = facts.SourceFacts(kind="elsewhere")
+        if origin.model is not None:
+            found["model"] = str(language_model(origin.model).name_or_path)
+        if origin.task is not None:
+            found["over"] = facts.ReferenceFacts(task=deepcopy(origin.task.facts), count=len(origin.task), sample=None)
+        if origin.layer is not None:
+            found["layer"] = origin.layer
+        if origin.at is not None:
+            found["at"] = list(origin.at) if isinstance(origin.at, tuple) else [cast(Position, origin.at)]
+        return found
+
+    def depends_on_positions(self, *, onward: bool) -> bool:
+        return not self.reads_along
 
 
 FromPrompts = Mean | Donor  # the sources that run the prompts of their `ablation.over`
@@ -337,6 +412,8 @@ class Value:
             return OTHER_RUN  # if there is none, the checks report that
         if isinstance(taken, str):
             return OWN_RUN if taken == condition.patched_run else OTHER_RUN
+        if isinstance(taken, From):
+            return Elsewhere(taken)
         return ablation_source(taken, self.features) if isinstance(taken, Ablation) else UsersTensor(taken, id(taken))
 
     def combination_for(self, source: Source) -> Combination:
@@ -350,6 +427,9 @@ def _checked(value: object, opening: str) -> Taken:
     if isinstance(value, str):
         check_choice("value", value, ("clean", "corrupted"))
         return "clean" if value == "clean" else "corrupted"
-    if not isinstance(value, Ablation | Array | Labelled | None):
-        raise PatchkitError(f'{opening} None, "clean", "corrupted", an ablation or a tensor, and {value!r} is not.')
+    if not isinstance(value, Ablation | Array | Labelled | From | None):
+        raise PatchkitError(
+            f'{opening} None, "clean", "corrupted", an ablation or a tensor, an array from activations or a From, and '
+            f"{value!r} is not."
+        )
     return value

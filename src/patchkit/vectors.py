@@ -93,6 +93,7 @@ def vectors_at(supplied: Supplied, tap: Tap, sites: Sites, *, examples: int, by_
 
     if isinstance(own, Labelled):
         numbers, labels = _unlabelled(own, name)
+        count = len(numbers)
         if numbers.shape[1:] not in forms:
             raise PatchkitError(f"{name} has vectors of the shape {tuple(numbers.shape[1:])}. Give ({width},).")
     else:
@@ -103,14 +104,13 @@ def vectors_at(supplied: Supplied, tap: Tap, sites: Sites, *, examples: int, by_
                 f"{name} has the shape {shape}, which may be a row for each example or for each {UNIT_AXIS[tap.site]}. "
                 f"Give {(examples, 1, place.features)} for the first, or {(1, *shape)} for the second."
             )
-        if shape in forms:
-            numbers = numbers[None]
-        if numbers.shape[1:] not in forms or len(numbers) not in (1, examples):
+        count, form = (1, shape) if shape in forms or not shape else (shape[0], shape[1:])
+        if form not in forms or count not in (1, examples):
             each = f", or ({examples}, {width}) with a row for each example of the task" if examples > 1 else ""
             raise PatchkitError(f"{name} has the shape {shape}. Give ({width},){each}.")
-        labels = Labels(examples=tuple(range(examples)) if len(numbers) > 1 else None)
+        labels = Labels(examples=tuple(range(examples)) if count > 1 else None)
 
-    rows = numbers.reshape(len(numbers), -1, place.features).expand(-1, place.units, -1)
+    rows = numbers.reshape(count, -1, place.features).expand(-1, place.units, -1)
     padding = None if labels.positions is None else rows.isnan().flatten(1).all(1)
     if not (numbers if padding is None else rows[~padding]).isfinite().all():
         raise PatchkitError(f"{name} holds NaN or infinity. Give finite numbers.")

@@ -17,7 +17,8 @@ from patchkit.jobs.run import run
 from patchkit.metrics import Metric
 from patchkit.models.families import Layout
 from patchkit.models.loading import Model, Tokenizer
-from patchkit.patchers import Patch, Patcher, Positions, SingleLayer
+from patchkit.patchers import Patch, Patcher, SingleLayer
+from patchkit.planning.where import Positions
 from patchkit.results.comparison import Comparison
 from patchkit.results.predictions import Predictions
 from patchkit.results.result import Result

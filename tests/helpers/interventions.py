@@ -23,7 +23,8 @@ OTHER_COLUMNS = "columns of their patterns"
 STORED_PATTERN = "pattern cannot take"
 ONLY_FIRST_TOKENS = "nothing but first tokens"
 OTHER_LENGTH = "do not line up"
-OTHER_POSITIONS = "and the patch at"
+OTHER_POSITIONS = "the patch at .* covers"
+NOT_FOR_DONORS = "that ResampleAblation draws"
 
 
 def encode(text):
@@ -165,10 +166,10 @@ def supplied(value, layer):
 
 
 def source_of(patch, corruption):
-    """What a patch reads: "other", "clean", "corrupted", an ablation, a tensor, an array, a `Steer`, or nothing."""
+    """What a patch reads: "other", "clean", "corrupted", an ablation, a value that is its own source, or nothing."""
     if is_removal(patch.value):
         return pk.ZeroAblation()
-    if isinstance(patch.value, pk.Steer | xarray.DataArray):
+    if isinstance(patch.value, pk.Steer | pk.From | xarray.DataArray):
         return patch.value
     if patch.value is None or hasattr(patch.value, "basis"):
         return "other" if corruption == STR else corruption
@@ -177,8 +178,14 @@ def source_of(patch, corruption):
     return "other" if corruption == STR else None
 
 
+def reads_along(source):
+    return isinstance(source, pk.From) and (source.task, source.layer, source.at) == (None, None, None)
+
+
 def goes_onward_by_default(source, at, *, covers_last, is_scored):
     if isinstance(source, pk.ResampleAblation) or getattr(source, "by", None):
+        return False
+    if isinstance(source, pk.From) and not reads_along(source):
         return False
     if "position" in getattr(getattr(source, "vector", source), "dims", ()):
         return False
@@ -306,7 +313,11 @@ class Experiment:
         positions = self._own_positions(run, patch.at)
         rows = self._stored_rows(run, patch, source, positions)
         if self._goes_onward(run, patch, is_given, positions) and run.tail:
-            rows |= dict.fromkeys(run.continuation, self._repeated_row(run, patch, source, rows))
+            if reads_along(source):
+                clean = replace(run, side="clean")
+                rows |= zip(run.continuation, self._elsewhere(clean, patch, source)[clean.continuation], strict=True)
+            else:
+                rows |= dict.fromkeys(run.continuation, self._repeated_row(run, patch, source, rows))
         return rows
 
     def _repeated_row(self, run, patch, source, rows):
@@ -338,9 +349,32 @@ class Experiment:
             return {own: rows[partners[own]] for own in positions if own in partners}
         if isinstance(source, pk.ResampleAblation):
             return self._donor_rows(run, patch, positions)
+        if isinstance(source, pk.From):
+            return self._from_rows(run, patch, source, positions)
         if isinstance(array := supplied(source, patch.layer), xarray.DataArray):
             return self._array_rows(run, array, positions)
         return dict.fromkeys(positions)
+
+    def _elsewhere(self, run, patch, source):
+        """[position, unit, feature] with no patches at all."""
+        tap = patch.site, patch.layer if source.layer is None else source.layer
+        return torch.stack(reference.recorded(source.model or self.model, [*run.text.ids, *run.tail], [tap])[tap], 1)
+
+    def _from_rows(self, run, patch, source, positions):
+        if run.donor:
+            return self._refuse(NOT_FOR_DONORS)
+        rows = [*(source.task or self.examples)]
+        other = Run(rows[self.examples.index(run.example) if len(rows) > 1 else 0], "clean", (), is_scored=False)
+        if source.task is None and source.at is None:
+            partners = self._partners(run, patch.at) if run.side == "corrupted" else {own: own for own in positions}
+        else:
+            theirs = other.text.find(patch.at if source.at is None else source.at)
+            theirs = theirs * len(positions) if len(theirs) == 1 else theirs
+            partners = dict(zip(positions, theirs, strict=True)) if len(theirs) == len(positions) else {}
+        if not partners.keys() >= {*positions}:
+            return self._refuse(OTHER_POSITIONS)
+        values = self._elsewhere(other, patch, source)
+        return {own: values[partners[own]] for own in positions}
 
     def _array_rows(self, run, array, positions):
         if "example" in array.dims:

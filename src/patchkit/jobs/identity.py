@@ -24,6 +24,7 @@ from patchkit.planning.answers import Forks, answer_tree
 from patchkit.planning.ragged import Index
 from patchkit.planning.where import Onward, Position, Side, Where
 from patchkit.runtime.cells import NONE, Cells
+from patchkit.runtime.elsewhere import FromTable
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.runner import Runner
 
@@ -75,6 +76,7 @@ def identify(job: Job) -> Identity:
         **_config(model.config.to_dict(), f"config under transformers {versions()['transformers']}, at "),
         **_behaviour(runner),
         **_values(job),
+        **_other_sides(runner),
         "task": f"{len(drawn)} examples, {digest(repr(contents))}",
         "task's invalid rows": repr(sorted(runner.encoded.invalid)),
         "patcher": digest(
@@ -138,6 +140,25 @@ def _values(job: Job) -> Identity:
             mixed = rows @ torch.arange(rows.shape[1] * 16.0, dtype=rows.dtype).view(-1, 16).square().sin()
             scaled = mixed / mixed.norm(dim=1, keepdim=True).clamp(min=1e-30).sqrt()
             found[name] = _near(scaled.flatten(), max(1e-4, runner.engine.arithmetic.epsilon))
+    return found
+
+
+def _other_sides(runner: Runner) -> Identity:
+    """The models and tasks of `From`."""
+    sides = [table.other for table in runner.tables if isinstance(table, FromTable)]
+    first_use: dict[int, int] = {}
+    found: Identity = {}
+    for number, other in enumerate(sides):
+        model = other.engine.model
+        prompts = [(e.index, e.tokens, sorted(e.spans.items())) for e in other.encoded.examples]
+        own: Identity = {"task": digest(repr(prompts))}
+        if model is runner.engine.model:
+            own["weights"] = "the patched model's"
+        elif first_use.setdefault(id(model), number) < number:
+            own["weights"] = f"those of From {first_use[id(model)]}"
+        else:
+            own |= {"weights": digest(_weights(model), _buffers(model)), **_behaviour(other)}
+        found |= {f"{name} of From {number}": value for name, value in own.items()}
     return found
 
 

@@ -12,9 +12,9 @@ from patchkit.jobs.precision import Look, fit_for_looking
 from patchkit.jobs.preparing import opened, use_eager_attention, with_patches, without_shifted_spans
 from patchkit.jobs.request import Request
 from patchkit.jobs.selection import select
-from patchkit.patchers import Positions, Shape, check_labels, listed_layers, position_axis, unit_axis_of
+from patchkit.patchers import Shape, check_labels, listed_layers, position_axis, unit_axis_of
 from patchkit.planning.ragged import Ragged
-from patchkit.planning.where import CONTINUATION, Where
+from patchkit.planning.where import CONTINUATION, Positions, Where
 from patchkit.runtime.cases import Case
 from patchkit.runtime.cells import as_where
 from patchkit.runtime.chunk import Chunk, Needs

@@ -56,7 +56,7 @@ def _check_source(use: Use) -> None:
     if use.is_given and isinstance(use.source, Run | Donor):
         raise PatchkitError(
             f"A given {patch}, but it holds in every run and so has no other run to take from. Give it "
-            "ZeroAblation(), MeanAblation(), a tensor, Steer or a function."
+            "ZeroAblation(), MeanAblation(), a tensor, Steer, From or a function."
         )
     if use.source == OTHER_RUN and not use.condition.has_other_run:
         raise PatchkitError(

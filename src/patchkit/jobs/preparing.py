@@ -1,7 +1,7 @@
 """From a request to a runner that is ready. Everything is checked in the order of its cost."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import cast
@@ -43,9 +43,12 @@ from patchkit.runtime.trials import count_units
 from patchkit.tasks.encoding import Encoded, EncodedTask
 from patchkit.tasks.task import Task
 from patchkit.tasks.tokenizing import Encoder
-from patchkit.values import Condition, Source
+from patchkit.values import Condition, Elsewhere, Source
 
 MOST_TOKENS = 32_768
+_LEAVE_IT_OUT = (
+    "Leave tokenizer= out; or, if the model was trained anew on this tokenizer, set model.name_or_path = ''."
+)
 
 _inspected: WeakKeyDictionary[Model, tuple[object, Sites]] = WeakKeyDictionary()
 
@@ -107,6 +110,7 @@ def opened(request: Request, *, new_tokens: int = 0) -> Iterator[Runner]:
             shape=shape,
             corrupter=corrupter,
             patching=patching,
+            open_other=cache(partial(_open_other, request, encoder.tokenizer, patching.new_tokens, undo)),
             ranks=ranks,
             undo=undo,
             shows_progress=request.progress,
@@ -133,6 +137,41 @@ def with_patches(runner: Runner, cells: Sequence[Cells], sites: Sites | None = N
         use_eager_attention(runner)
     runner = replace(runner, tables=[*tables.values()], fingerprints=fingerprints, tiers=_tiers_to_try(runner))
     return runner.with_engine(replace(engine, tables=tables))
+
+
+def _open_other(
+    request: Request,
+    tokenizer: Tokenizer,
+    new_tokens: int,
+    undo: ExitStack,
+    model: Model | None,
+    task: Task | None,
+    reads_along: bool,
+) -> Runner:
+    """For a `From`. Another model reads another task in its own tokens, and this task in the same."""
+    own = language_model(request.model)
+    other = own if model is None else language_model(model)
+    if other is not own and task is None:
+        advice = "Give From this task as task=, for that model to read it in its own tokens."
+        _check_tokenizer(other, tokenizer, request.task.encode(Encoder(tokenizer)).examples, advice)
+    elif other is not own:
+        with suppress(PatchkitError) if request.tokenizer else nullcontext():  # the given one then serves both
+            tokenizer = tokenizer_of(other)
+    theirs = Request(
+        other,
+        request.task if task is None else task,
+        {"None": None},
+        tokenizer=tokenizer,
+        layout=request.layout if type(other) is type(own) else None,
+        engine=request.engine,
+        max_tokens=request.max_tokens,
+        progress=False,
+    )
+    runner = undo.enter_context(opened(theirs))
+    if reads_along:
+        _check_fit(other, runner.patching.examples, new_tokens)
+        runner = replace(runner, patching=replace(runner.patching, new_tokens=new_tokens))
+    return with_patches(runner, [])
 
 
 def without_shifted_spans(runner: Runner, wheres: Sequence[Where]) -> Runner:
@@ -231,6 +270,9 @@ def _tiers_to_try(runner: Runner) -> list[Tier]:
     # Llama 4 scales queries by their place in the call, whatever their position ids, and ALiBi counts places too.
     counts_places = getattr(config, "attn_temperature_tuning", False) or getattr(config, "alibi", False)
     streams = all(map(takes_any_attention, engine.sites.blocks)) and not counts_places
+    # A cached step has no other model to read along.
+    reads_along = any(isinstance(use.source, Elsewhere) and use.source.reads_along for use in runner.patching.uses)
+    streams &= not (reads_along and runner.patching.new_tokens > 1)
     # Tokens that look ahead see their padding, and a corruption reaches the tokens before it.
     pads = not (_looks_ahead(engine.model) or _angles_switch(config, runner.patching))
     return [tier for tier in TIERS if (streams or not tier.tokens) and (pads or not tier.padding)]
@@ -282,7 +324,7 @@ def _check_fit(model: Model, examples: Sequence[Encoded], new_tokens: int) -> No
             )
 
 
-def _check_tokenizer(model: Model, given: Tokenizer, examples: Sequence[Encoded]) -> None:
+def _check_tokenizer(model: Model, given: Tokenizer, examples: Sequence[Encoded], advice: str = _LEAVE_IT_OUT) -> None:
     """Another model's tokenizer gives valid ids that mean other words. So may one of the same name."""
     try:
         own = tokenizer_of(model)
@@ -297,6 +339,5 @@ def _check_tokenizer(model: Model, given: Tokenizer, examples: Sequence[Encoded]
         if ours not in (None, theirs):
             raise PatchkitError(
                 f"The token id {token} is {theirs!r} to this tokenizer, but {ours!r} to that of "
-                f"{model.name_or_path!r}. Leave tokenizer= out; or, if the model was trained anew on this "
-                "tokenizer, set model.name_or_path = ''."
+                f"{model.name_or_path!r}. {advice}"
             )

@@ -13,6 +13,7 @@ from patchkit.planning.ragged import Index, PerTarget, Ragged
 from patchkit.planning.tree import TokenTree
 
 Position = str | int
+Positions = Position | slice | Sequence[Position | slice]  # that are patched together
 
 CONTINUATION = "continuation"
 MOST_LISTED = 32_768  # layers or positions

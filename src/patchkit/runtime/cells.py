@@ -16,7 +16,7 @@ from patchkit.patchers import Patch, Shape, check_labels
 from patchkit.planning.ragged import Index, PerCell, PerMember, Ragged
 from patchkit.planning.where import Position, Where
 from patchkit.sites import UNIT_AXIS, Tap
-from patchkit.values import ZEROS, Component, Condition, PatchValue, Steer, Value
+from patchkit.values import ZEROS, Component, Condition, From, PatchValue, Steer, Value
 
 MOST_CELLS = {"exact": 200_000, "attribution": 4_000_000}
 MOST_VALUES = 250_000_000  # examples × cells × corruptions × metrics
@@ -299,7 +299,7 @@ class _Numbering:
             parts = value.basis, value.taken
         elif isinstance(value, Steer):  # cells that differ in strength alone share an edit
             parts = Steer, value.vector
-        key = tuple(part if isinstance(part, str | Ablation) else id(part) for part in parts)
+        key = tuple(part if isinstance(part, str | Ablation | From) else id(part) for part in parts)
         if key not in self._value_numbers:
             self._value_numbers[key] = len(self.values)
             parsed = self.default_value if value is None else Value.parse(value, self._conditions, self.strengths)

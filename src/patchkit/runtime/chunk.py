@@ -1,5 +1,6 @@
 """A chunk of examples: their unpatched runs, what is stored of those, and passes that start from there."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -53,6 +54,24 @@ class Needs:
         return sorted({*self.taps, *brought})
 
 
+class AlongTable(ABC):
+    """A table whose rows depend on a chunk's continuations, so that each chunk fills it anew."""
+
+    @property
+    @abstractmethod
+    def row_bytes(self) -> int: ...
+
+    @abstractmethod
+    def read_along(self, chunk: "Chunk") -> Store:
+        """A row for each node of the chunk's clean runs, which have not run yet."""
+
+
+def _along_tables(engine: Engine, needs: Needs) -> list[AlongTable]:
+    values = [value for cells in (needs.cells, engine.given) if cells for value in cells.values]
+    tables = [(source, table) for source, table in engine.tables.items() if isinstance(table, AlongTable)]
+    return [table for source, table in tables if any(source in value.sources for value in values)]
+
+
 class _OtherEmbeddings(NamedTuple):
     """Noise for some tokens' embeddings, or what takes their place."""
 
@@ -79,6 +98,8 @@ class Chunk:
         self.answers = Answers.of([answer_tree(case.answers, case.foils, engine.tier.forks) for case in cases])
         self.tree = grow_tree(runs.prompts, runs.example, runs.shareable, self.answers, share=engine.tier.tokens)
         self.stored = self._tokens_to_store()
+        for table in _along_tables(engine, needs):
+            self.store |= table.read_along(self)
         if not needs.reads_logits:
             self._store_activations()
         elif is_run:
@@ -358,6 +379,7 @@ class _Footprint:
         places = [sites.places[tap] for tap in needs.stored_taps]
         self.tap_bytes = item * sum(place.units * place.features for place in places)
         self.pattern_bytes = item * sum(place.units for place in places if place.side == "pattern")
+        self.along_bytes = sum(table.row_bytes for table in _along_tables(engine, needs))
         self.read_bytes = 4 * (sites.vocabulary if engine.reads_logits else sites.width)
 
     def __call__(self, case: Case) -> int:
@@ -372,6 +394,7 @@ class _Footprint:
         stored = tokens - self._first_stored(case) if tier.tokens else tokens
         size = len(prompts) * stored * (self.tap_bytes + self.pattern_bytes * tokens)
         size += len(case.samples) * stored * 4 * self.needs.values_per_token
+        size += tokens * self.along_bytes
         if tier.tokens:
             size += sum(tokens - longest + length - start for length, start in prompts) * self.cache_bytes
         if size > (free := self.engine.budget.free):

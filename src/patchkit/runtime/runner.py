@@ -10,6 +10,7 @@ from torch import Tensor
 
 from patchkit.errors import UnfitError
 from patchkit.metrics import Metric
+from patchkit.models.loading import Model
 from patchkit.models.sites import Activation
 from patchkit.patchers import Patch, Shape
 from patchkit.planning.ragged import Ids
@@ -83,6 +84,7 @@ class Runner:
     patching: Patching
     tables: Sequence[FillableTable] = ()
     fingerprints: Sequence[Fingerprint] = ()  # of what the patches write
+    open_other: Callable[[Model | None, Task | None, bool], "Runner"]  # for a `From`, which may read along
     ranks: Ranks
     undo: ExitStack  # takes back whatever is changed on the model
     shows_progress: bool
@@ -170,10 +172,12 @@ class Runner:
         needs: Needs,
         read: Callable[[Chunk], Sequence[T]],
         advance: Advance = int,
+        *,
+        audited: bool = True,
     ) -> list[T]:
         """`read` gives an item for each case of a chunk. The longest run first, and the items keep the cases' order."""
         order = sorted(range(len(cases)), key=lambda number: (-cases[number].length, cases[number].example.tokens))
-        audited_examples = extreme_examples(cases)
+        audited_examples = extreme_examples(cases) if audited else set()
         found: list[T] = []
         while len(found) < len(cases):
             with self.engine.budget.halved_if_memory_runs_out():

@@ -1,6 +1,6 @@
 """The table of a user's tensor or labelled array, and which of its rows each token takes."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,9 +32,11 @@ def served_tokens(text: Text, where: Where) -> tuple[Where, Sequence[int]]:
 
 
 def rows_by_token(
-    runs: PatchedRuns, wheres: Sequence[Where], used: Collection[Where], rows_at: RowsAt, pair: PerTarget, of: Targets
+    runs: PatchedRuns, wheres: Sequence[Where], uses: Sequence[Use], rows_at: RowsAt, targets: Targets
 ) -> PerTarget:
-    """`pair` numbers each target's run and where. The whole continuation repeats the last row of the prompt."""
+    """Tokens past the end of a list of rows repeat its last, as the whole continuation does."""
+    is_given = runs.partners is None
+    used = {where for use in uses if use.is_given == is_given for where in use.wheres}
     lists, rows = Ragged.flatten(
         [
             rows_at(example, text, where) if where in used else [0]
@@ -42,7 +44,9 @@ def rows_by_token(
             for where in wheres
         ]
     )
-    return rows[lists.starts[pair] + np.minimum(of.of.rank, lists.counts[pair] - 1)]
+    base, where = np.divmod(targets.of.owner, len(wheres))
+    pair = runs.tree.sequences.items(runs.run)[0][base] * len(wheres) + where
+    return rows[lists.starts[pair] + np.minimum(targets.of.rank, lists.counts[pair] - 1)]
 
 
 def supplied_vectors(supplied: Supplied, tap: Tap, runner: Runner, *, by_unit: bool) -> Vectors:
@@ -55,7 +59,7 @@ class TensorTable:
 
     def __init__(self, source: UsersTensor, uses: Sequence[Use], runner: Runner) -> None:
         self._name = f"the value {describe_value(source.array)}"
-        self._wheres = {where for use in uses for where in use.wheres}
+        self._uses = uses
         self._vectors = {
             tap: supplied_vectors(source.array, tap, runner, by_unit=use.by_unit) for use in uses for tap in use.taps
         }
@@ -128,7 +132,7 @@ class TensorTable:
     ) -> PerTarget:
         if self._labels.positions is None:
             return np.array([*map(self._first_row_of, runs.examples)])[run]
-        return rows_by_token(runs, wheres, self._wheres, self._rows_at, run * len(wheres) + where, targets)
+        return rows_by_token(runs, wheres, self._uses, self._rows_at, targets)
 
     def fill(self, runner: Runner) -> dict[Tap, Activation]:
         return {tap: own.rows.expand(self.key.size, -1, -1) for tap, own in self._vectors.items()}

@@ -18,6 +18,7 @@ from patchkit.runtime.cases import Case, Text
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload, wide
 from patchkit.runtime.edits import StoreKey
+from patchkit.runtime.elsewhere import from_table
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.patching import Use
 from patchkit.runtime.placement import PatchedRuns
@@ -25,7 +26,7 @@ from patchkit.runtime.runner import FillableTable, Runner
 from patchkit.runtime.supplied import TensorTable
 from patchkit.sites import Tap
 from patchkit.tasks.encoding import Encoded
-from patchkit.values import SWAPPED_AT_ONCE, Mean, Source, UsersTensor
+from patchkit.values import SWAPPED_AT_ONCE, Elsewhere, Mean, Source, UsersTensor
 
 
 class _Sums(NamedTuple):
@@ -170,4 +171,8 @@ class MeanTable:
 
 
 # Each checks its source against the model and the task as it is made.
-TABLES: dict[type[Source], Callable[..., FillableTable]] = {UsersTensor: TensorTable, Mean: MeanTable}
+TABLES: dict[type[Source], Callable[..., FillableTable]] = {
+    UsersTensor: TensorTable,
+    Mean: MeanTable,
+    Elsewhere: from_table,
+}

@@ -32,6 +32,7 @@ _WRITTEN_IN_BRIEF = {
     "resample": "resampled",
     "tensor": "set to supplied values",
 }
+_ELSEWHERE = {"model": "model", "over": "prompt", "layer": "layer", "at": "position"}
 
 
 def patched_run(info: Info) -> str:
@@ -65,6 +66,9 @@ def in_brief(kind: PatchFacts, info: Info) -> str:
         return f"blocking {what}"
     if value["is_default"] or source == "unknown":
         return what
+    if source == "elsewhere":
+        others = [name for key, name in _ELSEWHERE.items() if key in value["source"]]
+        return f"{what} from another {listed(others)}"
     return f"{what} held fixed" if source == patched_run(info) else f"{what} {_WRITTEN_IN_BRIEF[source]}"
 
 
@@ -114,11 +118,27 @@ def written(source: SourceFacts) -> str:
         return "zeros"
     if source["kind"] == "tensor":
         return "values that we supplied"
+    if source["kind"] == "elsewhere":
+        return _elsewhere(source)
     if source["kind"] == "resample":
         return f"the activations of another prompt, drawn at random from {_reference(source)}"
     if "by" in source:
         return f"the mean at each position over those of {_reference(source)} with the same {quoted(source['by'])}"
     return f"the mean over the patched positions of {_reference(source)}"
+
+
+def _elsewhere(source: SourceFacts) -> str:
+    words = "those"
+    if "model" in source:
+        words += f" of another model ({source['model']})" if source["model"] else " of another model"
+    if "layer" in source:
+        layer = source["layer"]
+        words += f" in layer {layer}" if layer >= 0 else f" in layer {-layer} from the end"
+    if "at" in source:
+        words += f" at {parts.positions(source['at'])}"
+    if "over" not in source:
+        return f"{words} on the clean prompt"
+    return f"{words} on {'the corresponding one of ' if source['over']['count'] > 1 else ''}{_reference(source)}"
 
 
 def _reference(source: SourceFacts) -> str:
