@@ -8,6 +8,7 @@ from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import GaussianNoise, Prompt, SymmetricTokenReplacement
 from patchkit.directions import check_directions, find_directions
 from patchkit.errors import PatchkitError
+from patchkit.jobs.held import patched
 from patchkit.metrics import Accuracy, KLDivergence, LogitDifference, Probability, Ratio, Readout, StolfoRelative
 from patchkit.models.families import Layout
 from patchkit.models.loading import load
@@ -67,6 +68,7 @@ __all__ = [
     "find_directions",
     "load",
     "patch_sweep",
+    "patched",
     "path_sweep",
     "predict",
     "tasks",

@@ -18,7 +18,8 @@ from patchkit.jobs.request import Request, check_options, labelled
 from patchkit.jobs.searching import search_for
 from patchkit.metrics import KLDivergence, Metric
 from patchkit.models.loading import Model, tokenizer_of
-from patchkit.patchers import Grid, Patch, Positions, Shape, SingleLayer
+from patchkit.patchers import Grid, Patch, Shape, SingleLayer
+from patchkit.planning.where import Positions
 from patchkit.results.subspace_report import SWAPS, SubspaceReport
 from patchkit.results.subspaces import Subspaces, swapping
 from patchkit.subspaces.classes import in_positive_class

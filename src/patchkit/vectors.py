@@ -83,8 +83,8 @@ def has_positions(supplied: object) -> bool:
 
 def vectors_at(supplied: Supplied, tap: Tap, sites: Sites, *, examples: int, by_unit: bool) -> Vectors:
     """`examples` is how many rows the task has. A tensor keeps its gradient."""
-    name = f"The value for {tap.site} of layer {tap.layer}"
-    own = _of_layer(supplied, tap, sites, name)
+    name = _name(tap)
+    own = of_layer(supplied, tap, sites)
     place = sites.places[tap]
     forms = [(place.units * place.features,), (place.units, place.features)]
     if by_unit:
@@ -117,24 +117,28 @@ def vectors_at(supplied: Supplied, tap: Tap, sites: Sites, *, examples: int, by_
     return Vectors(rows, labels if padding is None else labels._replace(is_padding=tuple(padding.tolist())))
 
 
-def _of_layer(supplied: Supplied, tap: Tap, sites: Sites, name: str) -> Array | Labelled:
-    depth = len(sites.blocks)
+def of_layer(supplied: Supplied, tap: Tap, sites: Sites) -> Array | Labelled:
     layers = layers_of(supplied)
     if layers is None:
         assert isinstance(supplied, Array | Labelled)
         return supplied
-    found = [number for number, own in enumerate(layers) if is_integer(own) and own in (tap.layer, tap.layer - depth)]
+    names = tap.layer, tap.layer - len(sites.blocks)
+    found = [number for number, own in enumerate(layers) if is_integer(own) and own in names]
     if len(found) != 1:
         raise PatchkitError(
-            f"{name} has {len(found) or 'no'} entries for that layer, among {layers}. Choose other layers, or give "
-            "one layer's vector, such as array.sel(layer=...), which then serves any."
+            f"{_name(tap)} has {len(found) or 'no'} entries for that layer, among {layers}. Choose other layers, or "
+            "give one layer's vector, such as array.sel(layer=...), which then serves any."
         )
     if isinstance(supplied, VectorsByLayer):
         return supplied.vector_at(tap, sites)
     if isinstance(supplied, Mapping):
-        return _of_layer(supplied[layers[found[0]]], tap, sites, name)
+        return of_layer(supplied[layers[found[0]]], tap, sites)
     assert isinstance(supplied, Labelled)
     return supplied[{"layer": found[0]}]
+
+
+def _name(tap: Tap) -> str:
+    return f"The value for {tap.site} of layer {tap.layer}"
 
 
 def _unlabelled(array: Labelled, name: str) -> tuple[Tensor, Labels]:

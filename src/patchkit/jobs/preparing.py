@@ -4,26 +4,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import cast
-from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from patchkit.corruptions import SymmetricTokenReplacement
 from patchkit.errors import PatchkitError
+from patchkit.jobs.inspected import check_not_held, sites_of
 from patchkit.jobs.observers import find_observers
 from patchkit.jobs.patch_checks import check_answers_are_reached, check_patches, try_values
 from patchkit.jobs.request import Request
 from patchkit.models.borrowing import borrowed, rounds_by_batch
-from patchkit.models.families import Layout
 from patchkit.models.hooks import attention_set_to, find_user_code, shadowed
-from patchkit.models.inspection import input_device, inspect_model
+from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model, Tokenizer, language_model, tokenizer_of
 from patchkit.models.sites import Sites
 from patchkit.patchers import Shape
-from patchkit.planning.ragged import Ids
 from patchkit.planning.where import Where
 from patchkit.runtime.arithmetic import Arithmetic, block_kernels
 from patchkit.runtime.attention import takes_any_attention
@@ -50,13 +47,12 @@ _LEAVE_IT_OUT = (
     "Leave tokenizer= out; or, if the model was trained anew on this tokenizer, set model.name_or_path = ''."
 )
 
-_inspected: WeakKeyDictionary[Model, tuple[object, Sites]] = WeakKeyDictionary()
-
 
 @contextmanager
 def opened(request: Request, *, new_tokens: int = 0) -> Iterator[Runner]:
     """A runner with no patches but the given ones, for as long as the model is borrowed."""
     model = language_model(request.model)
+    check_not_held(model)
     with joined() if request.distributed else nullcontext(Ranks()) as ranks, borrowed(model), ExitStack() as undo:
         task = request.task
         encoder = Encoder(tokenizer_of(model) if request.tokenizer is None else request.tokenizer)
@@ -223,7 +219,7 @@ def _engine(request: Request, model: Model, examples: Sequence[Encoded], undo: E
         observers = find_observers(model, lambda: logits_of(model, input_ids=ids))
         user_code = find_user_code(model, observers)
     with shadowed(products):
-        sites = (inspect_model if user_code else _remembered_sites)(model, request.layout, prompts)
+        sites = sites_of(model, request.layout, prompts, is_hooked=bool(user_code))
     # Autocast and TF32 are the model's, and are switched on again around its passes alone.
     undo.enter_context(arithmetic.in_float32().switched_on())
     engine = Engine(
@@ -243,18 +239,6 @@ def _engine(request: Request, model: Model, examples: Sequence[Encoded], undo: E
             f"or seed the random hook; the model has code of yours at {', '.join(user_code[:3])}."
         )
     return engine
-
-
-def _remembered_sites(model: Model, layout: Layout | None, prompts: Sequence[Ids]) -> Sites:
-    """Inspecting costs a pass, so it is done again only if the model has changed."""
-    settings = repr((vars(model.config), vars(model.config.get_text_config()), layout))
-    places = [(weight.device, weight.shape) for weight in model.parameters()]
-    # Modules are held weakly, since one may come to refer to the model, which would then never be freed.
-    state = settings, places, [ref(module) for module in model.modules()]
-    if model not in _inspected or _inspected[model][0] != state:
-        sites = inspect_model(model, layout, prompts)
-        _inspected[model] = state, sites.with_modules(lambda module: cast(nn.Module, ref(module)))
-    return _inspected[model][1].with_modules(lambda weak: weak())
 
 
 def _agree(engine: Engine, first: Tensor, second: Tensor, *, margin: int = 1) -> bool:
