@@ -32,7 +32,7 @@ def test_what_is_no_list_of_prompts_is_refused():
             pk.Task(table)
     with refused("Item 1: .*not empty.*skip_invalid"):
         pk.Task(["the cat", " "])
-    assert [own.index for own in drawn(pk.Task(["the cat", " ", "a dog"], skip_invalid=True))] == [0, 2]
+    assert [own.index for own in drawn(pk.Task(pd.Series(["the cat", " ", None, "a"]), skip_invalid=True))] == [0, 3]
     with refused("a foil but no answer"):
         pk.Example("the cat", foil="sat")
 

@@ -20,7 +20,7 @@ class Preview:
         self._sections = {f"Example {example.index}": list(_lines(example)) for example in examples[:shown]}
         unequal = sum(not example.has_equal_lengths for example in examples)
         self._footer = f"{len(self._sections)} of {len(examples)} examples shown."
-        if unequal:
+        if unequal and any(example.counterfactual for example in examples):
             self._footer += f" Without a counterfactual of the prompt's token count: {unequal}."
         left_out = Counter(task.invalid.values())
         left_out["alternatives that merge with the prompt"] = task.merged_alternatives

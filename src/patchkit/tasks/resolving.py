@@ -203,9 +203,11 @@ def _extends(options: Sequence[Ids], prefixes: Sequence[Ids]) -> list[Ids]:
 def _spans(example: Example, text: str, other: TextOrTokens | None, encoder: Encoder) -> dict[str, Ids]:
     prompt = example.text
     if not isinstance(prompt, Tokens):
-        ranges = encoder.template.ranges(prompt, example.declared) if isinstance(prompt, Chat) else example.declared
+        ranges = example.ranges
+        if isinstance(prompt, Chat):
+            ranges = with_key(encoder.template.ranges(prompt, example.declared), text, other)
         offsets = encoder.offsets(text)
-        return {name: _covered(name, parts, offsets) for name, parts in with_key(ranges, text, other).items()}
+        return {name: _covered(name, parts, offsets) for name, parts in ranges.items()}
     ids = prompt.ids
     spans = {}
     for name, parts in example.declared.items():

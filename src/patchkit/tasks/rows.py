@@ -6,7 +6,7 @@ from typing import cast
 
 from patchkit.errors import PatchkitError, is_integer
 from patchkit.tasks.chat import HOW_TO_CHAT, is_chat
-from patchkit.tasks.example import Example, Invalid, PromptOrChat, screen
+from patchkit.tasks.example import Example, Invalid, PromptOrChat, plain_value, screen
 from patchkit.tasks.text import ExampleError, TextOrTokens, plain
 
 Rows = tuple[Example | Invalid, ...]
@@ -36,7 +36,8 @@ def _is_one_chat(items: list[object]) -> bool:
 def _as_row(item: object, index: int) -> Example | Invalid:
     if isinstance(item, Example | Invalid):
         return item
-    if not (isinstance(item, TextOrTokens) or is_chat(item)):
+    is_gap = plain_value(item) is None  # as in a column of a table
+    if not (isinstance(item, TextOrTokens) or is_chat(item) or is_gap):
         raise PatchkitError(
             f"Item {index} of the task is {item!r:.200}, not an Example or a prompt. {_HOW_TO_LIST} {HOW_TO_CHAT}"
         )
