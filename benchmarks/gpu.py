@@ -13,6 +13,7 @@ from statistics import geometric_mean
 import numpy as np
 import torch
 from common import GN, HEADS, LD, STR, cities, header, ioi, peak_gib, race, ragged, row, stories, sums, timed
+from generation import length, steering_rivals
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, GPT2Config, GPTJConfig, LlamaConfig, PreTrainedTokenizerFast
 
@@ -63,15 +64,15 @@ def title(name, model, *more):
     header(f"{name}, {model.config.num_hidden_layers} × {model.config.hidden_size} in {model.dtype}, {device}", *more)
 
 
-def measure(options, call, peers=None):
-    """A row's cells, and how many times as long each peer takes. Peers need `call` to return a result."""
+def measure(options, call, peers=None, *, compared=True):
+    """A row's cells, and how many times as long each peer takes. To be `compared`, `call` must return a result."""
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
     first, result = timed(call)
     memory = torch.cuda.max_memory_allocated() / 2**30 if DEVICE == "cuda" else peak_gib()
     for peer in (peers or {}).values():
         values = peer()  # and warms it up
-        if result.info["model_precision"] == "float32":
+        if compared and result.info["model_precision"] == "float32":
             np.testing.assert_allclose(values, result.effect, atol=0.01 * np.abs(result.effect).max())
     seconds, _ = race({"patchkit": call, **(peers or {})}, options.runs)
     own = seconds.pop("patchkit")
@@ -143,7 +144,6 @@ def llama(options):
     patch = partial(pk.patch_sweep, model)
     shorter = 20 if options.small else 1
     long_prompts = stories([2000 // shorter] * 4)
-    steering = [pk.Patch("resid_pre", 2, at="all", value=lambda current, _: current + 1)]
     own = {
         "heads, 8 × 14, in float32 arithmetic": partial(patch, ioi(n(8)), STR, LD, HEADS, precision="float32"),
         "last-token MLP, 2 × 8,000 tokens": partial(patch, stories([8000 // shorter] * 2), STR, LD),
@@ -152,15 +152,36 @@ def llama(options):
         "activations of layer 1, 256 × 200 tokens": partial(
             pk.activations, model, stories([200] * n(256)), "resid_post", layers=[1]
         ),
-        "predict, clean and steered, 32 × 200 tokens and 64 new": partial(
-            pk.predict, model, stories([200] * n(32)), patches=steering, new_tokens=64 // shorter
-        ),
         "residual at key and last, 64 ragged prompts": partial(patch, ragged(n(64)), STR, LD, AT_KEY_AND_LAST),
         "heads at the last token, 4 × 2,000 tokens": partial(patch, long_prompts, STR, LD, pk.SingleLayer("head")),
     }
     beside_peers(options, "Llama 3 8B", model, shared, own)
     title("Llama 3 8B", model, *COLUMNS)
     edges_and_ladder(options, model, 100)
+
+
+def writing(options):
+    model = random_model(options, LlamaConfig, "bfloat16", **LLAMA_3_8B)
+    new_tokens = 8 if options.small else 64
+    vector = torch.randn(model.config.hidden_size, device=DEVICE)
+    layers = np.unique(np.linspace(0, model.config.num_hidden_layers - 1, 7).astype(int)).tolist()
+    title("Llama 3 8B", model, *COLUMNS, "a `generate` for each run", "one for all")
+
+    def beside_generate(job, call, task, patcher):
+        prompts = TOKENIZER([example.prompt for example in task], return_tensors="pt").to(DEVICE)
+        cells, gains = measure(options, call, steering_rivals(model, prompts, patcher, new_tokens), compared=False)
+        row(job, *cells, *(f"{times:.1f}×" for times in gains))
+
+    task = stories([200] * options.size(32))
+    patches = [pk.Patch("resid_pre", 2, at="all", value=pk.Steer(vector))]
+    call = partial(pk.predict, model, task, patches=patches, new_tokens=new_tokens, **SETTINGS)
+    patcher = pk.SingleLayer("resid_pre", "all", layers=[2], value=pk.Steer(vector, [1]))
+    beside_generate(f"predict, clean and steered, 32 × 200 tokens and {new_tokens} new", call, task, patcher)
+
+    task = stories([40] * options.size(16))
+    patcher = pk.SingleLayer("resid_pre", "all", layers=layers, value=pk.Steer(vector, [1, 2, 4, 8]))
+    call = partial(pk.patch_sweep, model, task, None, pk.TextScore(length, new_tokens=new_tokens), patcher, **SETTINGS)
+    beside_generate(f"{4 * len(layers)} steering cells, 16 × 40 tokens and {new_tokens} new", call, task, patcher)
 
 
 def edges_and_ladder(options, model, pairs):
@@ -206,7 +227,7 @@ def tracing(options):
 
 
 def main():
-    sections = {section.__name__: section for section in (gpt2, llama, edges, appendix, tracing)}
+    sections = {section.__name__: section for section in (gpt2, llama, writing, edges, appendix, tracing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(sections))
     parser.add_argument("--small", action="store_true", help="four layers of width 256, for a CPU")
