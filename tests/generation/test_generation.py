@@ -42,6 +42,7 @@ def test_every_kind_of_value(family, direction, onward):
     model = tiny.shared(family)
     directions = pk.Directions(torch.randn(8, 32, generator=torch.Generator().manual_seed(1)))
     values = [None, ZERO, MEAN, RESAMPLE, 3 * VECTOR, blend, directions.together, autoencoder(model.device).together]
+    values += [pk.Steer(VECTOR, 2), directions.removed, pk.From(tiny.shared("gpt2")), pk.From(layer=0, at=1)]
     cells = [[pk.Patch("mlp_out", 1, value=value, onward=onward)] for value in values]
     cells += [[pk.Patch("resid_pre", 0, value=ZERO, at=-2), pk.Patch("attn_out", 1, value="corrupted", onward=onward)]]
     cells += [[pk.Patch("head", 0, at=-2, value=ZERO), pk.Patch("mlp_out", 1, value="clean", onward=onward)]]
@@ -60,6 +61,7 @@ def test_every_site(family):
 @pytest.mark.parametrize("engine", ["auto", "plain"])
 def test_given_patches_hold_in_every_run(engine):
     given = [pk.Patch("mlp_out", 0, at="all", value=blend), pk.Patch("pattern", 1, keys=[-2], value=ZERO)]
+    given += [pk.Patch("attn_out", 0, value=pk.From(tiny.shared("gpt2")))]
     cells = [[pk.Patch("resid_post", 1)], [pk.Patch("head", 2, value=ZERO)]]
     check(tiny.shared("llama", "eager"), UNEQUAL, cells, held=given, engine=engine, new_tokens=3)
 
@@ -78,6 +80,7 @@ def ending_early(model):
 @pytest.mark.parametrize("max_tokens", [None, 5])
 def test_finished_sequences_leave_and_the_others_go_on_as_before(model, max_tokens):
     cells = [[pk.Patch(site, layer)] for site in ("mlp_out", "attn_out") for layer in range(3)]
+    cells[0] = [pk.Patch("mlp_out", 0, value=pk.From(tiny.shared("gpt2")))]
     whole = Experiment(model, EXAMPLES)
     expected = [whole.generate(example, cell, 6) for example in EXAMPLES for cell in cells]
     ends = ending_early(model)
@@ -91,6 +94,16 @@ def test_finished_sequences_leave_and_the_others_go_on_as_before(model, max_toke
     if max_tokens is None:
         steps = tokens.sizes[-5:]
         assert steps == sorted(steps, reverse=True) and steps[-1] < steps[0] / 2
+
+
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+def test_a_strength_of_zero_has_the_unpatched_text(engine):
+    patcher = pk.SingleLayer("resid_pre", "all", layers=[1], value=pk.Steer(VECTOR, [0, 3]))
+    score = pk.TextScore(length, new_tokens=3, temperature=1)
+    model = tiny.shared("llama", dtype=torch.bfloat16)
+    result = sweep(model, TASK, None, score, patcher, draws=2, engine=engine, precision="model")
+    assert said(result.sel(strength=0)) == said(result, "clean") != said(result.sel(strength=3))
+    assert not result.sel(strength=0).per_example.any()
 
 
 def test_a_text_ends_before_a_stop_string(model):

@@ -20,10 +20,9 @@ from patchkit.models.loading import Model
 from patchkit.planning.batches import Batch, Block, attention_rows
 from patchkit.runtime.device import upload
 from patchkit.runtime.edits import Editor, StoreKey
-from patchkit.runtime.key_cache import CachedTokens
+from patchkit.runtime.key_cache import CachedTokens, Heads
 from patchkit.sites import Tap
 
-Heads = Float[Tensor, "1 head token feature"]
 HeadRows = Float[Tensor, "row head column feature"]
 Attended = Float[Tensor, "row query head feature"]
 
@@ -104,8 +103,8 @@ class Attention(ABC):
     ) -> tuple[Tensor, None]:
         self.calls += 1
         if self.cached:
-            self.cached.keep(("keys", self.layer, self.calls), _by_token(key), self.indices)
-            self.cached.keep(("values", self.layer, self.calls), _by_token(value), self.indices)
+            self.cached.keep(("keys", self.layer, self.calls), key, self.indices)
+            self.cached.keep(("values", self.layer, self.calls), value, self.indices)
         return self._attend(module, query, key, value, options)[None], None
 
     @abstractmethod

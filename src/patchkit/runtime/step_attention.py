@@ -9,9 +9,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from patchkit.models.hooks import OnPattern
-from patchkit.runtime.attention import Attention, HeadRows, Heads, additive
+from patchkit.runtime.attention import Attention, HeadRows, additive
 from patchkit.runtime.edits import Editor
-from patchkit.runtime.key_cache import CachedTokens
+from patchkit.runtime.key_cache import CachedTokens, Heads
 from patchkit.sites import Tap
 
 Mask = Float[Tensor, "row 1 1 key"]
@@ -42,7 +42,7 @@ class StepAttention(Attention):
             return self._own_function(module, options)(module, *rows, mask, **options)[0][:, 0]
 
     def _so_far(self, kind: str) -> HeadRows:
-        return self.cached.cache.tables[kind, self.layer, self.calls][: self._rows, : self._keys].transpose(1, 2)
+        return self.cached.cache.read((kind, self.layer, self.calls), self._rows, self._keys)
 
     def _mask(self, device: torch.device, dtype: torch.dtype, window: int | None) -> Mask:
         if (device, dtype, window) not in self._masks:

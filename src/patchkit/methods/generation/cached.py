@@ -3,21 +3,26 @@
 The chunk's runs have one made-up token after the prompt. What a patch does to that, it does to every new token.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from patchkit.errors import UnfitError
 from patchkit.facts import CLEAN
 from patchkit.methods.generation.runs import ChunkRuns
 from patchkit.planning.batches import Batch, Sequences
 from patchkit.planning.ragged import Index, PerSequence, Ragged, combined
-from patchkit.runtime.chunk import Chunk
+from patchkit.runtime.cases import Sample
+from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload
 from patchkit.runtime.edits import Edit, Record, Store, StoreKey, Write
+from patchkit.runtime.elsewhere import AlongFrom
+from patchkit.runtime.engine import STREAM
 from patchkit.runtime.forward import Outputs, PassPlan
 from patchkit.runtime.key_cache import CachedTokens, KeyCache
-from patchkit.sites import FROM_EMBEDDINGS
+from patchkit.sites import FROM_EMBEDDINGS, Tap
 
 _NO_RUN = -1
 
@@ -28,9 +33,12 @@ class CachedRuns:
     A companion is an unpatched run that reads what one generation writes, for a patch to take its activations.
     """
 
-    def __init__(self, runs: ChunkRuns, start: PerSequence, new_tokens: int) -> None:
-        """`start` is the first position that each generation's cell changes."""
+    def __init__(self, runs: ChunkRuns, start: PerSequence, new_tokens: int, shown: Collection[Tap] = ()) -> None:
+        """`start` is the first position that each generation's cell changes. A step keeps the taps that are `shown`."""
         self._chunk = runs.chunk
+        self._new_tokens = new_tokens
+        self._shown = shown
+        self._other_models: dict[StoreKey, tuple[AlongFrom, CachedRuns]] = {}  # by the key of a `From`
         self._generations = len(runs.cell)
         self._store = Store(runs.chunk.store)
         self._run_of_stored_row = _runs_of_new_tokens(runs.chunk)
@@ -55,6 +63,10 @@ class CachedRuns:
             return self._outputs[0]
         self._keep_only(live)
         self._plan = self._plan or self._step_plan()
+        for table, other in self._other_models.values():
+            other.outputs(live, said)
+            for ours, theirs in table.their_tap.items():
+                self._store[table.key, ours] = other._store[other._shown_key, theirs]
         sequence = self._in_rows
         position = self._chunk.tree.prompt_length[self._run[sequence]] + step - 1
         cached = CachedTokens(self._cache, np.arange(len(sequence)), position)
@@ -142,17 +154,40 @@ class CachedRuns:
                 write = replace(write, source=recorded, rows=np.array(rows))
                 records[write.tap] = Record(write.tap, companions, recorded, np.arange(len(companions)))
             writes.append(write)
-        plan = self._chunk.plan(batch, [*records.values(), *writes])
-        return replace(plan, edits=[self._with_new_columns(edit, run) for edit in plan.edits])
+        shown = [Record(tap, batch.every_token, self._shown_key, sequence) for tap in self._shown]
+        plan = self._chunk.plan(batch, [*records.values(), *writes, *shown])
+        return replace(plan, edits=[self._for_new_tokens(edit) for edit in plan.edits if len(edit.tokens)])
 
-    def _with_new_columns(self, edit: Edit, run: PerSequence) -> Edit:
-        """In a pattern, every new token is among the keys= if the made-up one is."""
-        if not isinstance(edit, Write) or edit.columns is None:
+    @property
+    def _shown_key(self) -> StoreKey:
+        return StoreKey("shown", self._generations)
+
+    def _for_new_tokens(self, edit: Edit) -> Edit:
+        if not isinstance(edit, Write):
             return edit
-        made_up = self._chunk.tree.prompt_length[run[edit.tokens], None]
+        sequence = self._in_rows[edit.tokens]
+        for table in self._chunk.engine.tables.values():
+            if isinstance(table, AlongFrom) and table.key == edit.source:
+                if table.key not in self._other_models:
+                    self._other_models[table.key] = table, self._reading_along(table)
+                return replace(edit, rows=self._speaker[sequence])
+        if edit.columns is None:
+            return edit
+        # In a pattern, every new token is among the keys= if the made-up one is.
+        made_up = self._chunk.tree.prompt_length[self._run[sequence], None]
         return replace(
             edit, columns=np.take_along_axis(edit.columns, np.arange(self._cache.width).clip(max=made_up), 1)
         )
+
+    def _reading_along(self, table: AlongFrom) -> "CachedRuns":
+        """Another model's clean runs, one for each generation."""
+        other = table.matching(self._chunk.engine)
+        if STREAM not in other.tiers:
+            raise UnfitError("The model of a From cannot keep a cache.")
+        cases = [case._replace(samples=[Sample(0, 1.0)]) for case in self._chunk.cases]
+        example = self._chunk.tree.run_example[self._run[: self._generations]]
+        runs = ChunkRuns(Chunk(other.engine.on(STREAM), cases, Needs()), example, np.full_like(example, CLEAN))
+        return CachedRuns(runs, np.zeros_like(example), self._new_tokens, {*table.their_tap.values()})
 
 
 def _runs_of_new_tokens(chunk: Chunk) -> Index:

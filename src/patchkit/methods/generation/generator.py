@@ -23,6 +23,7 @@ from patchkit.planning.ragged import NEVER, Ids, Index, evenly
 from patchkit.runtime.cases import Case, Sample
 from patchkit.runtime.chunk import Chunk, Needs, cache_bytes, in_chunks
 from patchkit.runtime.device import download
+from patchkit.runtime.elsewhere import AlongFrom
 from patchkit.runtime.engine import PLAIN
 from patchkit.runtime.forward import Outputs
 from patchkit.runtime.runner import Advance, Runner
@@ -128,7 +129,8 @@ class Generator:
         companions = len({source for value in values for source in value.sources if isinstance(source, Run)})
         size = 4 * engine.sites.vocabulary
         if engine.tier.tokens:
-            size = (prompt_length + self.decoding.new_tokens) * cache_bytes(engine)
+            others = [table.matching(engine).engine for table in engine.tables.values() if isinstance(table, AlongFrom)]
+            size = (prompt_length + self.decoding.new_tokens) * sum(map(cache_bytes, [engine, *others]))
             size += self.decoding.new_tokens * 4 * engine.sites.width
         return max(min(engine.budget.tokens, engine.budget.cache // size) // (1 + companions), 1)
 
