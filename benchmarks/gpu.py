@@ -165,11 +165,12 @@ def writing(options):
     new_tokens = 8 if options.small else 64
     vector = torch.randn(model.config.hidden_size, device=DEVICE)
     layers = np.unique(np.linspace(0, model.config.num_hidden_layers - 1, 7).astype(int)).tolist()
-    title("Llama 3 8B", model, *COLUMNS, "a `generate` for each run", "one for all")
+    title("Llama 3 8B", model, *COLUMNS, *["a `generate` for each run", "one for all"] * options.peers)
 
     def beside_generate(job, call, task, patcher):
         prompts = TOKENIZER([example.prompt for example in task], return_tensors="pt").to(DEVICE)
-        cells, gains = measure(options, call, steering_rivals(model, prompts, patcher, new_tokens), compared=False)
+        rivals = steering_rivals(model, prompts, patcher, new_tokens) if options.peers else {}
+        cells, gains = measure(options, call, rivals, compared=False)
         row(job, *cells, *(f"{times:.1f}×" for times in gains))
 
     task = stories([200] * options.size(32))

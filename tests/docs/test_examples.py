@@ -49,7 +49,7 @@ def test_the_appendix_writes_its_figure_and_table(tmp_path, monkeypatch, capsys)
     assert (tmp_path / "arithmetic.png").stat().st_size > 10_000
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "edges", "appendix", "tracing"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "writing", "edges", "appendix", "tracing"])
 def test_gpu_benchmarks_run_at_a_small_shape(name, monkeypatch, capsys):
     run_script(ROOT / "benchmarks/gpu.py", [name, "--small", "--n", 3, "--runs", 1, "--no-peers"], monkeypatch)
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]

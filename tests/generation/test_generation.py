@@ -46,7 +46,7 @@ def test_every_kind_of_value(family, direction, onward):
     cells = [[pk.Patch("mlp_out", 1, value=value, onward=onward)] for value in values]
     cells += [[pk.Patch("resid_pre", 0, value=ZERO, at=-2), pk.Patch("attn_out", 1, value="corrupted", onward=onward)]]
     cells += [[pk.Patch("head", 0, at=-2, value=ZERO), pk.Patch("mlp_out", 1, value="clean", onward=onward)]]
-    check(model, ALIGNED, cells, direction=direction, new_tokens=3)
+    assert check(model, ALIGNED, cells, direction=direction, new_tokens=3).info["tier"] == tiny.fastest_tier(model)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "gpt_oss", "gpt_neo"])

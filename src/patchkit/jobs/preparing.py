@@ -30,6 +30,7 @@ from patchkit.runtime.cells import Cells, compile_cells
 from patchkit.runtime.corrupting import Corrupter
 from patchkit.runtime.device import choose_budget
 from patchkit.runtime.distributed import joined
+from patchkit.runtime.elsewhere import AlongFrom
 from patchkit.runtime.engine import PLAIN, STREAM, TIERS, Engine, Tier
 from patchkit.runtime.forward import logits_of
 from patchkit.runtime.kernels import fused_kernels, product_kernels
@@ -40,7 +41,7 @@ from patchkit.runtime.trials import count_units
 from patchkit.tasks.encoding import Encoded, EncodedTask
 from patchkit.tasks.task import Task
 from patchkit.tasks.tokenizing import Encoder
-from patchkit.values import Condition, Elsewhere, Source
+from patchkit.values import Condition, Source
 
 MOST_TOKENS = 32_768
 _LEAVE_IT_OUT = (
@@ -131,8 +132,8 @@ def with_patches(runner: Runner, cells: Sequence[Cells], sites: Sites | None = N
     check_answers_are_reached(patching)
     if any(tap.site == "pattern" for use in patching.uses for tap in use.taps):
         use_eager_attention(runner)
-    runner = replace(runner, tables=[*tables.values()], fingerprints=fingerprints, tiers=_tiers_to_try(runner))
-    return runner.with_engine(replace(engine, tables=tables))
+    runner = replace(runner, tables=[*tables.values()], fingerprints=fingerprints)
+    return replace(runner, tiers=_tiers_to_try(runner)).with_engine(replace(engine, tables=tables))
 
 
 def _open_other(
@@ -254,9 +255,9 @@ def _tiers_to_try(runner: Runner) -> list[Tier]:
     # Llama 4 scales queries by their place in the call, whatever their position ids, and ALiBi counts places too.
     counts_places = getattr(config, "attn_temperature_tuning", False) or getattr(config, "alibi", False)
     streams = all(map(takes_any_attention, engine.sites.blocks)) and not counts_places
-    # A cached step has no other model to read along.
-    reads_along = any(isinstance(use.source, Elsewhere) and use.source.reads_along for use in runner.patching.uses)
-    streams &= not (reads_along and runner.patching.new_tokens > 1)
+    if runner.patching.new_tokens:  # a model that reads along needs a cache too, which its hooks might not bear
+        others = [table.other for table in runner.tables if isinstance(table, AlongFrom)]
+        streams &= all(STREAM in other.tiers and not other.engine.user_code for other in others)
     # Tokens that look ahead see their padding, and a corruption reaches the tokens before it.
     pads = not (_looks_ahead(engine.model) or _angles_switch(config, runner.patching))
     return [tier for tier in TIERS if (streams or not tier.tokens) and (pads or not tier.padding)]

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Bool, Int
 
-from patchkit.errors import UnfitError
 from patchkit.facts import CLEAN
 from patchkit.methods.generation.runs import ChunkRuns
 from patchkit.planning.batches import Batch, Sequences
@@ -182,8 +181,6 @@ class CachedRuns:
     def _reading_along(self, table: AlongFrom) -> "CachedRuns":
         """Another model's clean runs, one for each generation."""
         other = table.matching(self._chunk.engine)
-        if STREAM not in other.tiers:
-            raise UnfitError("The model of a From cannot keep a cache.")
         cases = [case._replace(samples=[Sample(0, 1.0)]) for case in self._chunk.cases]
         example = self._chunk.tree.run_example[self._run[: self._generations]]
         runs = ChunkRuns(Chunk(other.engine.on(STREAM), cases, Needs()), example, np.full_like(example, CLEAN))
