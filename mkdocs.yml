@@ -17,6 +17,7 @@ nav:
       - Your own parts: custom.md
       - Paths: paths.md
       - Attribution: attribution.md
+      - Lenses: lenses.md
       - Circuits: circuits.md
       - Recipes: recipes.md
       - Long runs: long-runs.md

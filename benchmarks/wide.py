@@ -196,7 +196,7 @@ def every_call(model, task):
 
 
 @torch.no_grad()
-def calls(model):
+def calls(model, every_call=every_call):
     tokenizer, columns = AutoTokenizer.from_pretrained(GPT2), {}
     for task in ioi(2), ioi(64):
         tokens = tokenizer([example.prompt for example in task], return_tensors="pt").input_ids

@@ -21,7 +21,17 @@ from patchkit.tasks.task import Task
 from patchkit.tasks.text import Tokens
 from patchkit.text_score import TextScore
 from patchkit.values import From, Steer
-from patchkit.verbs import activations, compare, edge_sweep, faithfulness, patch_sweep, path_sweep, predict
+from patchkit.verbs import (
+    activations,
+    compare,
+    edge_sweep,
+    faithfulness,
+    logit_attribution,
+    logit_lens,
+    patch_sweep,
+    path_sweep,
+    predict,
+)
 from patchkit.version import __version__
 
 __all__ = [
@@ -67,6 +77,8 @@ __all__ = [
     "faithfulness",
     "find_directions",
     "load",
+    "logit_attribution",
+    "logit_lens",
     "patch_sweep",
     "patched",
     "path_sweep",

@@ -253,7 +253,7 @@ class Info(TypedDict, total=False):
     labels: dict[str, str]  # of the "corruption" and the "metric", in a comparison
 
     # The patches.
-    verb: str  # "patch_sweep", "path_sweep", "edge_sweep" or "faithfulness"
+    verb: str  # "patch_sweep", "path_sweep", "edge_sweep", "faithfulness" or "logit_attribution"
     patcher: str
     grid: GridFacts
     patches: list[PatchFacts]
@@ -295,6 +295,7 @@ class Info(TypedDict, total=False):
     corrupted_logit_diff: float | None
     accuracy: float | None  # the share with the answer as greedy continuation; a filter's is of all that it saw
     accuracy_over_foil: float | None
+    rest: float  # of logit attribution: what the embeddings, biases and components that are no cell contribute
     clean_score: float | None  # under a `TextScore`, which has none of the above
     corrupted_score: float | None
 

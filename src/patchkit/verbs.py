@@ -10,6 +10,8 @@ from patchkit.circuits.circuit import Circuit
 from patchkit.corruptions import Corruption
 from patchkit.errors import PatchkitError
 from patchkit.jobs import studies
+from patchkit.jobs.logit_attribution import read_attribution
+from patchkit.jobs.logit_lens import read_lens
 from patchkit.jobs.looks import read_activations
 from patchkit.jobs.predicting import read_predictions
 from patchkit.jobs.request import Request, check_options, labelled
@@ -20,6 +22,7 @@ from patchkit.models.loading import Model, Tokenizer
 from patchkit.patchers import Patch, Patcher, SingleLayer
 from patchkit.planning.where import Positions
 from patchkit.results.comparison import Comparison
+from patchkit.results.lens import Lens
 from patchkit.results.predictions import Predictions
 from patchkit.results.result import Result
 from patchkit.tasks.task import Task
@@ -278,7 +281,8 @@ def activations(
 
     Returns:
         An xarray `DataArray` over example, layer, position (unless `at` is one token), head (if the site has
-            heads) and feature.
+            heads) and feature. Its coordinate `token` spells the positions. A pattern also has `query_label` and
+            `key_label`, to plot by.
     """
     check_options(activations, options, RunOptions.__annotations__)
     return read_activations(_request(model, task, corruption, options), site, at, layers)
@@ -314,6 +318,48 @@ def predict(
     if not new_tokens and decoding != Decoding(new_tokens):
         raise PatchkitError("temperature=, top_p= and stop= shape a continuation. Ask for one, as with new_tokens=32.")
     return read_predictions(_request(model, task, corruption, options, draws), patches, top, decoding)
+
+
+def logit_lens(
+    model: Model,
+    task: Task,
+    at: Positions = "last",
+    *,
+    top: int = 5,
+    layers: Sequence[int] | None = None,
+    corruption: Corruption | Ablation | None = None,
+    patches: Sequence[Patch] = (),
+    **options: Unpack[RunOptions],
+) -> Lens:
+    """Show what each layer would predict: its `resid_post`, sent through the final norm and the unembedding.
+
+    It follows the first token in which answer and foil differ, and needs neither for the likeliest tokens.
+
+    Args:
+        at: As for `activations`, and so are `layers`.
+        top: How many of the likeliest tokens to give.
+        corruption: As for `predict`, and so are `patches`. Each adds a run. The other arguments are those of
+            `patch_sweep`.
+    """
+    check_options(logit_lens, options, RunOptions.__annotations__)
+    return read_lens(_request(model, task, corruption, options), at, layers, patches, top)
+
+
+def logit_attribution(
+    model: Model, task: Task, site: str = "head", *, layers: Sequence[int] | None = None, **options: Unpack[RunOptions]
+) -> Result:
+    """Measure what each component writes straight to the answer's logit minus the foil's. Nothing is patched.
+
+    The final norm's scale is held as it was in the run. With `info["rest"]`, which is what the embeddings, biases and
+    other components write, the cells sum to the difference of the two logits before any soft cap. Those are of the
+    first token in which answer and foil differ.
+
+    Args:
+        site: `"head"`, `"neuron"`, `"attn_out"` or `"mlp_out"`.
+        layers: By default all that have the site. The other arguments are those of `patch_sweep`.
+    """
+    check_options(logit_attribution, options, RunOptions.__annotations__)
+    return read_attribution(_request(model, task, None, options), site, layers)
 
 
 def _request(

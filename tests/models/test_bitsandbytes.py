@@ -1,5 +1,6 @@
 """Models that bitsandbytes has quantized, with the real library."""
 
+import bare_lenses
 import numpy as np
 import pytest
 import reference
@@ -128,3 +129,21 @@ def test_4_bit_weights_that_the_users_own_call_has_repacked(quantized, nested):
     before = weights(model)
     np.testing.assert_allclose(sweep(model, TASK, STR, gap).per_example, by_bare_hooks(plain), atol=2e-4)
     assert_same(weights(model), before)
+
+
+@pytest.mark.parametrize("settings", [{}, HALF, {"load_in_8bit": True}], ids=["4 bits", "in bfloat16", "8 bits"])
+def test_both_lenses(quantized, settings):
+    model = quantized(**settings)
+    plain = model if "load_in_8bit" in settings else dequantized(model)
+    # Each product of 8-bit layers is rounded by about a hundredth.
+    atol = 0.1 if plain is model else 1e-3
+    expected = [bare_lenses.logit_difference(plain, example) for example in bare_lenses.EXAMPLES]
+    options = {"precision": "float32", **bare_lenses.QUIET}
+    np.testing.assert_allclose(
+        pk.logit_lens(model, bare_lenses.TASK, **options)["logit_diff"][:, -1], expected, atol=1e-3
+    )
+    result = pk.logit_attribution(model, bare_lenses.TASK, "neuron", **options)
+    np.testing.assert_allclose(result.per_example.sum((1, 2)) + result.baselines["rest"], expected, atol=atol)
+    if plain is not model:
+        units = bare_lenses.attribution(plain, bare_lenses.EXAMPLES[0], "neuron", 1)
+        np.testing.assert_allclose(result.per_example[0, 1], units, atol=atol)

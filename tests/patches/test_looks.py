@@ -92,3 +92,16 @@ def test_a_listed_span_need_be_one_token_only_in_the_run_that_is_read(model):
     np.testing.assert_allclose(found[:, :, 0], expected, atol=1e-5)
     with pytest.raises(pk.PatchkitError, match="must be one token"):
         pk.activations(model, pk.Task([example]), "mlp_out", ["pet"], **options)
+
+
+def test_activations_are_labelled_with_the_tokens_of_the_run_that_is_read(model):
+    examples = [pk.Example("the $ the $ é", counterfactual="a big cat sat on the $ é"), EXAMPLES[0]]
+    options = {"corruption": STR, "layers": [1], **QUIET}
+    last = pk.activations(model, pk.Task(examples), "mlp_out", **options)
+    assert list(last.token.values) == ["⋯", " on"]  # the second byte of a character
+    patterns = pk.activations(model, pk.Task(examples), "pattern", "all", **options)
+    assert "".join(patterns.token.values[1]) == EXAMPLES[0].counterfactual
+    assert list(patterns.key_label.values[1, 2:5]) == ["2:  sat", "3:  on", "4: "]
+    axes = patterns.isel(example=0, layer=0, head=0).plot(x="key_label", y="query_label").axes
+    axes.figure.canvas.draw()
+    assert len(axes.get_xticklabels()) == len(encode(examples[0].counterfactual))

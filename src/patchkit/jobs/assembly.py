@@ -70,18 +70,13 @@ def results_of(
     """`runner` is the one that measured."""
     axes = job.study.axes
     examples = [case.example for case in cases]
-    shared = _setting(job, selection, examples) | _computation(job, runner)
+    shared = job.study.info | info_of_run(job.request, job.runner, runner, selection, examples)
     ticks = _token_ticks(axes, examples)
     patches = [_patches(job, number, examples) for number in range(len(job.request.corruptions))]
     results = {}
     for (corruption, metric), labels in _methods(job.request):
         own = measured(corruption, metric)
-        info = _parts(job, *labels) | patches[corruption] | shared | own.info | baseline_means(own.baselines)
-        if selection.accuracy is not None:  # a filter's own is of all the examples that it saw, and not just the kept
-            info["accuracy_over_foil" if job.request.task.only_correct == "over_foil" else "accuracy"] = (
-                selection.accuracy
-            )
-        info["versions"] = recording.versions()
+        info = _parts(job, *labels) | patches[corruption] | baseline_means(own.baselines) | shared | own.info
         results[labels] = Result(
             numerator=own.numerator,
             denominator=own.denominator,
@@ -89,12 +84,26 @@ def results_of(
             info=info,
             prompts=[example.prompt for example in examples],
             baselines=own.baselines,
-            meta=_meta(examples),
+            meta=meta_columns(examples),
             ticks=ticks,
             exact=np.full(axes.shape, job.request.method == "exact"),
             judged=own.texts,
         )
     return results
+
+
+def info_of_run(
+    request: Request, opened: Runner, runner: Runner, selection: Selection, examples: Sequence[Encoded]
+) -> Info:
+    """The model, the examples and the computation. `runner` is what became of `opened`, and measured."""
+    info = _setting(request, opened, selection, examples) | _computation(request, opened, runner)
+    if selection.accuracy is not None:  # a filter's own is of all the examples that it saw, and not just the kept
+        info["accuracy_over_foil" if request.task.only_correct == "over_foil" else "accuracy"] = selection.accuracy
+    patching = opened.patching
+    given = []
+    if patching.given is not None:
+        given = PatchKinds(patching.given, 0, patching.ablation_prompts).listed({}, with_layers=True)
+    return info | Info(given_patches=given, versions=recording.versions())
 
 
 def with_verification(estimates: Results, exact: Stage, chosen: dict[Labels, tuple[Index, Index]]) -> Results:
@@ -139,18 +148,14 @@ def _patches(job: Job, corruption: int, examples: Sequence[Encoded]) -> Info:
         patches = kinds.listed(study.axes.coords, with_layers=grid["width"] is None)
     else:
         patches = [kinds.everywhere(site) for site in study.info["sites"]]
-    given = []
-    if patching.given is not None:
-        given = PatchKinds(patching.given, 0, patching.ablation_prompts).listed({}, with_layers=True)
-    return Info(grid=grid, patches=patches, given_patches=given, shifted=_shifted(job, corruption, examples))
+    return Info(grid=grid, patches=patches, shifted=_shifted(job, corruption, examples))
 
 
-def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> Info:
-    request, runner, study = job
+def _setting(request: Request, runner: Runner, selection: Selection, examples: Sequence[Encoded]) -> Info:
     model = runner.engine.model
     dropped = selection.dropped
     by_index = {example.index: example for example in runner.encoded.examples}
-    return study.info | Info(
+    return Info(
         model=model.name_or_path or type(model).__name__,
         model_facts=recording.of_model(runner.engine),
         dtype=str(model.dtype).removeprefix("torch."),
@@ -171,7 +176,7 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> Inf
         kept=[example.index for example in examples],
         copies=_copies(request, examples),
         dropped={why: sorted(i for i in dropped if dropped[i] == why) for why in sorted(set(dropped.values()))},
-        dropped_meta=_meta([by_index.get(index) for index in sorted(dropped)]),
+        dropped_meta=meta_columns([by_index.get(index) for index in sorted(dropped)]),
         merged_alternatives=runner.encoded.merged_alternatives,
         sample=recording.of_sample(examples[0]),
         example_facts=recording.of_examples(examples, runner.patching),
@@ -179,14 +184,14 @@ def _setting(job: Job, selection: Selection, examples: Sequence[Encoded]) -> Inf
     )
 
 
-def _computation(job: Job, runner: Runner) -> Info:
+def _computation(request: Request, opened: Runner, runner: Runner) -> Info:
     return Info(
-        engine=job.request.engine,
+        engine=request.engine,
         tier=runner.engine.tier.name,
         audits_failed=dict(runner.dropped_tiers),
         rounding_error=max(runner.ranks.gather(runner.audit.error)),
         precision=runner.engine.arithmetic.name,
-        model_precision=job.runner.engine.arithmetic.name,
+        model_precision=opened.engine.arithmetic.name,
         processes=runner.ranks.size,
     )
 
@@ -225,7 +230,7 @@ def _shifted(job: Job, corruption: int, examples: Sequence[Encoded]) -> list[int
     return [example.index for example in shifted if any(is_mispaired(example, where) for where in wheres)]
 
 
-def _meta(examples: Sequence[Encoded | None]) -> dict[str, list[Label | None]]:
+def meta_columns(examples: Sequence[Encoded | None]) -> dict[str, list[Label | None]]:
     rows = [(example and example.example.meta) or {} for example in examples]
     columns = dict.fromkeys(chain.from_iterable(rows))
     return {column: [cast(Label | None, row.get(column)) for row in rows] for column in columns}

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from patchkit.errors import PatchkitError, check_count
+from patchkit.errors import check_count
 from patchkit.facts import CLEAN, CORRUPTED
+from patchkit.jobs.looks import patches_of
 from patchkit.jobs.precision import fit_for_looking
 from patchkit.jobs.preparing import opened, with_patches
 from patchkit.jobs.request import Request
@@ -26,11 +27,7 @@ _NEXT_TOKEN = Decoding(new_tokens=1)
 
 def read_predictions(request: Request, patches: Sequence[Patch] | Patch, top: int, decoding: Decoding) -> Predictions:
     check_count("top", top)
-    patches = [patches] if isinstance(patches, Patch) else list(patches or ())
-    if request.ablations and not patches:
-        raise PatchkitError(
-            f"{request.ablations[0]} has no run of its own. Say what to ablate with patches=[Patch(...)]."
-        )
+    patches = patches_of(request, patches)
     runs = {"clean": CLEAN}
     if request.direction == "denoise":
         runs["corrupted"] = CORRUPTED

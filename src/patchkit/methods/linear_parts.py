@@ -64,6 +64,10 @@ class Norm:
     def __call__(self, rows: Vectors) -> Vectors:
         return self.gain * self.standardized(rows) + self.bias
 
+    def held(self, rows: Vectors, like: Vectors) -> Vectors:
+        """With its scale held at what it is for `like`, which makes it affine."""
+        return self.gain * self.centered(rows) / self.spread(like) + self.bias
+
     def centered(self, rows: Vectors) -> Vectors:
         return rows - rows.mean(-1, keepdim=True) if self.centers else rows
 

@@ -31,7 +31,7 @@ from patchkit.results.sampling import sampling_of
 from patchkit.results.scales import scale_of
 from patchkit.results.statistics import Pairing, check_level
 from patchkit.results.texts import JudgedTexts
-from patchkit.results.words import overview, paragraph, parts, titles
+from patchkit.results.words import direct, overview, paragraph, parts, titles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -173,6 +173,12 @@ class Result(Displayed):
                 f"{self.info['pooled']} batches to save memory. Sweep fewer cells, or each group as a task of its own."
             )
 
+    def _need_patches(self, what: str) -> None:
+        if direct.is_direct(self.info):
+            raise PatchkitError(
+                f"{what} needs the effects of patches, and logit attribution made none. Use patch_sweep."
+            )
+
     # Other results from this one.
 
     def sel(self, /, **labels: object) -> "Result":
@@ -206,6 +212,7 @@ class Result(Displayed):
     def summed(self, width: int) -> "Result":
         """Add up the single layers that `SlidingWindow(width)` patches together, to set beside that window."""
         check_count("width", width)
+        self._need_patches("summed")
         layers = [int(layer) for layer in self.coords.get("layer", []) if is_integer(layer)]
         has_every_layer = set(layers) == set(range(self.info["layers"])) and len(layers) == len(self.effect)
         if self.dims[0] != "layer" or not has_every_layer:
@@ -237,8 +244,15 @@ class Result(Displayed):
         axis = self.dims.index(dim)
         index = indices[0] if drops_axis else indices
         numerator = self.numerator.take(index, axis + 1)
+        info = subsets.info_of_cells(self.info, dim, labels, drops_axis=drops_axis)
+        baselines = self.baselines
+        if direct.is_direct(info):  # the cells that are left out join the rest
+            left_out = np.delete(self.numerator, indices, axis + 1).reshape(len(numerator), -1)
+            baselines = baselines | {"rest": baselines["rest"] + left_out.sum(1, dtype=float)}
+            info["rest"] = float(baselines["rest"].mean())
         return replace(
             self,
+            baselines=baselines,
             numerator=numerator,
             denominator=self._denominator_at(indices, axis + 1, numerator.shape),
             coords=coords,
@@ -246,7 +260,7 @@ class Result(Displayed):
             exact=self.exact.take(index, axis),
             estimate=None if self.estimate is None else self.estimate.take(index, axis),
             judged=self.judged and self.judged.of_cells(self._cell_numbers().take(index, axis).ravel()),
-            info=subsets.info_of_cells(self.info, dim, labels, drops_axis=drops_axis),
+            info=info,
         )
 
     def _cell_numbers(self) -> Int[np.ndarray, "*grid"]:
@@ -304,6 +318,7 @@ class Result(Displayed):
         return areas.cpr(self.info, self.coords, self._effects, level)
 
     def _chooser(self, *, signed: bool) -> Chooser:
+        self._need_patches("A circuit")
         info = self.info
         provenance = Provenance(
             size=self.effect.size,
@@ -405,7 +420,7 @@ class Result(Displayed):
         )
 
     def _overview(self) -> list[str]:
-        return overview.of_sweep(self.info, self._setting())
+        return [*overview.of_sweep(self.info, self._setting()), *direct.balance(self.info, self.effect)]
 
     def _blocks(self) -> Sequence[DisplayBlock]:
         cells = overview.shown_cells(self.dims, self._effects.by_size)
@@ -544,6 +559,8 @@ def contrast(a: Result, b: Result) -> Contrast:
         )
     info = cast(Info, dict(entry for entry in a.info.items() if entry in b.info.items()))
     info["contrast"] = ContrastFacts(names=titles.side_names(a.info, b.info), paired=a._paired_with(b).paired)
+    if direct.is_direct(info):
+        info["rest"] = a.info["rest"] - b.info["rest"]
     return Contrast(
         numerator=(a.effect - b.effect)[None],
         coords=a._labels,

@@ -43,7 +43,7 @@ class Needs:
     cells: Cells | None = None  # the patches that it will make; without any, every token is stored
     entries: Sequence[int] = (FROM_EMBEDDINGS,)  # the depths at which its tokens join, ascending
     direction: str | None = "denoise"  # None if there is no corruption
-    last_only: bool = False  # a patch before the last position cannot matter
+    last_only: bool = False  # nothing before the last position is patched or looked at
     reads_logits: bool = True  # if not, passes end after the last of the taps, and give no outputs
     values_per_sample: int = 0  # numbers that the method itself holds
     values_per_token: int = 0
@@ -148,6 +148,8 @@ class Chunk:
     def _tokens_to_store(self) -> StoredTokens:
         """Those from which some cell may start, and those that it may take."""
         tree = self.tree
+        if self.needs.last_only and not self.needs.cells:
+            return StoredTokens.of(tree, np.flatnonzero(tree.nodes.rank >= tree.prompt_length[tree.nodes.owner] - 1))
         if not (self.engine.tier.tokens and self.needs.cells):
             return StoredTokens.of(tree, np.arange(tree.nodes.total if self.needs.stored_taps else 0))
         placement = self.placement

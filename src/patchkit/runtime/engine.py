@@ -205,12 +205,10 @@ class Unembedding:
 
     def __call__(self, hidden: Hidden, tokens: Int[Tensor, " token"] | None = None) -> Float[Tensor, "read token"]:
         if self._is_plain and self.sites.head_is_last:
-            return self._project(hidden, tokens, self.head.forward)
+            return self.project(hidden, tokens, self.head.forward)
         # The model's forward applies its own cap and scale, so the head's output is put into an idle call of it.
-        shadows: Shadows = {
-            block: partial(_idle_block, self.sites, layer) for layer, block in enumerate(self.sites.blocks)
-        }
-        shadows[self.head] = lambda original, _: self._project(hidden, tokens, original)[None]
+        shadows = idle_blocks(self.sites)
+        shadows[self.head] = lambda original, _: self.project(hidden, tokens, original)[None]
         with shadowed(shadows):
             return logits_of(self.model, input_ids=self._one_token)[0]
 
@@ -218,7 +216,7 @@ class Unembedding:
     def _one_token(self) -> Int[Tensor, "1 1"]:
         return torch.zeros(1, 1, dtype=torch.long, device=input_device(self.model))
 
-    def _project(self, hidden: Hidden, tokens: Tensor | None, original: Callable[[Tensor], Tensor]) -> Tensor:
+    def project(self, hidden: Hidden, tokens: Tensor | None, original: Callable[[Tensor], Tensor]) -> Tensor:
         if not self._is_plain:
             return self.in_float32(original, hidden[None])[0]
         weight = self.head.weight
@@ -232,6 +230,10 @@ class Unembedding:
     def in_float32(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         with self.arithmetic.in_effect():
             return head(wide(hidden))
+
+
+def idle_blocks(sites: Sites) -> Shadows:
+    return {block: partial(_idle_block, sites, layer) for layer, block in enumerate(sites.blocks)}
 
 
 def _idle_block(sites: Sites, layer: int, _: object, *args: Stream, **kwargs: Stream) -> object:

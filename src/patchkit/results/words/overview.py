@@ -8,7 +8,7 @@ import numpy as np
 from patchkit.coords import AxisLabels, CellIndices
 from patchkit.display import capitalized, described, number
 from patchkit.facts import ContrastFacts, Info
-from patchkit.results.words import generation, parts, patches, titles
+from patchkit.results.words import direct, generation, parts, patches, titles
 
 _PLACES = {"layer", "position", "head", "neuron", "direction", "feature", "edge"}
 _MOST_IN_ORDER = 50
@@ -51,7 +51,7 @@ def contrast_heading(contrast: ContrastFacts, first_side: Info) -> str:
 
 def of_sweep(info: Info, setting: list[str]) -> list[str]:
     under = f" under {parts.corruption(info)}" if parts.has_corruption(info) else ""
-    if info["direction"] is None:
+    if info["direction"] is None and not direct.is_direct(info):
         under = ", with no corruption"
     baselines = generation.baselines(info) if "generation" in info else _probabilities(info)
     if info["noise_std"]:

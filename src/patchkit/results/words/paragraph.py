@@ -7,7 +7,7 @@ from patchkit.coords import AxisLabels
 from patchkit.display import described, distinct, listed, number, quantified, quoted
 from patchkit.facts import AdapterFacts, ChatFacts, Info
 from patchkit.results.effects import Effects
-from patchkit.results.words import generation, parts, procedure, titles
+from patchkit.results.words import direct, generation, parts, procedure, titles
 
 _FILTERS = {
     True: "the model's greedy continuation was the answer",
@@ -39,6 +39,9 @@ def of_sweep(info: Info, coords: AxisLabels, first_prompt: str, *, is_ratio: boo
     yield from _data(info, first_prompt)
     if "generation" not in info:
         yield from _answers(info)
+    if direct.is_direct(info):
+        yield from [*direct.sentences(info, coords), _precision(info)]
+        return
     yield from procedure.sentences(info, coords)
     metric = _metric(info)
     if _lacks_answers(info):

@@ -2,7 +2,7 @@
 
 from patchkit.display import described, distinct, listed, quantified, some
 from patchkit.facts import Info
-from patchkit.results.words import generation, parts, patches
+from patchkit.results.words import direct, generation, parts, patches
 from patchkit.results.words.parts import MOST_NAMED
 
 HEAD_INPUTS = {"q": "the query of head", "k": "the key of head", "v": "the value of head"}
@@ -23,6 +23,8 @@ def has_corrupted_run(info: Info) -> bool:
 
 def quantity(info: Info) -> str:
     """What an effect measures, such as "logit difference restored"."""
+    if direct.is_direct(info):
+        return direct.QUANTITY
     traits = info["metric_traits"]
     name = traits["quantity"]
     is_share = traits["divides_by"] in ("mean gap", "gap")
@@ -50,6 +52,8 @@ def subject(info: Info) -> str:
     verb = info["verb"]
     if verb in ("edge_sweep", "faithfulness"):
         what = "edges" if verb == "edge_sweep" else "circuits"
+    elif direct.is_direct(info):
+        what = direct.subject(info)
     else:
         what = _patches(info)
         if info.get("receivers"):
