@@ -115,6 +115,16 @@ def build(name, attention=None, dtype=torch.float32, **settings):
 
 shared = cache(build)
 
+
+@cache
+def tuned(name, dtype=torch.float32):
+    """Another model of the same shape."""
+    model = build(name, "eager", dtype)
+    for weight in model.parameters():
+        weight.data *= 0.8
+    return model
+
+
 # Ragged prompts; answers of one to five tokens; a foil that forks from its answer, and one that need not; alternatives.
 EXAMPLES = [
     pk.Example("the cat sat on", "the", counterfactual="the dog sat on", foil="a"),

@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache
 
 import interventions
 import numpy as np
@@ -11,21 +10,13 @@ import tiny
 import torch
 import writing
 from patching import DECIDED, RESAMPLE, UNEQUAL, ZERO, cell, check
-from tiny import LD, STR, gap, sweep
+from tiny import LD, STR, gap, sweep, tuned
 
 import patchkit as pk
 
 EXAMPLES = DECIDED[1:]  # ragged, and their answers fork
 TASK = pk.Task(EXAMPLES)
 SOURCES = pk.Task([pk.Example(prompt, meta={}) for prompt in ("Ann saw a fish", "the tree is green and", "a red mat")])
-
-
-@cache
-def tuned(family, dtype=torch.float32):
-    model = tiny.build(family, dtype=dtype)
-    for weight in model.parameters():
-        weight.data *= 0.8
-    return model
 
 
 @pytest.mark.parametrize(("family", "other"), [("llama", "bloom"), ("bloom", "llama"), ("mamba", "gpt2")])

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import xarray
 from interventions import Experiment, marked
 from patching import MEAN, ZERO, blend, size_of
 from tiny import STR
@@ -23,6 +24,7 @@ DRAWS = range(*map(int, os.environ.get("PATCHKIT_DRAWS", "40").split(":")))
 FAMILIES = [*tiny.CONFIGS, *tiny.RECURRENT]
 SITES = ["resid_pre", "q", "k", "v", "pattern", "head", "attn_out", "resid_mid", "neuron", "mlp_out", "resid_post"]
 WITH_UNITS = ["q", "k", "v", "pattern", "head", "neuron"]
+OF_WHOLE_SITES = ["directions", "features", "rows", "array", "array by position", "steer by array"]
 PROMPTS = {
     "equal": [
         "the[ cat| dog] sat on{ a mat} in",
@@ -56,6 +58,7 @@ POSITIONS = [
     *["key", "key.first", "key.last", "noun", "noun.first", "noun.last"],
     *[0, 1, 3, 4, -1, -2, -4, slice(-2, None), slice(-3, -1), slice(1, 3), slice(0, 4, 2), slice(-3, None, 2)],
 ]
+STORED = pk.MeanAblation | pk.ResampleAblation | pk.From
 DONORS = [
     marked("a small[ dog| cat] ran to{ the tree} and sat on", "the", "a", template="long donor"),
     marked("[Anna|Ann] saw{ a red fish}", "in", "on", template="short donor"),
@@ -121,10 +124,13 @@ class Draw:
 
     def reads_stored_rows(self, patch):
         sources = [interventions.source_of(patch, corruption) for corruption in self.corruptions]
-        return any(isinstance(source, pk.MeanAblation | pk.ResampleAblation) for source in sources)
+        return any(isinstance(source, STORED) for source in sources)
 
     def randn(self, *shape):
         return torch.randn(shape, generator=self.generator).to(self.model.device)
+
+    def strength(self):
+        return self.rng.choice([0, 1, -0.5, 2])
 
     def positions(self):
         has_next = not any(example.meta["marked"].endswith("]") for example in self.examples)
@@ -149,12 +155,45 @@ class Draw:
             keys = rng.choice([None, self.positions(), self.positions()])
             return pk.Patch(site, layer, at=at, unit=unit, value=value, keys=keys, onward=onward)
         kinds += ["mean", "mean by group", "vector", "rows", "function"] + ["donor", "clean"] * bool(corruptions)
+        kinds += ["steer", "steer", "removed", *OF_WHOLE_SITES[3:], "other model", "elsewhere"]
         kind = rng.choice(kinds)
-        unit = None if kind in ("directions", "features", "rows") else unit
-        value = self.value(kind, size_of(self.model, site, unit))
+        unit = None if kind in OF_WHOLE_SITES else unit
+        width = size_of(self.model, site, unit)
+        value = self.origin(kind, site) if kind in ("other model", "elsewhere") else self.value(kind, width)
         return pk.Patch(site, layer, at=at, unit=unit, value=value, onward=onward)
 
+    def origin(self, kind, site):
+        rng = self.rng
+        if kind == "other model":
+            return pk.From(tiny.tuned(self.family))
+        others = {
+            "task": pk.Task(rng.choice([DONORS, DONORS[:1]])),
+            "layer": rng.choice([layer for own, layer in taps(self.family) if own == site]),
+            "at": rng.choice(["last", 1, "noun.last", slice(-2, None)]),
+        }
+        chosen = dict(rng.sample(sorted(others.items()), rng.randint(1, 2)))
+        return pk.From(rng.choice([None, tiny.tuned(self.family)]), **chosen)
+
+    def array(self, width, *, by_position):
+        """With its labels out of order."""
+        coords = {"layer": [2, 0, 1], "example": [1, 0]}
+        numbers = self.randn(3, 2, 16, width).cpu().numpy()
+        for row, index in enumerate(coords["example"]):
+            numbers[:, row, len(interventions.encode(self.examples[index].prompt)) :] = np.nan
+        array = xarray.DataArray(numbers, coords, ["layer", "example", "position", "feature"])
+        return array if by_position else self.rng.choice([array, array.mean("example")]).isel(position=0)
+
     def value(self, kind, width):
+        if kind == "steer":
+            return pk.Steer(
+                self.rng.choice([self.randn(width), dict(enumerate(self.randn(3, width)))]), self.strength()
+            )
+        if kind == "steer by array":
+            return pk.Steer(self.array(width, by_position=self.rng.random() < 0.5), self.strength())
+        if kind in ("array", "array by position"):
+            return self.array(width, by_position=kind != "array")
+        if kind == "removed":
+            return pk.Directions(self.randn(2, width)).removed
         if kind == "directions":
             return pk.Directions(self.randn(2, width)).together
         if kind == "features":
