@@ -12,6 +12,7 @@ from patchkit.jobs.held import patched
 from patchkit.metrics import Accuracy, KLDivergence, LogitDifference, Probability, Ratio, Readout, StolfoRelative
 from patchkit.models.families import Layout
 from patchkit.models.loading import load
+from patchkit.own_values import From, Steer
 from patchkit.patchers import Grid, Patch, Shape, SingleLayer, SlidingWindow
 from patchkit.results.comparison import Comparison
 from patchkit.results.result import Result, contrast
@@ -20,7 +21,6 @@ from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.text import Tokens
 from patchkit.text_score import TextScore
-from patchkit.values import From, Steer
 from patchkit.verbs import (
     activations,
     compare,

@@ -53,7 +53,7 @@ class SourceFacts(TypedDict):
     over: NotRequired[ReferenceFacts]
     by: NotRequired[str]
     model: NotRequired[str]  # this and the next two are of a `From`. It is empty if the model has no name.
-    layer: NotRequired[int]
+    layers: NotRequired[list[int]]  # a patch takes from one of them
     at: NotRequired[list[PositionName]]
 
 

@@ -5,9 +5,10 @@ from functools import partial
 
 from patchkit.ablations import Ablation
 from patchkit.bases import Basis, Together
+from patchkit.own_values import From, Steer
 from patchkit.patchers import Patch
 from patchkit.tasks.task import Task
-from patchkit.values import From, Steer, Value
+from patchkit.values import Value
 from patchkit.vectors import Array, Labelled, VectorsByLayer
 
 

@@ -8,10 +8,11 @@ from patchkit.bases import Basis
 from patchkit.errors import PatchkitError, at_most, check_choice, check_count, is_integer, takes
 from patchkit.facts import Label
 from patchkit.models.sites import Sites
+from patchkit.own_values import Steer
 from patchkit.planning.where import MOST_LISTED, Position, Where, is_list, plain, together
 from patchkit.planning.where import Positions as Positions
 from patchkit.sites import SITES, UNIT_AXIS
-from patchkit.values import Component, PatchValue, Steer
+from patchkit.values import Component, PatchValue
 from patchkit.vectors import layers_of
 
 _OPTIONAL = {"named": "unless default"}

@@ -5,12 +5,10 @@ also needs a table in `runtime/tables.py`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import isfinite
-from numbers import Real
 from typing import ClassVar, Literal, NamedTuple, cast
 
 import torch
@@ -20,11 +18,11 @@ from torch import Tensor
 from patchkit import facts
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation, ZeroAblation
 from patchkit.bases import AveragedFeatures, Basis, Directions, Features, Removed, Rows, Together
-from patchkit.errors import PatchkitError, at_most, check_choice, is_integer, takes
-from patchkit.models.loading import Model, language_model
-from patchkit.planning.where import MOST_LISTED, Position, Positions, ValueKind, is_list, plain, together
-from patchkit.tasks.task import Task
-from patchkit.vectors import Array, Labelled, Supplied, VectorsByLayer, has_positions
+from patchkit.errors import PatchkitError, check_choice, takes
+from patchkit.models.loading import language_model
+from patchkit.own_values import From, Steer
+from patchkit.planning.where import Position, ValueKind
+from patchkit.vectors import Array, Labelled, Supplied, has_positions
 
 Function = Callable[[Rows, Rows | None], Rows]
 RunName = Literal["clean", "corrupted"]
@@ -32,46 +30,6 @@ Patched = Float[Tensor, "token *unit feature"]  # all units of some tokens, or o
 Components = Int[Tensor, " token"]
 
 SWAPPED_AT_ONCE = 1024  # tokens; an autoencoder's features are many times as wide as an activation
-_OPTIONAL = {"named": "unless default"}
-
-
-@dataclass(frozen=True, repr=False)
-class From:
-    """A value: the activation at the patch's site in another model, task, layer or position.
-
-    What is left out is the patch's own. The other side runs clean, and without the patches of `given`.
-
-    Attributes:
-        model: A model with the same width at the site. Without `task`, it runs this task's own tokens.
-        task: Its row i feeds row i, and a task of one row feeds all.
-        layer: The block, counted from zero, or from the end if negative.
-        at: One token, or as many as the patch covers, named as for `Patch`.
-    """
-
-    model: Model | None = field(default=None, metadata=_OPTIONAL)
-    task: Task | None = field(default=None, metadata=_OPTIONAL)
-    layer: int | None = field(default=None, metadata=_OPTIONAL)
-    at: Positions | None = field(default=None, metadata=_OPTIONAL)
-
-    def __post_init__(self) -> None:
-        if all(part is None for part in vars(self).values()):
-            raise PatchkitError('From needs a model, task, layer or at. For the clean run, write value="clean".')
-        if not isinstance(self.model, torch.nn.Module | None):
-            raise PatchkitError(
-                f"From's model is a loaded model, not a {type(self.model).__name__}. Write From(load(name)), or name "
-                "the argument, as in From(task=...)."
-            )
-        if not isinstance(self.task, Task | None):
-            raise PatchkitError(f'From\'s task is a Task, not a {type(self.task).__name__}. Write Task(["a prompt"]).')
-        object.__setattr__(self, "layer", plain(self.layer))
-        if not (self.layer is None or is_integer(self.layer)):
-            raise PatchkitError(f"From's layer is one whole number, not {self.layer!r}. Sweep several with a Grid.")
-        if self.at is not None:
-            object.__setattr__(self, "at", together(self.at, "From's at="))
-
-    def __repr__(self) -> str:
-        model = None if self.model is None else type(self.model).__name__  # its own repr lists every module
-        return f"From(model={model}, task={self.task!r}, layer={self.layer}, at={self.at!r})"
 
 
 Taken = RunName | Ablation | Supplied | From | None  # a value that is written as it is
@@ -83,42 +41,6 @@ class Component(NamedTuple):
     basis: Basis
     unit: int
     taken: object = None  # checked when it is parsed
-
-
-@dataclass(frozen=True, eq=False)
-class Steer:
-    """A value that adds strength × vector to the activation.
-
-    Attributes:
-        vector: A tensor, an array from `activations`, a dict with one of those for each layer, or `Subspaces` of
-            rank 1. Its length counts.
-        strength: A number. In `SingleLayer` and `SlidingWindow`, a list of them is an axis named `strength`.
-    """
-
-    vector: Supplied
-    strength: float | Sequence[float] = 1.0
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.vector, VectorsByLayer):
-            entries = list(self.vector.values()) if isinstance(self.vector, dict) else [self.vector]
-            if not entries or not all(isinstance(entry, Array | Labelled) for entry in entries):
-                raise PatchkitError(
-                    "Steer's vector is a tensor, an array from activations, or a dict with one of those for each "
-                    f"layer, and this {type(self.vector).__name__} is not."
-                )
-        object.__setattr__(self, "strength", _checked_strength(self.strength))
-
-
-def _checked_strength(given: object) -> object:
-    """In Python's own numbers."""
-    if getattr(given, "requires_grad", False):
-        raise PatchkitError("A strength gets no gradient. Multiply it into the vector, which does.")
-    given = plain(given)
-    listed = [*map(plain, at_most(MOST_LISTED, given, "strength="))] if is_list(given) else [given]
-    are_numbers = all(isinstance(own, Real) and not isinstance(own, bool) and isfinite(own) for own in listed)
-    if not (listed and are_numbers) or isinstance(given, Mapping):
-        raise PatchkitError(f"Steer's strength is a finite number, or a list of at least one, and {given!r} is not.")
-    return listed if is_list(given) else given
 
 
 PatchValue = Taken | Function | Together | Component | Steer
@@ -232,10 +154,12 @@ class Elsewhere(Source):
         found = facts.SourceFacts(kind="elsewhere")
         if origin.model is not None:
             found["model"] = str(language_model(origin.model).name_or_path)
-        if origin.task is not None:
-            found["over"] = facts.ReferenceFacts(task=deepcopy(origin.task.facts), count=len(origin.task), sample=None)
+        if (task := origin.task) is not None:
+            first = None if task.facts["built_in"] else next(iter(task)).prompt
+            sample = first if isinstance(first, str) else None
+            found["over"] = facts.ReferenceFacts(task=deepcopy(task.facts), count=len(task), sample=sample)
         if origin.layer is not None:
-            found["layer"] = origin.layer
+            found["layers"] = [origin.layer]
         if origin.at is not None:
             found["at"] = list(origin.at) if isinstance(origin.at, tuple) else [cast(Position, origin.at)]
         return found

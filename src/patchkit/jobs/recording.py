@@ -202,6 +202,10 @@ class PatchKinds:
             kind = facts.PatchFacts(
                 site=cells.taps[cells.tap[first]].site, value=values[cells.value[first]], places=self._places(members)
             )
+            if "layers" in kind["value"]["source"]:
+                sources = (values[number]["source"] for number in np.unique(cells.value[members]))
+                kind["value"] = deepcopy(kind["value"])
+                kind["value"]["source"]["layers"] = sorted({layer for own in sources for layer in own["layers"]})
             if cells.strength[first] != NONE:
                 strengths = sorted(cells.strengths[number] for number in np.unique(cells.strength[members]))
                 if set(strengths) != set(coords.get("strength", ())):  # or else the axis gives them
@@ -216,7 +220,7 @@ class PatchKinds:
     def _kinds(self, values: list[facts.ValueFacts]) -> Iterator[Index]:
         """The members of each. Those that one cell makes at different positions are of different kinds."""
         cells = self.cells
-        value = np.unique([json.dumps(own) for own in values], return_inverse=True)[1]
+        value = np.unique([*map(_kind_of_value, values)], return_inverse=True)[1]
         for _, members in groups(combined(value[cells.value], cells.site, cells.unit != WHOLE, cells.keys != NONE)):
             place = self._place_numbers(members)
             in_one_cell = np.diff(cells.members.owner[members]) == 0
@@ -268,6 +272,11 @@ class PatchKinds:
         elif isinstance(combination.written, Together) and isinstance(combination.written.basis, Directions):
             found["rank"] = len(combination.written.basis.matrix)
         return found
+
+
+def _kind_of_value(value: facts.ValueFacts) -> str:
+    """Those that take from different layers are told together."""
+    return json.dumps({**value, "source": {name: name == "layers" or own for name, own in value["source"].items()}})
 
 
 def _place(where: Where, keys: Where | None) -> facts.PlaceFacts:

@@ -12,11 +12,12 @@ from jaxtyping import Bool
 from patchkit.ablations import Ablation
 from patchkit.errors import PatchkitError, at_most, is_integer
 from patchkit.facts import Label
+from patchkit.own_values import From, Steer
 from patchkit.patchers import Patch, Shape, check_labels
 from patchkit.planning.ragged import Index, PerCell, PerMember, Ragged
 from patchkit.planning.where import Position, Where
 from patchkit.sites import UNIT_AXIS, Tap
-from patchkit.values import ZEROS, Component, Condition, From, PatchValue, Steer, Value
+from patchkit.values import ZEROS, Component, Condition, PatchValue, Value
 
 MOST_CELLS = {"exact": 200_000, "attribution": 4_000_000}
 MOST_VALUES = 250_000_000  # examples × cells × corruptions × metrics

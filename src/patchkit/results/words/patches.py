@@ -32,7 +32,7 @@ _WRITTEN_IN_BRIEF = {
     "resample": "resampled",
     "tensor": "set to supplied values",
 }
-_ELSEWHERE = {"model": "model", "over": "prompt", "layer": "layer", "at": "position"}
+_ELSEWHERE = {"model": "model", "over": "prompt", "layers": "layer", "at": "position"}
 
 
 def patched_run(info: Info) -> str:
@@ -68,7 +68,7 @@ def in_brief(kind: PatchFacts, info: Info) -> str:
         return what
     if source == "elsewhere":
         others = [name for key, name in _ELSEWHERE.items() if key in value["source"]]
-        return f"{what} from another {listed(others)}"
+        return f"{what} taken from another {listed(others)}"
     return f"{what} held fixed" if source == patched_run(info) else f"{what} {_WRITTEN_IN_BRIEF[source]}"
 
 
@@ -131,9 +131,8 @@ def _elsewhere(source: SourceFacts) -> str:
     words = "those"
     if "model" in source:
         words += f" of another model ({source['model']})" if source["model"] else " of another model"
-    if "layer" in source:
-        layer = source["layer"]
-        words += f" in layer {layer}" if layer >= 0 else f" in layer {-layer} from the end"
+    if layers := source.get("layers"):
+        words += f" in {'one of layers' if len(layers) > 1 else 'layer'} {parts.numbers(layers)}"
     if "at" in source:
         words += f" at {parts.positions(source['at'])}"
     if "over" not in source:

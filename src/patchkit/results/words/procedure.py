@@ -103,7 +103,9 @@ def _axes(info: Info, coords: AxisLabels) -> str:
 def _axis(dim: str, labels: Sequence[Label]) -> str:
     if dim in _COUNTED_AXES:
         return f"{dim} ({len(labels):,} in all)"
-    name = dim if dim in ("layer", "strength") else f"value of {quoted(dim)}"
+    if dim == "strength":  # a range of whole numbers would pass for all between them
+        return f"{dim} ({parts.labels([float(own) if isinstance(own, int) else own for own in labels])})"
+    name = dim if dim == "layer" else f"value of {quoted(dim)}"
     return f"{name} ({parts.labels(labels)})"
 
 
