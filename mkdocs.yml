@@ -14,6 +14,7 @@ nav:
       - Results and reports: results.md
   - Going further:
       - Interventions: interventions.md
+      - Behaviours: behaviours.md
       - Your own parts: custom.md
       - Paths: paths.md
       - Attribution: attribution.md

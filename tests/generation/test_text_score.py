@@ -90,6 +90,14 @@ def test_truth_values_get_bounded_intervals(model):
     assert "Agresti" in found.methods() and said(found, "corrupted") == []
 
 
+def test_a_few_flips_one_way_are_no_finding(model):
+    """Three of four, which a fair coin gives one time in four."""
+    clean = set(said(sweep(model, TASK, ZERO, SCORE), "clean"))
+    score = replace(SCORE, judge=lambda text, example: text not in clean and example != EXAMPLES[0])
+    found = sweep(model, TASK, None, score, pk.SingleLayer("resid_post", layers=[1], value=ZERO))
+    assert found.effect[0] == 0.75 and found.interval()[0, 0] < 0
+
+
 def test_a_judge_gets_the_example_and_each_distinct_text_once(model):
     calls = []
 
@@ -209,6 +217,14 @@ def test_no_saved_text_or_score_outlives_a_change(model, tmp_path):
     before = with_file(checkpoint=tmp_path / "second")
     file.write_text("5")
     assert with_file(checkpoint=tmp_path / "second").score.equals(before.score + 5)
+
+
+def test_a_changed_meta_column_is_judged_again(model, tmp_path):
+    score = replace(SCORE, judge=lambda text, example: example.meta["weight"] * len(text))
+    for odd_one in range(4):
+        task = pk.Task(replace(own, meta={"weight": 1 + (row == odd_one)}) for row, own in enumerate(EXAMPLES))
+        table = sweep(model, task, STR, score, checkpoint=tmp_path).texts()
+        assert list(table.score) == list(table.text.str.len() * (1 + (table.example == odd_one)))
 
 
 @pytest.mark.parametrize(("sharpness", "precision"), [(1, "bfloat16"), (100, "float32")])

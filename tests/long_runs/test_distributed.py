@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -20,6 +21,7 @@ from patchkit.jobs import studies
 RAW = pk.LogitDifference(None)
 MEAN = pk.MeanAblation()
 HEADS = pk.SingleLayer("head", "all")
+SAMPLED = pk.TextScore(lambda text, _: zlib.crc32(text.encode()) / 2**24, new_tokens=4, temperature=1)
 ODD = pk.Task(EXAMPLES[:3])
 
 
@@ -47,6 +49,7 @@ CALLS = {
         **options,
     ),
     "compare": lambda model, **options: compare(model, ODD, [tiny.STR, GN], [LD, tiny.foil], **options)[GN, LD],
+    "sampled text": lambda model, **options: sweep(model, ODD, GN, SAMPLED, draws=2, **options),
     "paths": lambda model, **options: paths(model, ODD, GN, LD, receivers="logits", **options),
     "attribution": lambda model, **options: sweep(model, ODD, GN, LD, HEADS, method="attribution", verify=2, **options),
 }

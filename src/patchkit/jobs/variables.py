@@ -57,7 +57,11 @@ def read_variables(job: Job) -> Variables:
     """Judges are read apart, so that a variable which also shapes the texts stands under another name too."""
     model = job.runner.engine.model
     metrics = enumerate(job.request.metrics.values())
-    judges = {f"{JUDGE}{number}": metric.judge for number, metric in metrics if isinstance(metric, TextScore)}
+    judges: dict[str, object] = {
+        f"{JUDGE}{number}": metric.judge for number, metric in metrics if isinstance(metric, TextScore)
+    }
+    if judges:
+        judges[f"{JUDGE}examples"] = repr([own.example for own in job.runner.patching.examples])
     return _read(users_functions(job), model) | _read(judges, model)
 
 

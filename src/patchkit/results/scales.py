@@ -10,6 +10,7 @@ from patchkit.results.statistics import Bounds
 
 _FLOAT32_ROUNDING = 1e-4  # in logits
 _CONTINUOUS = ("logit difference", "probability", "relative probability", "KL divergence")
+_DIFFERENCES_OF_COUNTS = ("text score", "accuracy")
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,10 @@ class Scale:
 def scale_of(info: Info, values: Float[np.ndarray, "row *grid"], *, is_ratio: bool) -> Scale:
     quantity = info["metric_traits"]["quantity"]
     may_count = not (is_ratio or quantity in _CONTINUOUS or info.get("pooled"))
-    return Scale(
-        rounding=_rounding(info),
-        may_be_skewed=quantity != "logit difference",
-        bounds=_bounds_of_counts(values, info["draws"]) if may_count else None,
-    )
+    bounds = _bounds_of_counts(values, info["draws"]) if may_count else None
+    if bounds and quantity in _DIFFERENCES_OF_COUNTS:  # a few flips one way do not rule out flips the other way
+        bounds = -1.0, 1.0
+    return Scale(rounding=_rounding(info), may_be_skewed=quantity != "logit difference", bounds=bounds)
 
 
 def _rounding(info: Info) -> float:
