@@ -26,13 +26,11 @@ from patchkit.vectors import Array, Labelled, Supplied, has_positions
 
 Function = Callable[[Rows, Rows | None], Rows]
 RunName = Literal["clean", "corrupted"]
+Taken = RunName | Ablation | Supplied | From | None  # a value that is written as it is
 Patched = Float[Tensor, "token *unit feature"]  # all units of some tokens, or one unit of each
 Components = Int[Tensor, " token"]
 
 SWAPPED_AT_ONCE = 1024  # tokens; an autoencoder's features are many times as wide as an activation
-
-
-Taken = RunName | Ablation | Supplied | From | None  # a value that is written as it is
 
 
 class Component(NamedTuple):

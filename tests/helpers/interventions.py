@@ -312,7 +312,9 @@ class Experiment:
             return self._refuse(STORED_PATTERN)
         positions = self._own_positions(run, patch.at)
         rows = self._stored_rows(run, patch, source, positions)
-        if self._goes_onward(run, patch, is_given, positions) and run.tail:
+        # A supplied value must have a row for the continuation even where no example has one.
+        is_supplied = isinstance(supplied(source, patch.layer), xarray.DataArray | pk.From)
+        if self._goes_onward(run, patch, is_given, positions) and (run.tail or is_supplied):
             if reads_along(source):
                 clean = replace(run, side="clean")
                 rows |= zip(run.continuation, self._elsewhere(clean, patch, source)[clean.continuation], strict=True)
