@@ -19,6 +19,8 @@ from patchkit.errors import PatchkitError, takes
 Rows = Float[Tensor, "token width"]
 Coordinates = Float[Tensor, "token unit"]
 
+_ROUNDING = 1e-4  # in a difference of activations, as a share of its length
+
 
 @dataclass(frozen=True, eq=False)
 class Directions:
@@ -46,8 +48,9 @@ class Directions:
     @property
     def together(self) -> "Together":
         """A `Patch`'s value that swaps all that the directions span."""
-        _, sizes, axes = torch.linalg.svd(self.matrix.cpu().double(), full_matrices=False)
-        return Together(Directions(axes[sizes > 1e-6 * sizes[0]].to(self.matrix)))
+        matrix = self.matrix.cpu().double()
+        axes = torch.linalg.svd(matrix, full_matrices=False).Vh
+        return Together(Directions(axes[: _rank(matrix.numpy())].to(self.matrix)))
 
     @cached_property
     def removed(self) -> "Removed":
@@ -76,6 +79,21 @@ class Directions:
             return current + gap @ directions.T @ directions
         own = directions[unit]
         return current + own * einsum(gap, own, "token width, token width -> token")[:, None]
+
+
+def _rank(rows: Float[np.ndarray, "direction width"]) -> int:
+    """Of rows of length 1. Those that were computed to be dependent, as centred means are, are so up to rounding."""
+    from scipy.linalg import qr
+
+    triangle, order = qr(rows.T, mode="r", pivoting=True)
+    distances = np.abs(np.diag(triangle))  # of each row from the span of those before it
+    rank = int((distances > _ROUNDING).sum())
+    if distances[rank - 1] < 10 * _ROUNDING and rank < rows.shape[1]:
+        raise PatchkitError(
+            f"Row {order[rank - 1]} of the directions lies within {distances[rank - 1]:.1g} of the others' span, so it "
+            "may add a direction or only rounding. Leave it out, or give an orthonormal basis."
+        )
+    return rank
 
 
 @dataclass(frozen=True, eq=False)

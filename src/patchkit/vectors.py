@@ -1,5 +1,6 @@
 """The vectors that a user supplies, and the one place where they are resolved for a site and layer."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -55,6 +56,7 @@ class Labels(NamedTuple):
     examples: tuple[int, ...] | None = None  # by their index in the task
     positions: tuple[Position, ...] | None = None
     names_positions: bool = False  # if not, those labels only count the tokens that were read
+    stretch: tuple[Position, ...] | None = None  # those tokens, if it is known which they are
     is_padding: tuple[bool, ...] = ()  # for each row, if there are positions
     prompts: tuple[object, ...] | None = None  # of the examples, if they are known
 
@@ -113,7 +115,10 @@ def vectors_at(supplied: Supplied, tap: Tap, sites: Sites, *, examples: int, by_
     rows = numbers.reshape(count, -1, place.features).expand(-1, place.units, -1)
     padding = None if labels.positions is None else rows.isnan().flatten(1).all(1)
     if not (numbers if padding is None else rows[~padding]).isfinite().all():
-        raise PatchkitError(f"{name} holds NaN or infinity. Give finite numbers.")
+        raise PatchkitError(
+            f"{name} holds NaN or infinity. Give finite numbers. If it is the difference of two arrays, which keeps "
+            "only the example labels that both have, take their means first."
+        )
     return Vectors(rows, labels if padding is None else labels._replace(is_padding=tuple(padding.tolist())))
 
 
@@ -155,11 +160,17 @@ def _unlabelled(array: Labelled, name: str) -> tuple[Tensor, Labels]:
     for axis, labels in along.items():
         if not labels or len(set(labels)) < len(labels):
             raise PatchkitError(f"{name} needs one entry for each {axis}, and has {list(labels)}. Label them anew.")
+    stretch = ""
+    names_positions = "position" in along and array["position"].to_numpy().dtype.kind not in "iu"
+    if "position" in along and "stretch" in array.coords:
+        stretch = str(array["stretch"].to_numpy().flat[0])
+        names_positions = not stretch
     has_prompts = "prompt" in array.coords and array["prompt"].dims == ("example",)
     numbers = torch.from_numpy(np.array(array.to_numpy()))
     return numbers.reshape(-1, *numbers.shape[len(along) :]), Labels(
         examples=along.get("example"),
         positions=along.get("position"),
-        names_positions="position" in along and array["position"].to_numpy().dtype.kind not in "iu",
+        names_positions=names_positions,
+        stretch=tuple(json.loads(stretch)) if stretch else None,
         prompts=tuple(array["prompt"].to_numpy().tolist()) if has_prompts else None,
     )

@@ -98,6 +98,21 @@ def test_a_few_flips_one_way_are_no_finding(model):
     assert found.effect[0] == 0.75 and found.interval()[0, 0] < 0
 
 
+def test_one_judge_may_be_contrasted_across_settings_and_two_may_not(model):
+    short, long = (sweep(model, TASK, STR, replace(SCORE, new_tokens=count)) for count in (1, 3))
+    assert "new_tokens = 3" in repr(pk.contrast(long, short))
+    with pytest.raises(pk.PatchkitError, match="different units"):
+        pk.contrast(long, sweep(model, TASK, STR, replace(SCORE, judge=is_long)))
+
+
+def test_copies_are_told_by_all_that_is_read(model):
+    unread = pk.Task(pk.Example("the cat sat on", counterfactual=f"the {word} sat on") for word in ("dog", "bird"))
+    sources = pk.Task(["a dog", "a bird"])
+    values = [ZERO, torch.ones(2, 32), pk.From(task=sources[:1]), pk.From(task=sources), torch.eye(2, 32)]
+    found = [sweep(model, unread, None, SCORE, pk.SingleLayer(layers=[0], value=own)).info["copies"] for own in values]
+    assert found == [[[1, 0]]] * 3 + [[]] * 2
+
+
 def test_a_judge_gets_the_example_and_each_distinct_text_once(model):
     calls = []
 
@@ -165,14 +180,9 @@ def test_what_cannot_write_refuses_it(model):
 
 def test_an_interrupted_sweep_resumes(model, tmp_path):
     tokens = counting.Tokens(model)
-    judged = []
-
-    def judge(text, example):
-        judged.append(text)
-        return len(text)
 
     def call(**options):
-        score = pk.TextScore(judge, new_tokens=3, temperature=1)
+        score = replace(SCORE, temperature=1)
         return sweep(model, TASK, STR, score, HEADS, draws=2, max_tokens=16, **options)
 
     expected, whole = tokens.of(call)
@@ -180,9 +190,7 @@ def test_an_interrupted_sweep_resumes(model, tmp_path):
         tokens.of(lambda: call(checkpoint=tmp_path), limit=0.7 * whole)
     found, rest = tokens.of(lambda: call(checkpoint=tmp_path))
     assert found.texts().equals(expected.texts()) and rest < 0.7 * whole
-    count = len(judged)
     assert call(checkpoint=tmp_path).texts().equals(expected.texts())
-    assert len(judged) - count <= 4, "saved scores are only sampled"
 
 
 def test_a_mended_judge_scores_the_saved_texts(model, tmp_path):
@@ -219,7 +227,7 @@ def test_no_saved_text_or_score_outlives_a_change(model, tmp_path):
     assert with_file(checkpoint=tmp_path / "second").score.equals(before.score + 5)
 
 
-def test_a_changed_meta_column_is_judged_again(model, tmp_path):
+def test_whatever_a_judge_reads_may_change(model, tmp_path):
     score = replace(SCORE, judge=lambda text, example: example.meta["weight"] * len(text))
     for odd_one in range(4):
         task = pk.Task(replace(own, meta={"weight": 1 + (row == odd_one)}) for row, own in enumerate(EXAMPLES))

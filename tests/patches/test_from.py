@@ -139,3 +139,12 @@ def test_words_say_where_it_came_from(tmp_path):
     assert 'such as "Ann saw a fish"' in result.methods()
     grid = pk.Grid({"source": [0, 2]}, lambda source: [pk.Patch("resid_pre", 1, value=pk.From(layer=source))])
     assert "in one of layers 0 and 2 on the clean prompt" in sweep(tuned("llama"), TASK, None, LD, grid).methods()
+
+
+def test_the_base_of_an_adapted_model_is_not_another_model():
+    import peft
+
+    base = tiny.build("llama")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["up_proj"]))
+    with pytest.raises(pk.PatchkitError, match="Load the base model a second time"):
+        sweep(adapted, TASK, None, gap, pk.SingleLayer(value=pk.From(base)))

@@ -148,3 +148,12 @@ def test_what_it_cannot_take_is_refused_and_nothing_is_left_behind():
     with pytest.raises(pk.PatchkitError, match="as given="), pk.patched(model, fine):
         tiny.sweep(model, task, ZERO, tiny.LD, pk.SingleLayer())
     assert state(model) == before
+
+
+def test_hidden_states_show_the_patch_whatever_was_called_before():
+    model = tiny.build("llama").eval()
+    tokens = torch.tensor([[4, 5, 6]], device=model.device)
+    before = model(tokens, output_hidden_states=True).hidden_states[2]
+    with pk.patched(model, pk.Patch("resid_post", 1, at="all", value=pk.ZeroAblation())):
+        assert not model(tokens, output_hidden_states=True).hidden_states[2].any()
+    assert model(tokens, output_hidden_states=True).hidden_states[2].equal(before)

@@ -211,3 +211,29 @@ def test_words_say_what_was_steered_and_removed():
         "added vectors that we supplied, times the strength, to block inputs at the last token",
     ):
         assert words in result.methods()
+
+
+@pytest.mark.parametrize("noise", [0, 3e-5, 4e-4])
+def test_a_direction_that_is_only_rounding_is_not_removed(noise):
+    rows = torch.eye(32)[:2]
+    directions = pk.Directions(torch.cat([rows, -rows.sum(0, keepdim=True) + noise * torch.eye(32)[2]]))
+    if noise < 1e-4:
+        assert len(directions.removed.basis.matrix) == 2
+        assert directions.removed.basis.matrix[:, 2:].abs().max() < 1e-4
+    else:
+        with pytest.raises(pk.PatchkitError, match="a direction or only rounding"):
+            _ = directions.removed
+
+
+@pytest.mark.parametrize("at", [slice(1, None), slice(2, 4), [-1, -2], [3, 1]])
+def test_an_array_remembers_where_it_was_read(at):
+    """The longer prompt begins with the shorter one, so from the start its activations are that one's too."""
+    model = tiny.shared("llama")
+    options = {"tokenizer": tiny.tokenizer(), "progress": False}
+    task = pk.Task(["the cat sat on"])
+    source = task if isinstance(at, list) else pk.Task(["the cat sat on the mat"])
+    array = pk.activations(model, source, "resid_post", at, **options).mean("example")
+    saved = type(array).from_dict(array.to_dict())
+    said = pk.predict(model, task, patches=[pk.Patch("resid_post", 1, at=at, value=saved)], **options)
+    clean, patched = ([share for _, share in said[run][0].top] for run in ("clean", "patched"))
+    np.testing.assert_allclose(patched, clean, atol=1e-5)

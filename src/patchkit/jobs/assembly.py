@@ -9,7 +9,6 @@ from typing import NamedTuple, cast
 import numpy as np
 from jaxtyping import Float
 
-from patchkit.ablations import Ablation
 from patchkit.corruptions import GaussianNoise, settings_of
 from patchkit.errors import is_integer
 from patchkit.facts import GridFacts, Info, Label
@@ -29,7 +28,9 @@ from patchkit.results.texts import JudgedTexts
 from patchkit.results.verification import verified
 from patchkit.runtime.cases import Case, named_positions
 from patchkit.runtime.cells import Axes
+from patchkit.runtime.elsewhere import StoredFrom
 from patchkit.runtime.runner import Runner
+from patchkit.runtime.supplied import TensorTable
 from patchkit.tasks.encoding import Encoded
 from patchkit.tasks.preview import visible
 from patchkit.values import OTHER_RUN
@@ -174,7 +175,7 @@ def _setting(request: Request, runner: Runner, selection: Selection, examples: S
         examples_drawn=len(examples) + len(dropped),
         examples_kept=len(examples),
         kept=[example.index for example in examples],
-        copies=_copies(request, examples),
+        copies=_copies(runner, examples),
         dropped={why: sorted(i for i in dropped if dropped[i] == why) for why in sorted(set(dropped.values()))},
         dropped_meta=meta_columns([by_index.get(index) for index in sorted(dropped)]),
         merged_alternatives=runner.encoded.merged_alternatives,
@@ -196,15 +197,15 @@ def _computation(request: Request, opened: Runner, runner: Runner) -> Info:
     )
 
 
-def _copies(request: Request, examples: Sequence[Encoded]) -> list[list[int]]:
-    """The index of each example that repeats an earlier one, with that one's."""
-    reads_counterfactuals = not all(isinstance(part, Ablation | GaussianNoise) for part in request.corruptions.values())
+def _copies(runner: Runner, examples: Sequence[Encoded]) -> list[list[int]]:
+    """The index of each example that repeats an earlier one, with that one's. The values that it is given count too."""
+    tables = [table for table in runner.tables if isinstance(table, TensorTable | StoredFrom)]
     firsts: dict[object, int] = {}
     copies = []
     for example in examples:
-        counterfactual = example.counterfactual if reads_counterfactuals else None
+        counterfactual = example.counterfactual if runner.patching.reads_counterfactuals else None
         content = (example.tokens, counterfactual, example.answers, example.foils, frozenset(example.spans.items()))
-        original = firsts.setdefault(content, example.index)
+        original = firsts.setdefault((content, *(table.of_example(example) for table in tables)), example.index)
         if original != example.index:
             copies.append([example.index, original])
     return copies

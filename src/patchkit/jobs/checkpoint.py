@@ -187,9 +187,9 @@ class Checkpoint:
     def keep(self, stage: Stage, piece: Piece) -> None:
         self.keep_arrays(stage.name, stage.runner, {name: np.asarray(own) for name, own in piece._asdict().items()})
 
-    def keep_arrays(self, name: str, runner: Runner, arrays: FileArrays, **header: object) -> None:
+    def keep_arrays(self, name: str, runner: Runner, arrays: FileArrays) -> None:
         origin = Origin(runner.engine.tier.name, runner.audit.error, self._noted_variables)
-        self._write(f"{name}-{uuid4().hex}", "piece", {"origin": origin._asdict(), **header}, arrays)
+        self._write(f"{name}-{uuid4().hex}", "piece", {"origin": origin._asdict()}, arrays)
 
     @cached_property
     def _noted_variables(self) -> str:

@@ -159,6 +159,7 @@ class _Hooks:
                 self._are_in_place = True
                 for tap in self._changes:
                     stack.enter_context(_hooked(self._sites.places[tap], tap.site, partial(self._change, tap)))
+                    _before_recorders(self._sites.places[tap].module)
             yield
 
     def call(self, function: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -199,6 +200,17 @@ def _checkpointed_with(hooks: _Hooks, module: nn.Module) -> Iterator[None]:
     finally:
         if own[_CHECKPOINT] is checkpoint:  # a trainer may have set another
             own[_CHECKPOINT] = checkpoint.original
+
+
+def _before_recorders(module: nn.Module) -> None:
+    """transformers leaves hooks that collect `hidden_states`. They must see the patch, whenever they were put there."""
+    hooks = module._forward_hooks
+    keys = [*hooks]
+    libraries = [str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks.values()]
+    first = libraries.index("transformers") if "transformers" in libraries else len(keys)
+    for key, library in zip(keys[first:], libraries[first:], strict=True):
+        if library != "patchkit":
+            hooks.move_to_end(key)  # type: ignore[attr-defined]
 
 
 def _hooked(place: Place, site: str, change: Change) -> AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """Looking at runs rather than scoring them: `activations`, and the steps that the lenses share with it."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from patchkit.errors import PatchkitError, UnfitError, check_choice
+from patchkit.jobs import recording
 from patchkit.jobs.precision import Look, fit_for_looking
 from patchkit.jobs.preparing import opened, use_eager_attention, with_patches, without_shifted_spans
 from patchkit.jobs.request import Request
@@ -63,7 +65,12 @@ def read_activations(request: Request, site: str, at: Positions, layers: Sequenc
             return [own.values for own in look(runner, cases)]
 
         runner, selection, found = looked(runner, request.precision, trial, look)
-    return _labelled(found, taps, selection.kept(runner), labels, runner.engine.arithmetic.name)
+    array = _labelled(found, taps, selection.kept(runner), labels, runner.engine.arithmetic.name)
+    if "position" not in array.dims:
+        return array
+    # Unlike an attribute, this outlasts arithmetic; and unlike the labels' dtype, a file.
+    stretch = "" if labels else json.dumps(recording.of_positions(wheres[0]))
+    return array.assign_coords(stretch=("position", [stretch] * array.sizes["position"]))
 
 
 def _stored_activations(

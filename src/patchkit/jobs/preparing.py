@@ -58,7 +58,7 @@ def opened(request: Request, *, new_tokens: int = 0) -> Iterator[Runner]:
         task = request.task
         encoder = Encoder(tokenizer_of(model) if request.tokenizer is None else request.tokenizer)
         encoded = task.encode(encoder)
-        _check_fit(model, encoded.examples, max(new_tokens, task.only_correct is True))
+        _check_fit(model, encoded.examples, new_tokens, is_filtered=task.only_correct is True)
         _check_tokenizer(model, encoder.tokenizer, encoded.examples)
 
         corrupter = Corrupter(
@@ -148,6 +148,11 @@ def _open_other(
     """For a `From`. Another model reads another task in its own tokens, and this task in the same."""
     own = language_model(request.model)
     other = own if model is None else language_model(model)
+    if other is own and model is not None and model is not request.model:
+        raise PatchkitError(
+            "it is the patched model itself under another wrapper. PEFT adds adapters in place, so the base has them "
+            "too. Load the base model a second time."
+        )
     if other is not own and task is None:
         advice = "Give From this task as task=, for that model to read it in its own tokens."
         _check_tokenizer(other, tokenizer, request.task.encode(Encoder(tokenizer)).examples, advice)
@@ -285,7 +290,7 @@ def _looks_ahead(model: Model) -> bool:
     return getattr(model.config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
 
 
-def _check_fit(model: Model, examples: Sequence[Encoded], new_tokens: int) -> None:
+def _check_fit(model: Model, examples: Sequence[Encoded], new_tokens: int, *, is_filtered: bool = False) -> None:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
     limit = f"the model's context length of {context}" if context < MOST_TOKENS else f"the limit of {MOST_TOKENS}"
     looks_ahead = _looks_ahead(model)
@@ -293,7 +298,8 @@ def _check_fit(model: Model, examples: Sequence[Encoded], new_tokens: int) -> No
     for example in examples:
         prompts = example.tokens, example.counterfactual or example.tokens
         options = example.answers + example.foils
-        length = max(map(len, prompts)) + example.scored_tokens - 1 + new_tokens
+        scored = example.scored_tokens if is_filtered else example.scored_tokens - 1  # the filter reads a token more
+        length = max(map(len, prompts)) + max(scored, new_tokens)
         if length > min(context, MOST_TOKENS):
             raise PatchkitError(f"{example.name} runs to {length} tokens, past {limit}. Shorten the prompt.")
         if looks_ahead and length > len(example.tokens):

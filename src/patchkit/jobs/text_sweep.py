@@ -15,7 +15,7 @@ from patchkit.jobs.judging import Judge, JudgeError
 from patchkit.jobs.selection import select
 from patchkit.jobs.stage import Decision
 from patchkit.jobs.studies import Job
-from patchkit.jobs.text_checkpoint import keep_texts, saved_texts, to_judge
+from patchkit.jobs.text_checkpoint import keep_texts, saved_texts
 from patchkit.jobs.text_precision import decide
 from patchkit.methods.generation.generator import Generator, TextKey, Texts, longest_first
 from patchkit.results.texts import JudgedTexts
@@ -109,19 +109,18 @@ def _write_and_judge(
     runner = generator.runner
     share = runner.ranks.share(longest_first(cases))
 
+    def judge_all(new: Texts) -> None:
+        for judge in judges.values():
+            judge.score((key.example, own.text) for key, own in new.items())
+
     def finished(new: Texts) -> None:
-        try:
-            for judge in judges.values():
-                judge.score(to_judge(new))
-        finally:
-            if checkpoint:
-                keep_texts(checkpoint, generator, new, judges)
+        if checkpoint:
+            keep_texts(checkpoint, generator, new)
+        judge_all(new)
 
     if checkpoint:
-        saved, unscored = saved_texts(checkpoint, generator, share, judges)
-        texts |= saved
-        if unscored:
-            finished(unscored)
+        texts |= saved_texts(checkpoint, generator, share)
+        judge_all(texts)
     new_tokens = generator.decoding.new_tokens
     total = len(share) * len(cells) * sum(generator.draws)
     with runner.progress("Writing", total * new_tokens, len(texts) * new_tokens) as advance:

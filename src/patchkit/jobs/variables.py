@@ -1,6 +1,7 @@
 """Fingerprints of all that the user's functions can read: closures, globals, defaults and attributes."""
 
 import hashlib
+import re
 import sys
 from argparse import Namespace
 from collections import deque
@@ -18,7 +19,6 @@ from torch import Tensor, nn
 
 from patchkit.jobs.identity import bytecode, digest
 from patchkit.jobs.studies import Job
-from patchkit.models.loading import Model
 from patchkit.text_score import TextScore
 from patchkit.values import Call
 from patchkit.vectors import Array
@@ -27,7 +27,6 @@ Variables = dict[str, str]  # a digest under each name, such as "clamp.limits['u
 _Parts = Iterator[tuple[str, object]]  # each with what it adds to its owner's name
 
 CODE = ".__code__"  # ends the name of what is code, and no value
-JUDGE = "judge "  # begins the name of what a judge of texts reads
 _PLAIN = Number | str | bytes | None | Enum | range | slice | PurePath | np.generic | torch.dtype
 _CODE_KINDS = FunctionType | BuiltinMethodType | type | ModuleType
 _MOST_NAMED_KEYS = 256
@@ -54,24 +53,13 @@ def users_functions(job: Job) -> dict[str, object]:
 
 
 def read_variables(job: Job) -> Variables:
-    """Judges are read apart, so that a variable which also shapes the texts stands under another name too."""
     model = job.runner.engine.model
-    metrics = enumerate(job.request.metrics.values())
-    judges: dict[str, object] = {
-        f"{JUDGE}{number}": metric.judge for number, metric in metrics if isinstance(metric, TextScore)
-    }
-    if judges:
-        judges[f"{JUDGE}examples"] = repr([own.example for own in job.runner.patching.examples])
-    return _read(users_functions(job), model) | _read(judges, model)
-
-
-def _read(functions: Mapping[str, object], model: Model) -> Variables:
     # The model has a fingerprint already. Each object is held, so that no other takes its address.
     seen: dict[int, tuple[str, object]] = {
         id(own): (name, own) for name, own in [*model.named_modules(), *model.named_parameters()]
     }
     found: Variables = {}
-    waiting = deque(functions.items())
+    waiting = deque(users_functions(job).items())
     while waiting:
         name, value = waiting.popleft()
         if id(value) in seen:
@@ -104,6 +92,8 @@ def _contents(value: object) -> str | None:
         return digest(repr(value.shape), value)
     if isinstance(value, pd.DataFrame | pd.Series):
         return digest(value.to_csv())
+    if isinstance(value, re.Pattern):
+        return digest(ascii((value.pattern, value.flags)))
     if isinstance(value, set | frozenset):
         return digest(repr(sorted(map(repr, value))))
     if isinstance(value, Mapping):

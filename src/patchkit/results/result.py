@@ -552,7 +552,9 @@ def contrast(a: Result, b: Result) -> Contrast:
             found = "a contrast" if isinstance(side, Result) else f"a {type(side).__name__}"
             raise PatchkitError(f"contrast takes the Results of two sweeps or groups, not {found}. Pick one of each.")
     check_one_grid([("The first result", a._labels), ("the second", b._labels)])
-    if a.info["metric"] != b.info["metric"]:
+    # A judge's scores have one unit, however the texts were written.
+    units = [side.info["metric_facts"]["function"] if side.judged else side.info["metric"] for side in (a, b)]
+    if units[0] != units[1]:
         raise PatchkitError(
             f"{a.info['metric']} and {b.info['metric']} are in different units, so their difference means nothing. "
             "Use one metric in both, or set them side by side with Comparison.summary."

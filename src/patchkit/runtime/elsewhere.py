@@ -1,6 +1,6 @@
 """The tables of `From`: activations of another model, task, layer or position."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -155,6 +155,10 @@ class StoredFrom(FromTable):
         if index not in self._prompts:
             raise PatchkitError(f"{example.name}: row {index} of the task of {self._name} is invalid. Mend that row.")
         return self._prompts[index]
+
+    def of_example(self, example: Encoded) -> Hashable:
+        prompt = self._prompt_for(example)
+        return prompt.tokens, frozenset(prompt.spans.items())
 
     def _partners(self, text: Text, where: Where) -> Sequence[int]:
         if self._at is None and self._origin.task is None:

@@ -1,6 +1,6 @@
 """The table of a user's tensor or labelled array, and which of its rows each token takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -114,10 +114,11 @@ class TensorTable:
             named = [at for at in entries if at in where.named]
             for at in named if len(named) == len(where.named) else entries:  # two labels may be one token here
                 row_of |= dict.fromkeys(text.positions(Where((at,))), entries[at])
-        elif entries.keys() >= set(range(length)) and (len(entries) == length or self._labels.examples is None):
-            return [entries[token] for token in tokens]
-        elif len(entries) == len(tokens):
-            return list(entries.values())
+        else:
+            read = self._tokens_read(text, len(entries))
+            row_of = {token: entries[count] for count, token in enumerate(read) if count in entries}
+            if not row_of.keys() >= set(tokens) and len(entries) == len(tokens):
+                return list(entries.values())
         if not row_of.keys() >= set(tokens):
             has = f"the positions {list(entries)}" if self._labels.names_positions else f"{len(entries)} positions"
             raise PatchkitError(
@@ -126,6 +127,23 @@ class TensorTable:
                 "with .sel(position=...)."
             )
         return [row_of[token] for token in tokens]
+
+    def _tokens_read(self, text: Text, entries: int) -> Sequence[int]:
+        """Those of this text that the entries count along, if they can be of such a text."""
+        try:
+            tokens = text.positions(Where(self._labels.stretch or ("all",)))
+        except PatchkitError:  # they are of another task, whose spans this one lacks
+            return []
+        is_of_any_length = self._labels.stretch is not None and self._labels.examples is None
+        return tokens if is_of_any_length or len(tokens) == entries else []
+
+    def of_example(self, example: Encoded) -> Hashable:
+        if self._labels.examples is None:
+            return None
+        rows = slice(self._first_row_of(example), self._first_row_of(example) + len(self._labels.positions or [0]))
+        return tuple(
+            hash(own.rows.expand(self.key.size, -1, -1)[rows].cpu().numpy().tobytes()) for own in self._vectors.values()
+        )
 
     def rows(
         self, runs: PatchedRuns, wheres: Sequence[Where], run: PerTarget, where: PerTarget, targets: Targets

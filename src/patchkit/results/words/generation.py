@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from patchkit.display import listed, number, quantified, quoted
+from patchkit.display import described, listed, number, quantified, quoted
 from patchkit.facts import Info
 from patchkit.results.words import parts
 
@@ -16,6 +16,11 @@ def decoding(info: Info) -> str:
     stop = "".join(f" or before {quoted(string)}" for string in found["stop"])
     length = quantified(found["new_tokens"], "token")
     return f"The model wrote up to {length} after the prompt, {how}, and stopped at an end token{stop}."
+
+
+def in_brief(info: Info) -> str:
+    found = info["generation"]
+    return described({name: value for name, value in found.items() if name != "rounding_divergence"})
 
 
 def score(info: Info) -> str:

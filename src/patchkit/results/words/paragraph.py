@@ -244,7 +244,8 @@ def intervals(info: Info, effects: Effects) -> Iterator[str]:
         )
     if info.get("verb") != "faithfulness":
         correction = f", Bonferroni-corrected for {effects.cells.size:,} cells" if effects.cells.size > 1 else ""
-        yield f"An effect counts as clearly not zero by a two-sided t test at 5%{correction}."
+        test = "if such an interval leaves zero out" if effects.scale.bounds else "by a two-sided t test at 5%"
+        yield f"An effect counts as clearly not zero {test}{correction}."
 
 
 def closing(infos: list[Info], warnings: list[str]) -> Iterator[str]:

@@ -128,4 +128,5 @@ def _marks(info: Info) -> list[str]:
         parts.corruption(info),
         subject(info),
         info["method"],
+        generation.in_brief(info) if "generation" in info else "",
     ]
