@@ -16,6 +16,7 @@ nav:
       - Interventions: interventions.md
       - Behaviours: behaviours.md
       - Your own parts: custom.md
+      - Directions: directions.md
       - Paths: paths.md
       - Attribution: attribution.md
       - Lenses: lenses.md

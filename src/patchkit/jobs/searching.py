@@ -1,7 +1,6 @@
 """A search for directions, from top to bottom: read the cells' activations, fit a basis in each, and sign it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -27,7 +26,7 @@ from patchkit.runtime.cases import Case, Sample, Text, counterfactual_pairs
 from patchkit.runtime.cells import Cells, as_where
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import take, upload, wide
-from patchkit.runtime.engine import PLAIN, Engine
+from patchkit.runtime.engine import PLAIN
 from patchkit.runtime.runner import Runner
 from patchkit.sites import Entry, Tap
 from patchkit.subspaces.classes import in_positive_class, two_classes
@@ -52,7 +51,7 @@ def search_for(request: Request, patcher: SingleLayer, search: Search) -> Subspa
 
         reading = runner
         if runner.engine.arithmetic.is_reduced or runner.engine.user_code:  # which a few audited examples could hide
-            reading = replace(runner, tiers=[runner.engine.on(runner.tiers[0]).reference.tier, PLAIN])
+            reading = runner.on_whole_prompts()
         reading, cases, classes, readings = reading.on_fastest_tier(partial(_read, places, search))
         examples = [case.example for case in cases]
         is_positive = None if search.by is None else in_positive_class(examples, search.by, classes)
@@ -69,7 +68,7 @@ def search_for(request: Request, patcher: SingleLayer, search: Search) -> Subspa
         chosen_c = np.full(count, np.nan)
         if search.method == "das":
             differs = np.array([activations(cell).runs_differ for cell in range(count)])
-            trained = np.flatnonzero(differs & _may_reach_answer(runner.engine, places, examples))
+            trained = np.flatnonzero(differs & _may_reach_answer(runner, places))
             runner, bases, losses = _train(runner, places, cells, search, cases, trained)
         else:
             runner = reading
@@ -208,14 +207,16 @@ def _separate(
     return bases, chosen_c
 
 
-def _may_reach_answer(engine: Engine, places: Places, examples: Sequence[Encoded]) -> Mask:
+def _may_reach_answer(runner: Runner, places: Places) -> Mask:
     """For each cell. After the last attention nothing passes from token to token, unless a hook carries it."""
+    engine = runner.engine
+    texts = runner.patching.texts(with_corrupted=True)
     last_attention = Entry(len(engine.sites.blocks) - 1).depth
 
     def may_reach(layer: int, where: Where) -> bool:
         if engine.user_code or Tap(places.site, layer).latest_entry.depth <= last_attention:
             return True
-        return any(Text(own).covers_last(where) or (places.onward and own.scored_tokens > 1) for own in examples)
+        return any(text.covers_last(where) or (places.onward and text.example.scored_tokens > 1) for text in texts)
 
     return np.array([may_reach(layer, as_where(at)) for layer, at in places.cells])
 

@@ -47,10 +47,11 @@ class Training:
 
     def run(self) -> tuple[Bases, Float[np.ndarray, "cell step"]]:
         runner = self.runner
-        self._audit()
         with runner.progress("Training", self.search.steps) as advance:
             while len(self.losses) < self.search.steps:
                 with runner.engine.budget.halved_if_memory_runs_out():
+                    if not self.losses:
+                        self._audit()
                     self._train_on_a_chunk(advance)
         return orthonormal(self.weights.detach().cpu().double()), np.array(self.losses).T
 

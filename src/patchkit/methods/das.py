@@ -163,23 +163,32 @@ def _losses(chunk: Chunk, samples: Index, outputs: Outputs, aims: Aims | None) -
     for tile in reader.tiles(example, whole_vocabulary=True):
         rows = upload(reads.items(tile)[1], outputs.device)
         scores = Scores(reader, example[tile], outputs[rows].requires_grad_())
-        aimed = None if aims is None else chunk.engine.logits(aims.outputs[rows]).log_softmax(-1)
-        with torch.enable_grad():
-            loss = -scores.logprobs[:, 0] if aimed is None else _divergence(scores, aimed)
-            (own,) = torch.autograd.grad(loss.sum(), scores.outputs)
-        gradient[rows] = own
-        losses[upload(tile, outputs.device)] = loss.detach().to(losses)
+        loss, gradient[rows] = _cross_entropy(scores) if aims is None else _divergence(scores, aims.outputs[rows])
+        losses[upload(tile, outputs.device)] = loss.to(losses)
     return losses, gradient
 
 
-def _divergence(scores: Scores, aimed: Float[Tensor, "read vocabulary"]) -> Float[Tensor, " run"]:
-    """KL(aimed ‖ patched), summed along the answer."""
-    probability = aimed.exp()
-    terms = probability * (aimed - scores.logits.log_softmax(-1))
-    by_read = terms.where(probability != 0, 0).sum(-1)  # a model may mask tokens with minus infinity
-    shares = upload(_answer_shares(scores.reader.answers, scores.example, scores.reads), by_read.device)
-    run = upload(scores.reads.owner, by_read.device)
-    return by_read.new_zeros(len(scores.example)).index_add(0, run, by_read * shares.to(by_read))
+def _cross_entropy(scores: Scores) -> tuple[Float[Tensor, " run"], Outputs]:
+    with torch.enable_grad():
+        loss = -scores.logprobs[:, 0]
+        return loss.detach(), torch.autograd.grad(loss.sum(), scores.outputs)[0]
+
+
+def _divergence(scores: Scores, aimed_outputs: Outputs) -> tuple[Float[Tensor, " run"], Outputs]:
+    """KL(aimed ‖ patched), summed along the answer. Autograd would make a dozen copies of the logits for it."""
+    with torch.enable_grad():
+        logits = scores.logits
+    patched = logits.log_softmax(-1)
+    aimed = scores.reader.chunk.engine.logits(aimed_outputs).log_softmax(-1)
+    aimed_probability = aimed.exp()
+    # A token that the model masks gives NaN here. Any other NaN shows in the gradient.
+    by_read = aimed.sub_(patched).mul_(aimed_probability).nansum(-1)
+    (gradient,) = torch.autograd.grad(logits, scores.outputs, patched.exp_().sub_(aimed_probability))
+
+    shares = upload(_answer_shares(scores.reader.answers, scores.example, scores.reads), gradient.device)
+    loss = gradient.new_zeros(len(scores.example))
+    loss.index_add_(0, upload(scores.reads.owner, gradient.device), by_read.to(gradient) * shares)
+    return loss, gradient * shares[:, None]
 
 
 def _answer_shares(answers: Answers, example: PerRun, reads: Ragged) -> Float[np.ndarray, " read"]:

@@ -31,12 +31,12 @@ def plot_losses(
                 means = np.convolve(loss, np.ones(window) / window, "valid")
                 axes.plot(np.arange(len(means)) + window, means, color=colours.to_rgba(np.array(layer)), linewidth=1.2)
         axes.set_title("" if position is None else plain(f"position {position}", 36), size="medium")
-        axes.set_xlabel("step")
+        axes.set_xlabel("step" if window == 1 else f"step (mean of the last {window})")
         axes.spines[["top", "right"]].set_visible(False)
     highest = max(axes.get_ylim()[1] for axes in grid if axes.lines) if losses else 1
     for axes in grid:
         axes.set_ylim(0, highest)
-    grid[0].set_ylabel(plain(quantity if window == 1 else f"{quantity} (mean of {window} steps)", 36))
+    grid[0].set_ylabel(plain(quantity, 36))
     figure.colorbar(colours, ax=grid, label="layer", ticks=MaxNLocator(integer=True, min_n_ticks=1), pad=0.02)
     if ax is None:
         figure.suptitle(plain(title, int(12 * figure.get_figwidth())), size="medium")

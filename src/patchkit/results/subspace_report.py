@@ -69,7 +69,7 @@ class SubspaceReport(Displayed):
 
     @property
     def falls_short(self) -> list[CellKey]:
-        """The remaining cells where the whole is detected."""
+        """The other cells where the whole is detected, and the interval of the subspace's share lies below 0.7."""
         return self._keys(self._falls_short)
 
     @property
@@ -119,7 +119,11 @@ class SubspaceReport(Displayed):
 
     @property
     def _falls_short(self) -> CellMask:
-        return self._whole_detected & ~self._carries & ~self._exceeds
+        return (self._shares[2] < _CARRIED_SHARE[0]) & ~self._exceeds
+
+    @property
+    def _unclear(self) -> CellMask:
+        return self._whole_detected & ~(self._carries | self._exceeds | self._falls_short)
 
     @cached_property
     def _unused(self) -> CellMask:
@@ -137,6 +141,7 @@ class SubspaceReport(Displayed):
             "carries": self._carries,
             "exceeds": self._exceeds,
             "falls short": self._falls_short,
+            "unclear": self._unclear,
             "readable but unused": self._unused,
         }
         return ["; ".join(name for name in masks if masks[name][cell]) for cell in range(len(self._carries))]
@@ -174,7 +179,9 @@ class SubspaceReport(Displayed):
                 "model's own activation does not, so its effect is no evidence of what the model uses."
             )
         if self._falls_short.any():
-            yield f"It falls short of the whole, or its share is unclear, in {counted(self._falls_short)}."
+            yield f"It falls short of the whole in {counted(self._falls_short)}."
+        if self._unclear.any():
+            yield f"Its share of the whole is unclear in {counted(self._unclear)}."
         if self._unused.any():
             yield f"The class is readable but unused in {counted(self._unused)}."
 
@@ -227,7 +234,11 @@ class SubspaceReport(Displayed):
 
         results = {"subspace": self.subspace, "whole activation": self.whole, "random subspace": self.random}
         subject = [self._subspaces._heading()]
-        shown: Series = {label: replace(result._plotted(), subjects=subject) for label, result in results.items()}
+        least = LEAST_SHARE_OF_PEAK * np.abs(self._swaps.effect).max()
+        shown: Series = {
+            label: replace(result._plotted(), subjects=subject, is_large=np.abs(result.effect) >= least)
+            for label, result in results.items()
+        }
         warnings = [f"Warning: {warning}" for warning in self.warnings]
         return plot_on_one_scale(shown, warnings, ax, vmax, self.whole.effect.size)
 

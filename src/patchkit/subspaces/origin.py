@@ -14,7 +14,7 @@ SearchMethod = Literal["das", "mean", "probe"]
 Target = Literal["whole", "answer"]
 WeightSamples = dict[str, list[float]]  # by the name of a weight
 
-_MOST_STEPS = 1_000_000
+_MOST_STEPS = 100_000
 _SAMPLED_NUMBERS = 8
 _BFLOAT16_STEP = 2**-7
 _OWN_OPTIONS = {"das": ("rank", "target", "steps", "batch_size", "learning_rate"), "probe": ("C",)}

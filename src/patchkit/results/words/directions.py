@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from patchkit.coords import cell_name
 from patchkit.display import number, quantified, quoted, some
 from patchkit.results.words import parts
 from patchkit.results.words.patches import SITES
 from patchkit.subspaces.origin import Origin, Search
 from patchkit.subspaces.places import Places
 
-_MOST_CELLS = 8
+_MOST_POSITIONS = 8
 LOSSES = {"whole": "KL divergence from the swap of the whole activation", "answer": "cross-entropy of the answer"}
 
 
@@ -22,12 +21,31 @@ def name(search: Search) -> str:
 
 
 def where(places: Places) -> str:
+    """For a title. A position axis names its own tokens."""
+    return SITES[places.site] if places.position_labels else f"{SITES[places.site]} at {_tokens(places)}"
+
+
+def _tokens(places: Places) -> str:
     together = (at if isinstance(at, tuple) else [at] for at in places.positions)
-    return f"{SITES[places.site]} at {some([*map(parts.positions, together)], _MOST_CELLS)}"
+    return some([*map(parts.positions, together)], _MOST_POSITIONS)
+
+
+def _layers(layers: Sequence[int]) -> str:
+    return f"{'layers' if len(layers) > 1 else 'layer'} {parts.numbers(sorted(layers))}"
 
 
 def cells(places: Places, numbers: Sequence[int]) -> str:
-    return some([cell_name(places.coords, cell) for cell in numbers], _MOST_CELLS)
+    """Such as "layers 2 to 5 at position 3; layer 8 at position 4"."""
+    by_position: dict[int, list[int]] = {}
+    for cell in numbers:
+        layer, position = divmod(cell, len(places.positions))
+        by_position.setdefault(position, []).append(places.layers[layer])
+    labels = places.position_labels
+    names = [
+        f"{_layers(layers)} at position {parts.labels([labels[position]])}" if labels else _layers(layers)
+        for position, layers in sorted(by_position.items())
+    ]
+    return "; ".join(names if len(names) <= _MOST_POSITIONS else [*names[:_MOST_POSITIONS], "and more"])
 
 
 def classes(origin: Origin) -> list[str]:
@@ -36,12 +54,12 @@ def classes(origin: Origin) -> list[str]:
 
 def sentences(search: Search, origin: Origin, places: Places, chosen_c: Sequence[float]) -> Iterator[str]:
     """Of a methods paragraph."""
-    layers = f"{'layers' if len(places.layers) > 1 else 'layer'} {parts.numbers(sorted(places.layers))}"
     what = "a direction" if search.rank == 1 else f"a subspace of rank {search.rank}"
     each = ", one for each layer and token" if len(places.cells) > 1 else ""
     yield (
-        f"We searched {origin.model} for {what} in {where(places)} of {layers}{each}, on "
-        f"{quantified(origin.examples, 'training example')} and in {origin.precision}."
+        f"We searched {origin.model} for {what} in {SITES[places.site]} of {_layers(places.layers)} at "
+        f"{_tokens(places)}{each}, on {quantified(origin.examples, 'training example')} and in "
+        f"{origin.precision}."
     )
     if origin.given:
         yield f"We held {quantified(len(origin.given), 'fixed patch', 'fixed patches')} in every run of that search."
