@@ -20,6 +20,7 @@ from torch import nn
 from transformers import AutoTokenizer, get_linear_schedule_with_warmup
 
 import patchkit as pk
+from patchkit.runtime.device import return_freed_pages
 
 GYM = runpy.run_path(str(Path(__file__).parents[1] / "examples/causal_gym.py"))
 tasks, cells = (partial(GYM[name], "filler_gap_obj") for name in ("tasks", "cells"))
@@ -131,6 +132,7 @@ def added_memory(count):
     train, _ = tasks(400)
     task = pk.Task([*train][:count] * max(count // 400, 1))
     process, is_done = psutil.Process(), Event()
+    return_freed_pages()  # or what loading left behind would hide the first of it
     sizes = [process.memory_info().rss]
 
     def watch():

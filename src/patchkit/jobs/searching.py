@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from patchkit.circuits.circuit import digests
-from patchkit.errors import PatchkitError, UnfitError
+from patchkit.errors import PatchkitError
 from patchkit.facts import Label
 from patchkit.jobs import recording
 from patchkit.jobs.preparing import opened, with_patches, without_shifted_spans
+from patchkit.jobs.reading import Readings, read_cells
 from patchkit.jobs.request import Request
 from patchkit.jobs.selection import select
 from patchkit.jobs.training import Training
@@ -22,20 +23,15 @@ from patchkit.planning.ragged import Index, Mask
 from patchkit.planning.where import CONTINUATION, Where
 from patchkit.results.subspaces import Fitted, Subspaces
 from patchkit.results.words import parts
-from patchkit.runtime.cases import Case, Sample, Text, counterfactual_pairs
+from patchkit.runtime.cases import Case, Text
 from patchkit.runtime.cells import Cells, as_where
-from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import take, upload, wide
-from patchkit.runtime.engine import PLAIN
+from patchkit.runtime.device import upload
 from patchkit.runtime.runner import Runner
 from patchkit.sites import Entry, Tap
 from patchkit.subspaces.classes import in_positive_class, two_classes
 from patchkit.subspaces.origin import Origin, Search, weight_samples
 from patchkit.subspaces.places import Bases, Places
 from patchkit.tasks.encoding import Encoded
-
-# Of one example: its clean activations and, if it has corrupted runs, the mean of clean minus corrupted.
-Reading = Float[np.ndarray, "clean_or_gap cell width"]
 
 _FLOAT32_ROUNDING = 1e-4  # of an activation's length, after many layers
 _MOST_NUMBERS = 2**30  # in all bases together
@@ -55,13 +51,12 @@ def search_for(request: Request, patcher: SingleLayer, search: Search) -> Subspa
         reading, cases, classes, readings = reading.on_fastest_tier(partial(_read, places, search))
         examples = [case.example for case in cases]
         is_positive = None if search.by is None else in_positive_class(examples, search.by, classes)
+        rounding = max(_FLOAT32_ROUNDING, runner.engine.arithmetic.epsilon)
 
         def activations(cell: int) -> CellActivations:
-            clean, *gaps = np.stack([own[:, cell] for own in readings], axis=1, dtype=float)
-            rounding = max(_FLOAT32_ROUNDING, runner.engine.arithmetic.epsilon)
-            return CellActivations(
-                clean=clean, gaps=gaps[0] if gaps else None, is_positive=is_positive, rounding=rounding
-            )
+            clean = readings.clean[:, cell].astype(float)
+            gaps = None if readings.gaps is None else readings.gaps[:, cell]
+            return CellActivations(clean=clean, gaps=gaps, is_positive=is_positive, rounding=rounding)
 
         count = len(places.cells)
         losses = np.zeros((count, 0))
@@ -120,59 +115,12 @@ def _check_one_token(example: Encoded, where: Where) -> None:
         )
 
 
-def _read(places: Places, search: Search, runner: Runner) -> tuple[Runner, list[Case], list[Label], list[Reading]]:
+def _read(places: Places, search: Search, runner: Runner) -> tuple[Runner, list[Case], list[Label], Readings]:
     """The kept cases, the classes among those, and their activations."""
     cases = select(runner).kept(runner)
     examples = [case.example for case in cases]
     classes = [] if search.by is None else two_classes(examples, search.by, search.toward)
-    prompts = [Case.of_prompt(example) for example in examples]
-    if search.needs_other_run:
-        prompts = [*map(runner.corrupted, prompts)]
-    with runner.progress("Reading", len(cases)) as advance:
-        readings = runner.read(prompts, Needs(places.taps, reads_logits=False), partial(_readings, places), advance)
-    for example, own in zip(examples, readings, strict=True):
-        if not np.isfinite(own).all():
-            if runner.engine.tier is not PLAIN:  # where one run's NaN may spread to others
-                raise UnfitError("It gives NaN.")
-            raise PatchkitError(
-                f"{example.name}: the model gives NaN or infinity at {places.site}, in "
-                f"{runner.engine.arithmetic.name}. Load it in float32 or bfloat16, or weaken the corruption."
-            )
-    return runner, cases, classes, readings
-
-
-def _readings(places: Places, chunk: Chunk) -> list[Reading]:
-    wheres = [*map(as_where, places.positions)]
-    examples = [case.example for case in chunk.cases]
-    own = np.array([[Text(example).positions(where)[0] for where in wheres] for example in examples])
-    clean = _stored(chunk, places.taps, np.arange(len(examples))[:, None], own)
-    if not chunk.samples:
-        return list(clean[:, None])
-
-    samples = zip(chunk.clean_run, chunk.samples, strict=True)
-    partner = np.array([[_partner(examples[row], sample, where) for where in wheres] for row, sample in samples])
-    # A token with no partner is not patched, so it is set against itself.
-    run = np.where(partner < 0, chunk.clean_run[:, None], chunk.corrupted_run[:, None])
-    gaps = clean[chunk.clean_run] - _stored(
-        chunk, places.taps, run, np.where(partner < 0, own[chunk.clean_run], partner)
-    )
-    gaps *= np.array([sample.weight for sample in chunk.samples])[:, None, None]
-    return list(np.stack([clean, chunk.runs.samples_of.reduce(np.add, gaps)], axis=1))
-
-
-def _partner(example: Encoded, sample: Sample, where: Where) -> int:
-    """The position of the corrupted run that corresponds to `where`, or -1."""
-    if sample.lines_up:
-        return Text(example).positions(where)[0]
-    return max((other for _, other in counterfactual_pairs(example, where)), default=-1)
-
-
-def _stored(
-    chunk: Chunk, taps: Sequence[Tap], run: Int[np.ndarray, "row #position"], position: Int[np.ndarray, "row position"]
-) -> Float[np.ndarray, "row cell width"]:
-    rows = chunk.stored.row[chunk.tree.node(chunk.tree.sequences.starts[run], position)]
-    by_layer = [wide(take(chunk.table(tap), rows)).flatten(2).cpu().numpy() for tap in taps]
-    return np.concatenate(by_layer, axis=1)
+    return runner, cases, classes, read_cells(runner, places, examples, with_gaps=search.needs_other_run)
 
 
 def _separate(
