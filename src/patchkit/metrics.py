@@ -157,7 +157,7 @@ def without_gap(metric: Metric) -> Metric:
 
 def _wins(runs: Readout) -> Float[Tensor, "*runs"]:
     """1 or 0. NaN stays NaN, for the sweep to refuse."""
-    gap = runs.logit_diff
+    gap = runs.logit_diff.detach()  # so that attribution refuses it
     return (gap > 0).to(gap.dtype).where(~gap.isnan(), gap)
 
 

@@ -13,7 +13,7 @@ from patchkit.planning.where import MOST_LISTED, Position, Where, is_list, plain
 from patchkit.planning.where import Positions as Positions
 from patchkit.sites import SITES, UNIT_AXIS
 from patchkit.values import Component, PatchValue
-from patchkit.vectors import layers_of
+from patchkit.vectors import VectorsByLayer, layers_of
 
 _OPTIONAL = {"named": "unless default"}
 
@@ -235,7 +235,7 @@ def listed_layers(layers: object, shape: Shape) -> list[int]:
 
 
 def _layer_values(patcher: SingleLayer | SlidingWindow, shape: Shape) -> dict[int, PatchValue]:
-    if not isinstance(patcher.value, Mapping):
+    if not isinstance(patcher.value, Mapping) or isinstance(patcher.value, VectorsByLayer):
         return dict.fromkeys(shape.layers(patcher.site), patcher.value)
     if not patcher.value:
         raise PatchkitError("value= is an empty dict. Give a value for each layer, as in {8: vector}.")

@@ -22,7 +22,7 @@ from patchkit.errors import PatchkitError, check_choice, takes
 from patchkit.models.loading import language_model
 from patchkit.own_values import From, Steer
 from patchkit.planning.where import Position, ValueKind
-from patchkit.vectors import Array, Labelled, Supplied, has_positions
+from patchkit.vectors import Array, Labelled, Supplied, VectorsByLayer, has_positions
 
 Function = Callable[[Rows, Rows | None], Rows]
 RunName = Literal["clean", "corrupted"]
@@ -288,6 +288,11 @@ class Value:
             return Value(_checked(value.taken, "With units=, a value is"), Swap(value.basis), conditions)
         if isinstance(value, type):
             raise PatchkitError(f"The value {value.__name__} is a class. Call it: {value.__name__}().")
+        if isinstance(value, VectorsByLayer):
+            raise PatchkitError(
+                "To add subspaces, write value=Steer(subspaces). To swap them, pass them as the patcher, or one cell's "
+                "as value=subspaces[cell].together."
+            )
         if isinstance(value, Basis):
             raise PatchkitError(
                 "To swap all of some directions or features, write value=units.together; to sweep them, units=."

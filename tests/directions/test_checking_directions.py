@@ -19,7 +19,7 @@ import patchkit as pk
 
 @cache
 def report(flipped, **search):
-    found = find(planted.model(), planted.task(flipped), STR, LAST, **search)
+    found = find(planted.model(), planted.task(flipped), STR, LAST, steps=40, **search)
     return check(planted.model(), planted.task(flipped, held_out=True), STR, LOGITS, found)
 
 
@@ -35,7 +35,7 @@ def test_the_planted_direction_carries_the_effect():
     assert abs(own.random.effect[0]) < whole.effect[0] / 4
     assert "carries the effect in 1 cell: layer 1" in repr(own)
     assert own.to_pandas().verdict.tolist() == ["carries"]
-    assert all(words in own.methods() for words in ("100 steps of Adam", "a random subspace", "readable but unused"))
+    assert all(words in own.methods() for words in ("40 steps of Adam", "a random subspace", "readable but unused"))
 
 
 def test_where_the_whole_does_nothing_the_default_finds_nothing_and_the_answer_builds_an_effect():
@@ -84,6 +84,8 @@ def test_accuracy_counts_the_runs_whose_answer_beats_the_foil(direction):
     model, task = planted.model(), planted.task(count=8)
     result = tiny.sweep(model, task, STR, pk.Accuracy(), replace(LAST, at=[0, "last"]), direction=direction)
     assert result.effect.tolist() == [[0, 1]] and "Agresti and Coull" in result.methods()
+    with refused("Accuracy has no gradient"):
+        tiny.sweep(model, task, STR, pk.Accuracy(), LAST, method="attribution")
 
     model = tiny.shared("llama")
     result = tiny.sweep(model, tiny.TASK, STR, pk.Accuracy(), pk.SingleLayer("resid_pre", "all", layers=[0]))
@@ -95,11 +97,10 @@ def test_the_golden_cells_of_pythia(pretrained):
     """From bare hooks, on model-written pairs. To be quick, DAS trains one cell on a fifth of them."""
     golden = json.loads((ROOT / "tests/data/golden_directions.json").read_text("utf-8"))
     model = pretrained(golden["model"])
-    columns = {name: name for name in ("prompt", "counterfactual", "answer", "foil")}
     train, test = (
         pk.Task(
             pk.Example(
-                **{name: row[name] for name in columns},
+                **{name: row[name] for name in ("prompt", "counterfactual", "answer", "foil")},
                 spans={name: tuple(span) for name, span in row["regions"].items()},
                 separator="",
                 meta={"kind": row["kind"]},

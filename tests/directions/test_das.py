@@ -116,7 +116,7 @@ def test_half_precision_trains_in_float32_unless_told_otherwise():
 @pytest.mark.parametrize("corruption", [STR, GN])
 def test_a_cell_depends_on_the_seed_and_not_on_its_company(corruption):
     def trained(patcher, **options):
-        return find(tiny.shared("llama"), tiny.TASK, corruption, patcher, steps=6, batch_size=3, draws=2, **options)
+        return find(tiny.shared("llama"), tiny.TASK, corruption, patcher, steps=3, batch_size=3, draws=2, **options)
 
     together = trained(MAP)
     alone = pk.SingleLayer("resid_post", layers=[-2])

@@ -120,6 +120,8 @@ def test_what_steer_refuses():
         steered(means().sel(position="last"), site="resid_post")
     with refused("toward='even' or toward='odd'"):
         steered(find(model, task, None, LAST, method="mean", by="used"), model)
+    with refused(r"write value=Steer\(subspaces\)"):
+        tiny.sweep(tiny.shared("llama"), TASK, STR, LD, pk.SingleLayer("resid_pre", value=means().sel(position="last")))
     with refused("rank 2 is no vector"):
         steered(find(model, task, STR, LAST, rank=2, steps=1), model)
     with refused("pairs that go both ways.*no sign or size"):

@@ -49,6 +49,14 @@ def test_the_appendix_writes_its_figure_and_table(tmp_path, monkeypatch, capsys)
     assert (tmp_path / "arithmetic.png").stat().st_size > 10_000
 
 
+def test_the_pairs_of_causal_gym_are_mirrored_and_held_out():
+    script = runpy.run_path(str(ROOT / "examples/causal_gym.py"))
+    for name in script["FRAMES"]:
+        train, test = ({(e.prompt, e.counterfactual) for e in task} for task in script["tasks"](name))
+        assert (len(train), len(test)) == (400, 100) and not train & test
+        assert {(other, own) for own, other in train} == train
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama", "writing", "edges", "appendix", "tracing"])
 def test_gpu_benchmarks_run_at_a_small_shape(name, monkeypatch, capsys):
     run_script(ROOT / "benchmarks/gpu.py", [name, "--small", "--n", 3, "--runs", 1, "--no-peers"], monkeypatch)

@@ -147,3 +147,11 @@ def test_both_lenses(quantized, settings):
     if plain is not model:
         units = bare_lenses.attribution(plain, bare_lenses.EXAMPLES[0], "neuron", 1)
         np.testing.assert_allclose(result.per_example[0, 1], units, atol=atol)
+
+
+def test_das_trains_through_four_bits_as_through_their_values(quantized):
+    model = quantized()
+    options = {"steps": 3, "tokenizer": tiny.tokenizer(), "progress": False}
+    cells = pk.SingleLayer("resid_post", layers=[0])
+    expected, found = (pk.find_directions(own, TASK, STR, cells, **options) for own in (dequantized(model), model))
+    torch.testing.assert_close(found[0].matrix, expected[0].matrix, rtol=0, atol=1e-3)

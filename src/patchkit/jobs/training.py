@@ -145,8 +145,10 @@ class Training:
 
 def orthonormal(weights: Bases) -> Bases:
     """Gram and Schmidt's basis of the same rows. Unlike QR, these kernels take all cells at once on an accelerator."""
-    lower = torch.linalg.cholesky_ex(weights @ weights.mT).L
-    return torch.linalg.solve_triangular(lower, weights, upper=False)
+    for _ in range(2):  # once is not exact if training has drawn the rows together
+        lower = torch.linalg.cholesky_ex(weights @ weights.mT).L
+        weights = torch.linalg.solve_triangular(lower, weights, upper=False)
+    return weights
 
 
 def _schedule(examples: int, search: Search, seed: int) -> Schedule:
