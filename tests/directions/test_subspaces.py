@@ -99,6 +99,13 @@ def test_as_a_patcher_each_cell_swaps_its_own_span():
     np.testing.assert_allclose(result.numerator, expected.numerator, atol=1e-4)
 
 
+def test_a_direction_at_right_angles_to_a_made_up_row_is_not_taken_to_mix_tokens():
+    rows = torch.randn(2, 4, 32, generator=torch.Generator().manual_seed(0))[0]  # as in runtime/trials.py
+    direction = pk.Directions(torch.linalg.svd(rows).Vh[-1])
+    patcher = pk.SingleLayer("resid_post", layers=[0], value=direction.together)
+    assert tiny.sweep(tiny.shared("llama"), TASK, STR, LD, patcher).effect.all()
+
+
 def steered(vector, model=None, site="resid_pre"):
     patcher = pk.SingleLayer(site, value=pk.Steer(vector, strength=[1, 2]))
     return tiny.sweep(model or tiny.shared("llama"), TASK, None, LD, patcher)

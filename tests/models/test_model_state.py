@@ -285,7 +285,7 @@ def state():
 before = state()
 import patchkit
 assert state() == before
-assert not {"matplotlib", "pandas", "xarray", "datasets", "transformers", "IPython"} & set(sys.modules)
+assert not {"matplotlib", "pandas", "xarray", "sklearn", "datasets", "transformers", "IPython"} & set(sys.modules)
 patchkit.Task.from_template("{a} is", "{b}", [{"a": "x", "b": "y"}], key="a")
 assert not {"pandas", "datasets"} & set(sys.modules)
 """

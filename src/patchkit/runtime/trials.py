@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from patchkit.bases import Basis, Rows
+from patchkit.bases import Basis, Directions, Rows
 from patchkit.errors import PatchkitError
 from patchkit.naming import describe_value
 from patchkit.runtime.device import out_of_memory
@@ -33,8 +33,13 @@ def try_combination(
         with _trying(engine, combination.written, tap, current, circumstance):
             return _tokenwise(engine, written, current.shape[1])
     with _trying(engine, combination.basis, tap, current):
-        coordinates = _tokenwise(engine, lambda rows: combination.basis.coordinates(current[rows]), None)
-        swapped = _tokenwise(engine, written, current.shape[1])
+        # Directions mix no tokens, and a lone coordinate that happens to be near zero would fail the test by rounding.
+        if isinstance(combination.basis, Directions):
+            coordinates = combination.basis.coordinates(current)
+            swapped = combination.on_rows(current, other)
+        else:
+            coordinates = _tokenwise(engine, lambda rows: combination.basis.coordinates(current[rows]), None)
+            swapped = _tokenwise(engine, written, current.shape[1])
     return torch.cat([coordinates.to(swapped), swapped], dim=1)
 
 

@@ -9,7 +9,7 @@ from patchkit.subspaces.origin import Origin, Search
 from patchkit.subspaces.places import Places
 
 _MOST_POSITIONS = 8
-LOSSES = {"whole": "KL divergence from the swap of the whole activation", "answer": "cross-entropy of the answer"}
+LOSSES = {"whole": "KL divergence from the whole swap", "answer": "cross-entropy of the answer"}
 
 
 def name(search: Search) -> str:
