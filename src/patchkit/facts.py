@@ -231,6 +231,7 @@ class Info(TypedDict, total=False):
     dropped: dict[str, list[int]]  # by the reason
     dropped_meta: dict[str, list[Label | None]]  # by column, in the order of the dropped examples' indices
     copies: list[list[int]]  # each example that repeats an earlier one, with that one
+    mirrors: list[list[int]]  # each example that is an earlier one's pair reversed, with that one
     shifted: list[int]  # those in which a patched token holds another word in the counterfactual
     unequal_pairs: int  # how many have a counterfactual of another token count
     merged_alternatives: int | None  # answers and foils that were left out; none in a group

@@ -1,7 +1,10 @@
 """Intervals, rankings and sums of layers, against known truths."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up import result, said
@@ -214,3 +217,21 @@ def test_intervals_nest_and_a_ratio_ignores_its_parts_scale(count, seed, scale):
     assert (wide[0] <= narrow[0]).all() and (narrow[0] <= narrow[1]).all() and (narrow[1] <= wide[1]).all()
     np.testing.assert_allclose(result(scale * gains, scale * gaps).interval(0.5), narrow)
     np.testing.assert_allclose(found.per_example.mean(0), gains.sum(0) / gaps.sum(0))
+
+
+def test_a_pair_and_its_mirror_are_one_sample():
+    words = ["cat", "dog", "bird", "fish", "tree", "house"]
+    pairs = [
+        (f"the {first} sat on", f"the {second} sat on") for first, second in zip(words[::2], words[1::2], strict=True)
+    ]
+    examples = [
+        pk.Example(own, "a", counterfactual=other, foil="the") for pair in pairs for own, other in (pair, pair[::-1])
+    ]
+    result = tiny.sweep(tiny.shared("llama"), pk.Task([*examples, examples[1]]), tiny.STR, pk.LogitDifference(None))
+    assert result._effects.count == 3
+    assert "which left 6. A pair and its mirror image counted as one sample, which left 3." in result.methods()
+
+    paired = result.sel(example=range(6))
+    by_pair = replace(paired.sel(example=[0, 2, 4]), numerator=paired.numerator.reshape(3, 2, -1).mean(1))
+    np.testing.assert_allclose(paired.interval(), by_pair.interval())
+    assert result.sel(example=[0, 1]).interval().shape == (2, 3)

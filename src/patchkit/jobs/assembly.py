@@ -176,6 +176,7 @@ def _setting(request: Request, runner: Runner, selection: Selection, examples: S
         examples_kept=len(examples),
         kept=[example.index for example in examples],
         copies=_copies(runner, examples),
+        mirrors=_mirrors(examples),
         dropped={why: sorted(i for i in dropped if dropped[i] == why) for why in sorted(set(dropped.values()))},
         dropped_meta=meta_columns([by_index.get(index) for index in sorted(dropped)]),
         merged_alternatives=runner.encoded.merged_alternatives,
@@ -209,6 +210,18 @@ def _copies(runner: Runner, examples: Sequence[Encoded]) -> list[list[int]]:
         if original != example.index:
             copies.append([example.index, original])
     return copies
+
+
+def _mirrors(examples: Sequence[Encoded]) -> list[list[int]]:
+    """Whatever the corruption, so that results on one task have the same samples, and can be paired."""
+    firsts: dict[object, int] = {}
+    mirrors = []
+    for example in examples:
+        if (original := firsts.get((example.counterfactual, example.tokens))) is not None:
+            mirrors.append([example.index, original])
+        else:
+            firsts.setdefault((example.tokens, example.counterfactual), example.index)
+    return mirrors
 
 
 def _shifted(job: Job, corruption: int, examples: Sequence[Encoded]) -> list[int]:

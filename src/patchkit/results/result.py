@@ -27,7 +27,7 @@ from patchkit.results.effects import Difference, Effects, compact
 from patchkit.results.findings import LEAST_SHARE_OF_PEAK, find
 from patchkit.results.groups import Groups
 from patchkit.results.ranking import Ranking
-from patchkit.results.sampling import sampling_of
+from patchkit.results.sampling import distinct_examples, sampling_of
 from patchkit.results.scales import scale_of
 from patchkit.results.statistics import Pairing, check_level
 from patchkit.results.texts import JudgedTexts
@@ -125,7 +125,7 @@ class Result(Displayed):
     def interval(self, level: float = 0.95) -> Float[np.ndarray, "2 *grid"]:
         """Lower and upper bounds on `effect`: Student's interval, or Fieller's for a ratio, widened for skew.
 
-        A metric of 0 or 1 has that of Agresti and Coull. Copies of an example count as one.
+        A metric of 0 or 1 has that of Agresti and Coull. Copies and mirrors of an example count as one.
         The bounds are infinite where a ratio's denominator may be zero.
         """
         check_level(level)
@@ -416,7 +416,7 @@ class Result(Displayed):
     def _setting(self) -> list[str]:
         sweeps = self.sides or [self]
         return distinct(
-            line for own in sweeps for line in overview.setting(own.info, own._labels, own._effects.examples)
+            line for own in sweeps for line in overview.setting(own.info, own._labels, distinct_examples(own.info))
         )
 
     def _overview(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 from jaxtyping import Float
@@ -17,7 +18,7 @@ class Sampling:
 
     Attributes:
         count: The number of independent samples that sampling error is judged from.
-        examples: The number of distinct examples.
+        examples: The number of distinct examples, where a pair and its mirror are one.
         first_rows: A row that stands for each sample.
     """
 
@@ -68,8 +69,28 @@ class Pooled(Sampling):
 
 
 def sampling_of(info: Info, rows: int) -> Sampling:
-    original_of = {pair[0]: pair[1] for pair in info["copies"]}
-    originals = [original_of.get(index, index) for index in info["kept"]]
+    """A pair and its mirror are one sample too, since their effects go together. One such sample would be none."""
+    originals = _originals(info, info["copies"] + info.get("mirrors", []))
+    if len(set(originals)) == 1:
+        originals = _originals(info, info["copies"])
     if info.get("pooled"):
         return Pooled(rows, originals)
-    return WithCopies(originals) if original_of else Sampling(rows)
+    return WithCopies(originals) if len(set(originals)) < len(originals) else Sampling(rows)
+
+
+def distinct_examples(info: Info) -> int:
+    """Of the kept ones, but for copies."""
+    return len(set(_originals(info, info["copies"])))
+
+
+def _originals(info: Info, links: Sequence[Sequence[int]]) -> list[int]:
+    """For each kept example, the first that some chain of links joins it to."""
+    if not links:
+        return info["kept"]
+    from scipy.cluster.hierarchy import DisjointSet
+
+    joined = DisjointSet([*info["kept"], *chain.from_iterable(links)])
+    for link in links:
+        joined.merge(*link)
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(joined[index], index) for index in info["kept"]]

@@ -10,6 +10,7 @@ from patchkit.coords import CellIndices
 from patchkit.display import capitalized, described, listed, number
 from patchkit.facts import Info
 from patchkit.results.effects import Effects
+from patchkit.results.sampling import distinct_examples
 from patchkit.results.words import generation, parts
 from patchkit.text_score import ALLOWED_DIVERGENCE
 
@@ -24,7 +25,7 @@ _ALLOWED_ROUNDING = 0.03  # of the peak
 def of_sweep(info: Info, effects: Effects, baselines: Baselines, exact: Bool[np.ndarray, "*grid"]) -> list[str]:
     return [
         *_unclear_denominator(effects, info),
-        *_many_copies(effects, len(info["kept"])),
+        *_many_copies(effects, info),
         *_chose_the_circuit(info),
         *(() if "generation" in info else _unlikely_answers(baselines)),
         *weak_corruption(baselines, info),
@@ -89,9 +90,10 @@ def _unclear_denominator(effects: Effects, info: Info) -> Iterator[str]:
         )
 
 
-def _many_copies(effects: Effects, count: int) -> Iterator[str]:
-    copies = count - effects.examples
-    if copies >= effects.examples:
+def _many_copies(effects: Effects, info: Info) -> Iterator[str]:
+    count = len(info["kept"])
+    copies = count - distinct_examples(info)
+    if 2 * copies >= count:
         yield (
             f"{copies:,} of {count:,} examples are copies of another. Copies are no evidence, so intervals and "
             f"findings rest on {effects.examples:,}."

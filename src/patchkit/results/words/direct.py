@@ -28,6 +28,8 @@ def balance(info: Info, effect: Float[np.ndarray, "*grid"]) -> Iterator[str]:
             f"The cells sum to {number(effect.sum())} and the rest is {number(info['rest'])}, which makes a logit "
             f"difference of {number(effect.sum() + info['rest'])} before any soft cap."
         )
+        if any(example["continues"] for example in parts.notable_examples(info)):
+            yield "That is at the first token in which answer and foil differ, and not of the whole answers."
         yield "No cell was patched, so what a component does through later ones is not counted."
 
 

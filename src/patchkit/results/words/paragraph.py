@@ -7,6 +7,7 @@ from patchkit.coords import AxisLabels
 from patchkit.display import described, distinct, listed, number, quantified, quoted
 from patchkit.facts import AdapterFacts, ChatFacts, Info
 from patchkit.results.effects import Effects
+from patchkit.results.sampling import distinct_examples
 from patchkit.results.words import direct, generation, parts, procedure, titles
 
 _FILTERS = {
@@ -233,8 +234,10 @@ def intervals(info: Info, effects: Effects) -> Iterator[str]:
         else:
             kind = "Fieller's" if effects.is_ratio else "Student's"
             yield f"Intervals are {kind} 95% intervals over {over}, widened for skew."
-        if effects.examples < len(info["kept"]):
-            yield f"Copies of an example counted as one, which left {effects.examples:,}."
+        if (distinct_count := distinct_examples(info)) < len(info["kept"]):
+            yield f"Copies of an example counted as one, which left {distinct_count:,}."
+        if effects.examples < distinct_count:
+            yield f"A pair and its mirror image counted as one sample, which left {effects.examples:,}."
     elif info["contrast"]["paired"]:
         yield "Intervals are Student's 95% intervals of the paired differences, by the jackknife and widened for skew."
     else:
