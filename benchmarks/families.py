@@ -1,9 +1,9 @@
 """Every causal model type of the installed transformers, shrunk, with each site checked three ways.
 
-    python benchmarks/families.py [TYPE ...] [--site SITE] [--docs]
+    python benchmarks/families.py [TYPE ...] [--site SITE]... [--docs]
 
 The default engine must give what the plain one does; the plain one what bare hooks do; and the site must be what
-its name says. `--docs` writes the table in docs/models.md, or with `--site` that one column.
+its name says. `--docs` writes the table in docs/models.md, or with `--site` those columns.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from shrink import tiny_model
+from shrink import tiny_config, tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -37,6 +37,7 @@ TASK = pk.Task(pk.Example(pk.Tokens(a), pk.Tokens([answer]), counterfactual=pk.T
 CLEAN, CORRUPTED, ANSWER = PAIRS[0]
 WORKS, ABSENT = "✓", "–"
 TOLERANCE = 2e-4
+OF_MIXTURES = {"router", "expert"}
 # Where an architecture breaks a rule by which a site is recognized, that rule alone is waived.
 SECOND_MIXER = {"falcon_h1"}  # Mamba runs beside attention
 SIDE_STREAM = {"gemma4_text", "zamba", "zamba2", "zaya"}  # blocks also get embeddings, or an earlier router's state
@@ -122,6 +123,22 @@ class Probe:
         changed = self.read(CLEAN, effect, [(cause.site, self.places[cause], change)])
         return (changed - self.read(CLEAN, effect)).abs().amax(-1) > 1e-6
 
+    def is_mixture(self, tap):
+        """The terms add up to what the model's experts give, and each is proportional to its own weight alone."""
+        router, expert, after = (Tap(name, tap.layer) for name in ("router", "expert", "resid_post"))
+        outputs = []
+        with self.places[expert].module.register_forward_hook(lambda *call: outputs.append(call[-1].clone())):
+            run(self.model, CLEAN)
+        terms = self.read(CLEAN, expert)
+        adds_up = torch.allclose(terms.sum(1), outputs[0].view(len(CLEAN), -1), 1e-3, 1e-5)
+        if tap == expert:
+            reached = self.moved(tap, after, tokens=2).any(1)  # a convolution may carry it on, as in Inkling
+            return adds_up and reached[2] and not reached[:2].any()
+        weights = self.read(CLEAN, router)[:, 0]
+        factors = 2.0 + torch.arange(weights.shape[1])
+        scaled = self.read(CLEAN, expert, [("router", self.places[router], lambda x: x * factors)])
+        return terms.any(-1).equal(weights != 0) and torch.allclose(scaled, terms * factors[:, None], 1e-3, 1e-5)
+
     def means_what_it_says(self, tap):
         site, layer = tap
         before, after, head = (Tap(name, layer) for name in ("resid_pre", "resid_post", "head"))
@@ -133,6 +150,8 @@ class Probe:
             return reached[-1].all() and spreads == (site in ("k", "v")) and (is_alone or self.family in COUPLED_HEADS)
         if site in ("head", "neuron"):
             return self.restores(layer, [site], "attn_out" if site == "head" else "mlp_out")
+        if site in ("router", "expert"):
+            return self.is_mixture(tap)
         if site == "attn_out":  # it mixes tokens, joins the stream, and does not follow the MLP
             mlp = Tap("mlp_out", layer)
             is_late = mlp in self.places and self.moved(mlp, tap).any()
@@ -204,6 +223,14 @@ def check_family(family, sites=SITES, **settings):
     return marks, sorted(failed)
 
 
+def has_experts(family):
+    """By the names of its weights and modules, whatever patchkit finds."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(tiny_config(family))
+    names = (f"{name} {type(module).__name__}" for name, module in model.named_modules())
+    return any(re.search("expert|router", name, re.IGNORECASE) for name in names)
+
+
 def is_decoder_on_request(family):
     """By default such a type is an encoder or has one, and patchkit refuses it."""
     kind = transformers.CONFIG_MAPPING[family]
@@ -234,9 +261,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--docs", action="store_true")
-    parser.add_argument("--site", choices=SITES)
+    parser.add_argument("--site", choices=SITES, action="append")
     options = parser.parse_args()
-    sites = [options.site] if options.site else SITES
+    sites = options.site or SITES
     rows = {}
     if options.docs and len(options.types) < len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         parser.error("--docs writes the table of all types.")
@@ -249,9 +276,11 @@ def main():
         rows[family], failed = found
         print(f"{family:28}", *rows[family].values(), *(f"(not {tier})" for tier in failed), flush=True)
     print(f"\ntransformers {transformers.__version__}: {len(rows)} of {len(options.types)} types build and are causal.")
+    mixtures = [family for family in rows if has_experts(family)] if OF_MIXTURES & {*sites} else []
     for site in sites:
         count = sum(marks[site] == WORKS for marks in rows.values())
-        print(f"{site:12}{count:4} {count / max(len(rows), 1):4.0%}")
+        among = len(mixtures if site in OF_MIXTURES else rows)
+        print(f"{site:12}{count:4} {count / max(among, 1):4.0%}" + f" of {among} mixtures" * (site in OF_MIXTURES))
     if faulty := [family for family, marks in rows.items() if set(marks.values()) - {WORKS, ABSENT}]:
         sys.exit(f"Wrong, or an error that is no refusal: {', '.join(faulty)}")
     if options.docs and options.site:

@@ -45,7 +45,7 @@ def cell_keys(coords: AxisLabels, cells: CellIndices) -> list[CellKey]:
 def cell_name(coords: AxisLabels, cell: int) -> str:
     """For a sentence or a table, such as "9.6" or "layer 3"."""
     (labels,) = cell_labels(coords, np.array([cell]))
-    if tuple(coords) in (("layer", "head"), ("layer", "neuron"), ("edge",)):
+    if tuple(coords) in (("layer", "head"), ("layer", "neuron"), ("layer", "expert"), ("edge",)):
         return ".".join(map(str, labels))
     name = ", ".join(f"{dim} {label}" for dim, label in zip(coords, labels, strict=True))
     return name if len(labels) == 1 else f"({name})"

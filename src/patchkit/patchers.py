@@ -28,7 +28,7 @@ class Patch:
         at: `"last"`, `"all"`, a token index, a slice, a span name, `"span.first"`, `"span.last"`, `"span.next"`
             for the token after it, or `"continuation"` for the tokens after the prompt; or a list of those,
             which are patched together.
-        unit: A head or neuron, or `None` for the whole site.
+        unit: A head, neuron or expert, or `None` for the whole site.
         value: What is written. `None` is the other run's activation, or the sweep's ablation. Or else
             `"clean"` or `"corrupted"`; an ablation; a tensor, with one row for all examples or one for each;
             an array from `activations`; `From`; `Steer`; the `removed` of `Directions`; the `together` of
@@ -99,7 +99,7 @@ class Shape:
         return self._sites.layers(site)
 
     def units(self, site: str, layer: int) -> int:
-        """How many heads or neurons a site has."""
+        """How many heads, neurons or experts a site has."""
         return self._sites.place(site, self._from_zero(layer)).units
 
     def _from_zero(self, layer: int) -> int:
@@ -122,7 +122,7 @@ Patcher = Grid | Callable[[Shape], Grid]
 
 @dataclass(frozen=True)
 class SingleLayer:
-    """Patch one layer at a time, and one head or neuron at a time where the site has them.
+    """Patch one layer at a time, and one head, neuron or expert at a time where the site has them.
 
     Attributes:
         site: One of the [sites](models.md), such as `"resid_pre"`, `"mlp_out"`, `"head"` or `"neuron"`.

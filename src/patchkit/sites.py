@@ -18,7 +18,7 @@ class Site:
     activations: str  # in titles and methods paragraphs
     component: str  # what one of them is called in a circuit
     joins: BlockPart  # the latest part at which a token can join and still be patched here
-    unit: Literal["head", "neuron"] | None = None  # what the site is divided into
+    unit: Literal["head", "neuron", "expert"] | None = None  # what the site is divided into
     is_stream: bool = False  # whether it is the residual stream itself, and not what a branch computes
 
 
@@ -34,8 +34,11 @@ SITES = {
     "v": Site("attention values", "value vector", BlockPart.START, unit="head"),
     "pattern": Site("attention patterns", "attention pattern", BlockPart.START, unit="head"),
     "neuron": Site("neurons", "neuron", BlockPart.AFTER_ATTENTION, unit="neuron"),
+    "router": Site("routing weights", "router", BlockPart.AFTER_ATTENTION),
+    "expert": Site("expert outputs", "expert", BlockPart.AFTER_ATTENTION, unit="expert"),
 }
 UNIT_AXIS = {name: site.unit for name, site in SITES.items() if site.unit}
+INSIDE_MLP = "neuron", "router", "expert"
 
 # Paths and edges also edit an MLP's input. Their other taps of their own lie before attention.
 _JOINS = {name: site.joins for name, site in SITES.items()} | {"mlp_in": BlockPart.AFTER_ATTENTION}

@@ -38,7 +38,7 @@ def _locate(model, site, layer):
     if site == "neuron" or (site == "mlp_out" and family in ("opt", "bloom")):
         down = _child(mlp, "down_proj", "c_proj", "fc_out", "dense_4h_to_h", "fc2", "w2")
         return down, site == "neuron", whole if site == "mlp_out" else lambda x: whole(x)[0].T
-    post_norm = family in ("gemma2", "gemma3_text", "olmo2")
+    post_norm = family in ("gemma2", "gemma3_text", "olmo2", "flex_olmo")
     if site == "mlp_out":
         return block.post_feedforward_layernorm if post_norm else mlp, False, whole
     attention = block.get_submodule(ATTENTION[family]) if family in ATTENTION else None
@@ -104,11 +104,38 @@ def _touching_middle(model, layer, action):
         yield
 
 
+def _touching_router(model, layer, action):
+    """Have the router itself choose every expert, most with a weight of zero."""
+
+    def reroute(_, __, output):
+        logits, weights, chosen = output
+        dense = weights.new_zeros(logits.shape).scatter(1, chosen, weights)
+        action([dense])
+        return logits, dense, torch.arange(dense.shape[1], device=dense.device).repeat(len(dense), 1)
+
+    return _child(blocks(model)[layer].mlp, "gate", "router").register_forward_hook(reroute)
+
+
+def _touching_experts(model, layer, action):
+    """An expert's term is what the experts give with all other weights at zero."""
+
+    def add_up(experts, args, output):
+        inputs, chosen, weights = args
+        terms = getattr(output, "terms", None)  # as an earlier hook has left them
+        terms = terms or [experts.forward(inputs, chosen, weights * (chosen == n)) for n in range(experts.num_experts)]
+        action(terms)
+        total = sum(terms)
+        total.terms = terms
+        return total
+
+    return blocks(model)[layer].mlp.experts.register_forward_hook(add_up)
+
+
 @contextmanager
 def touching(model, site, layer, action):
     """Call `action(units)` on views of the activation, which it may overwrite."""
-    if site == "resid_mid":
-        with _touching_middle(model, layer, action):
+    if special := {"resid_mid": _touching_middle, "router": _touching_router, "expert": _touching_experts}.get(site):
+        with special(model, layer, action):
             yield
         return
     module, is_input, units = _locate(model, site, layer)

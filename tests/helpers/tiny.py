@@ -11,6 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import patchkit as pk
+from patchkit.sites import SITES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STR, GN, LD = pk.SymmetricTokenReplacement(), pk.GaussianNoise(), pk.LogitDifference()
@@ -85,6 +86,23 @@ RECURRENT = {
         **{"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
     },
 }
+_ROUTED = {**_WIDE, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# Few enough are chosen that many cells are skipped. Qwen's middle layer and DeepSeek's first are dense.
+MIXTURES = {
+    "mixtral-sparse": {**_LLAMA, **_EXPERTS, "num_local_experts": 8},
+    "qwen3_moe": {**_ROUTED, "num_experts": 8, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "gpt_oss-sparse": {**CONFIGS["gpt_oss"], "num_local_experts": 8},
+    "olmoe": {**_LLAMA, "num_experts": 8, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        **_SIZE,
+        **{"intermediate_size": 24, "moe_intermediate_size": 16, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
+        **{"q_lora_rank": 12, "kv_lora_rank": 12, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 8},
+    },
+    "flex_olmo": {**_LLAMA, "num_experts": 8, "num_experts_per_tok": 2},  # with a norm after the MLP
+}
+OF_MIXTURES = "router", "expert"
+DENSE_SITES = [site for site in SITES if site not in OF_MIXTURES]
 PARALLEL = "gptj", "gpt_neox", "falcon", "falcon-grouped", "phi", "cohere"  # their MLP runs beside attention
 
 
@@ -101,7 +119,7 @@ def own_attention(model):
 
 def build(name, attention=None, dtype=torch.float32, **settings):
     """Large weights and non-zero biases, or a misplaced patch would not show. It is left in train mode."""
-    settings = {**{**CONFIGS, **RECURRENT}.get(name, _LLAMA), **settings}
+    settings = {**{**CONFIGS, **RECURRENT, **MIXTURES}.get(name, _LLAMA), **settings}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 1}
     config = AutoConfig.for_model(name.split("-")[0], **{**tokens, **settings})
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)

@@ -8,7 +8,6 @@ import torch
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, sweep
 
 import patchkit as pk
-from patchkit.sites import SITES
 
 RAW = pk.LogitDifference(None)
 
@@ -18,7 +17,7 @@ def both(*arguments, **options):
 
 
 @pytest.mark.parametrize("direction", ["denoise", "noise"])
-@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize("site", tiny.DENSE_SITES)
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_estimate_converges_as_the_corruption_shrinks(family, site, direction):
     model, patcher = tiny.shared(family, None, torch.float64), pk.SingleLayer(site, ["all", "key", "last"])

@@ -19,6 +19,7 @@ from patchkit.sites import SITES, UNIT_AXIS, Tap
 
 LACKS = {"mixtral": ["neuron"], "gpt_oss": ["neuron"], "qwen3_next": ["neuron"]}
 LACKS |= {family: ["resid_mid"] for family in tiny.PARALLEL}
+LACKS["lfm2"] = tiny.OF_MIXTURES
 LACKS["mamba"] = [site for site in SITES if site not in ("resid_pre", "resid_post", "attn_out")]
 EAGER_ONLY = ("gptj", "gpt_neo", "bloom", "gpt_oss", "gemma2")
 
@@ -41,7 +42,7 @@ def check_site(model, site, oracle=None, **options):
     return found[STR, answer]
 
 
-@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize("site", tiny.DENSE_SITES)
 @pytest.mark.parametrize(
     ("family", "attention"),
     [(f, a) for f in tiny.CONFIGS for a in ("eager", "sdpa") if a == "eager" or f not in EAGER_ONLY],
@@ -63,6 +64,14 @@ def test_site_equals_bare_hooks(family, attention, site):
     result = check_site(model, site, oracle)
     assert result.info["tier"] == tiny.fastest_tier(model)
     assert model.config._attn_implementation == attention
+
+
+@pytest.mark.parametrize("site", tiny.OF_MIXTURES)
+@pytest.mark.parametrize("family", tiny.MIXTURES)
+def test_sites_of_a_mixture_equal_bare_hooks(family, site):
+    result = check_site(tiny.shared(family), site)
+    assert result.info["tier"] == "stream"
+    assert result.coords["layer"] == {"qwen3_moe": [0, 2], "deepseek_v3": [1, 2]}.get(family, [0, 1, 2])
 
 
 @pytest.mark.parametrize("site", SITES)

@@ -10,12 +10,11 @@ from patching import UNEQUAL, ZERO
 from tiny import EXAMPLES, STR, TASK
 
 import patchkit as pk
-from patchkit.sites import SITES
 
 QUIET = {"tokenizer": tiny.tokenizer(), "progress": False}
 
 
-@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize("site", tiny.DENSE_SITES)
 def test_activations_equal_bare_hooks(site):
     model = tiny.shared("llama", "eager")
     everywhere = pk.activations(model, TASK, site, "all", max_tokens=12, **QUIET)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from tiny import EXAMPLES, GN, LD, STR, TASK, answer, compare, foil, gap, sweep
 
 import patchkit as pk
-from patchkit.sites import SITES
 
 WORDS = tiny.WORDS.split()
 words = st.sampled_from(WORDS)
@@ -31,7 +30,7 @@ def examples(draw, length):
 def test_engines_agree(data):
     family = data.draw(st.sampled_from(list(tiny.CONFIGS)))
     lacks = {"neuron": ("mixtral", "gpt_oss"), "resid_mid": tiny.PARALLEL}
-    site = data.draw(st.sampled_from([s for s in SITES if family not in lacks.get(s, ())]))
+    site = data.draw(st.sampled_from([s for s in tiny.DENSE_SITES if family not in lacks.get(s, ())]))
     lengths = data.draw(st.lists(st.integers(2, 8), min_size=1, max_size=3))
     task = pk.Task([data.draw(examples(length)) for length in lengths])
     positions = ["last", "all", 0, -2, "key", "key.first", "key.last"]

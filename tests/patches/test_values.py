@@ -27,10 +27,10 @@ from patching import (
 from tiny import EXAMPLES, GN, LD, STR, TASK, compare, gap, sweep
 
 import patchkit as pk
-from patchkit.sites import SITES, UNIT_AXIS
+from patchkit.sites import UNIT_AXIS
 
 
-@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize("site", tiny.DENSE_SITES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_value_equals_bare_hooks(family, site):
     if site == "neuron" and family == "gpt_oss":
@@ -104,7 +104,7 @@ def test_any_combination_equals_bare_hooks(data):
     )
     clear = ["last", "key.last", "key.first"] + ["all", "key", 0, -2] * (examples is ALIGNED)
 
-    sites = [s for s in SITES if s != "pattern" and (s != "resid_mid" or family not in tiny.PARALLEL)]
+    sites = [s for s in tiny.DENSE_SITES if s != "pattern" and (s != "resid_mid" or family not in tiny.PARALLEL)]
 
     def patches(values, most):
         taps = data.draw(

@@ -122,7 +122,7 @@ def _patch_builder(info: Info, coords: AxisLabels, effect: Float[np.ndarray, " c
 def _swept_site(info: Info, dims: list[str]) -> str:
     """The site of a result whose every cell is one patch, which its labels give in full."""
     remedy = "Use a result of edge_sweep, or of patch_sweep with SingleLayer, or list the members: Circuit([...])."
-    if not set(dims) <= {"layer", "position", "head", "neuron"}:
+    if not set(dims) <= {"layer", "position", *UNIT_AXIS.values()}:
         raise PatchkitError(f"A result over {listed(dims)} does not name edges or patches. {remedy}")
     # A Grid of the user's own may use the same axes for other patches.
     has_own_units = any(kind["value"]["combination"] in ("direction", "feature") for kind in info["patches"])

@@ -105,6 +105,13 @@ def _labelled(
     if UNIT_AXIS.get(site) == "head":
         coords["head"] = np.arange(array.shape[3])
         dims += ["head", "key" if site == "pattern" else "feature"]
+    elif site == "expert":
+        coords["expert"] = np.arange(array.shape[3])
+        dims += ["expert", "feature"]
+    elif site == "router":
+        array = array[:, :, :, 0]
+        coords["expert"] = np.arange(array.shape[3])
+        dims += ["expert"]
     else:
         array = array.reshape(*array.shape[:3], -1)
         dims += ["feature"]

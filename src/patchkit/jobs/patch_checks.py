@@ -16,7 +16,20 @@ from patchkit.runtime.runner import Fingerprint, Runner
 from patchkit.runtime.supplied import supplied_vectors
 from patchkit.runtime.trials import try_combination
 from patchkit.tasks.encoding import Encoded
-from patchkit.values import OTHER_RUN, REPLACE, ZEROS, Call, Condition, Donor, Nothing, Run, Swap, UsersTensor, Value
+from patchkit.values import (
+    OTHER_RUN,
+    REPLACE,
+    ZEROS,
+    Call,
+    Condition,
+    Donor,
+    Mean,
+    Nothing,
+    Run,
+    Swap,
+    UsersTensor,
+    Value,
+)
 from patchkit.vectors import Array, layers_of
 
 
@@ -24,6 +37,7 @@ def check_patches(patching: Patching) -> None:
     for use in patching.uses:
         _check_source(use)
         _check_pattern(use, patching.not_lined_up)
+        _check_router(use)
         _check_positions(use, patching)
     for cells in [*patching.cells[:1], patching.given]:
         if cells is not None:
@@ -90,6 +104,17 @@ def _check_pattern(use: Use, not_lined_up: Sequence[Encoded]) -> None:
         raise PatchkitError(
             f'{example.name}: {cause}, so the columns of their patterns do not correspond. Patch "q", "k" or "head", '
             "or drop such examples with skip_unaligned=True on the task."
+        )
+
+
+def _check_router(use: Use) -> None:
+    if not any(tap.site == "router" for tap in use.taps) or isinstance(use.value.combination, Call):
+        return
+    if use.value.combination is not REPLACE or isinstance(use.source, Mean | Nothing):
+        name = describe_value(use.value if use.value.written else use.condition.ablation)
+        raise PatchkitError(
+            f"A router cannot take {name}: it is a choice of a few experts, which has no zero, mean or direction. "
+            'Use the other run, ResampleAblation() or a function of the weights, or patch "expert" or "mlp_out".'
         )
 
 

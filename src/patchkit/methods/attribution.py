@@ -14,10 +14,11 @@ from torch import Tensor
 
 from patchkit.bases import both_coordinates
 from patchkit.errors import PatchkitError
-from patchkit.methods.activity import stored_pieces
+from patchkit.methods.activity import stored_pieces, tokens_at_once
 from patchkit.methods.gradients import Gradients, Interpolation, Probed
 from patchkit.methods.metric_gradients import EXACT_INSTEAD
 from patchkit.models.sites import Activation
+from patchkit.models.terms import dot
 from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Index, PerMember, PerToken, Ragged, combined, groups
 from patchkit.planning.tree import PADDING
@@ -73,18 +74,19 @@ class Attribution(Gradients):
 
     @cached_property
     def _is_recomputed(self) -> Bool[np.ndarray, " change"]:
-        """Attention saturates, so its softmax is recomputed, and the gradient taken after it."""
+        """Attention saturates, and a router's gradient knows nothing of the experts that it did not choose.
+
+        So what follows them is recomputed, and the gradient taken after that.
+        """
         cells = self.cells
         changes = np.arange(self.change.max() + 1)
-        is_score = np.array([tap.site in ("q", "k") for tap in cells.taps])[cells.tap[changes]]
+        is_score = np.array([tap.site in ("q", "k", "router") for tap in cells.taps])[cells.tap[changes]]
         by_component = np.array([value.is_component for value in cells.values])[cells.value[changes]]
         return (is_score & ~by_component) | (cells.keys[changes] != NONE)
 
     def _probed_taps(self) -> list[Tap]:
         taps = (self.cells.taps[tap] for tap in self.cells.tap)
-        return sorted(
-            {Tap("head", tap.layer) if after else tap for tap, after in zip(taps, self._is_recomputed, strict=False)}
-        )
+        return sorted({_after(tap) if after else tap for tap, after in zip(taps, self._is_recomputed, strict=False)})
 
     def needs(self, engine: Engine, cells: Index) -> Needs:
         return replace(super().needs(engine, cells), taps={*self.cells.taps, *self._probed_taps()})
@@ -130,9 +132,17 @@ class Attribution(Gradients):
         for write, change in self._edits(chunk, probed, np.flatnonzero(~self._is_recomputed)):
             by_component = len(change) and self.cells.values[self.cells.value[change[0]]].is_component
             terms_of = _component_terms if by_component else _unit_terms
-            most = SWAPPED_AT_ONCE if by_component else len(change)
+            most = tokens_at_once(chunk, write)
+            if by_component:
+                most = min(most, SWAPPED_AT_ONCE)
+            whole = [own[write.tap] for own in probed.gradients]
+            if write.tap.site == "expert":  # which has one gradient for all its units
+                if write.units is None and not by_component:
+                    terms_of = _expert_terms
+                else:
+                    whole = [own.expand(-1, *chunk.table(write.tap).shape[1:]) for own in whole]
             for present, current in stored_pieces(chunk, probed.batch, write, most=most):
-                gradients = [wide(write.pick(own[write.tap], present)) for own in probed.gradients]
+                gradients = [wide(write.pick(own, present)) for own in whole]
                 with chunk.engine.arithmetic.in_effect():
                     values = terms_of(write, present, current, gradients)
                 yield _Terms(change[present.among], write.tokens[present.among], values)
@@ -147,9 +157,9 @@ class Attribution(Gradients):
         for _, alike in groups(combined(*traits)[changes]):
             taps = [cells.taps[tap] for tap in cells.tap[changes[alike]]]
             patches = [write for write, _ in self._edits(chunk, probed, changes[alike])]
-            differences = _head_changes(chunk, probed.batch, taps, patches)
+            differences = _changes_after(chunk, probed.batch, taps, patches)
             for tap, change, difference in zip(taps, changes[alike], differences, strict=True):
-                terms = torch.stack([(difference * own[Tap("head", tap.layer)]).sum(-1) for own in probed.gradients])
+                terms = torch.stack([(difference * own[_after(tap)]).sum(-1) for own in probed.gradients])
                 units = chunk.engine.sites.places[tap].units  # a key serves several heads
                 terms = reduce(terms, "part token (unit group) -> part token unit", "sum", unit=units)
                 yield _Terms(np.full_like(real, change), real, terms[:, real] if len(real) < terms.shape[1] else terms)
@@ -166,6 +176,13 @@ def _unit_terms(
     return torch.stack([(difference * gradient).sum(-1).view(len(gradient), -1) for gradient in gradients])
 
 
+def _expert_terms(
+    write: Write, present: Present, current: Patched, gradients: list[Patched]
+) -> Float[Tensor, "part token expert"]:
+    new = write.values(present, lambda: current)
+    return torch.stack([dot(new, gradient[:, 0]) - dot(current, gradient[:, 0]) for gradient in gradients])
+
+
 def _component_terms(
     write: Write, present: Present, current: Patched, gradients: list[Patched]
 ) -> Float[Tensor, "part token component"]:
@@ -177,18 +194,25 @@ def _component_terms(
     return torch.stack([difference * basis.gradients(rows, gradient.flatten(1)) for gradient in gradients])
 
 
-def _head_changes(chunk: Chunk, batch: Batch, taps: list[Tap], patches: list[Write]) -> Iterator[Activation]:
-    """Make a patch in every layer of one pass, and undo it at the heads so that the next layer sees no change."""
-    heads = [Tap("head", tap.layer) for tap in taps]
+def _after(tap: Tap) -> Tap:
+    """Up to where a change is recomputed."""
+    return Tap("expert" if tap.site == "router" else "head", tap.layer)
+
+
+def _changes_after(chunk: Chunk, batch: Batch, taps: list[Tap], patches: list[Write]) -> Iterator[Activation]:
+    """Make a patch in every layer of one pass, and undo it at the heads or experts, so that the next sees no change."""
+    ends = [_after(tap) for tap in taps]
     every = batch.every_token
-    recorded = StoreKey("patched heads", len(every))
-    records = [Record(head, every, recorded, every) for head in heads]
-    chunk.engine.run(chunk.plan(batch, [*patches, *records, *chunk.stored.holds(batch, heads)]), chunk.store)
+    recorded = StoreKey("recomputed", len(every))
+    records = [Record(end, every, recorded, every) for end in ends]
+    chunk.engine.run(chunk.plan(batch, [*patches, *records, *chunk.stored.holds(batch, ends)]), chunk.store)
     rows = chunk.stored.row[batch.node]
     index = Indices([rows])
-    for head in heads:
-        table = chunk.table(head)
-        yield wide(chunk.store.pop((recorded, head))) - table.index_select(0, index(rows, table.device))
+    for end in ends:
+        table = chunk.table(end)
+        new = wide(chunk.store.pop((recorded, end)))
+        old = table.index_select(0, index(rows, table.device))
+        yield (new.sum(1) - wide(old).sum(1))[:, None] if end.site == "expert" else new - old
 
 
 def check_estimable(cells: Cells, axes: Axes, engine: Engine) -> None:

@@ -3,22 +3,24 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from patchkit.methods.activity import active_components
+from patchkit.methods.activity import active_components, expert_starts
 from patchkit.metrics import Metric
 from patchkit.planning.batches import Batch, Sequences
 from patchkit.planning.ragged import NEVER, Index, PerCell, PerRun, PerSequence, Ragged, evenly
-from patchkit.runtime.cells import NONE, Cells
+from patchkit.runtime.cells import NONE, WHOLE, Cells
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.edits import Edit
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.forward import Outputs, PassPlan
 from patchkit.runtime.method import Evidence, Measurement
 from patchkit.runtime.scoring import Scorer
+from patchkit.values import REPLACE
 
 _PASSES_PER_STEP = 12  # between two waits for the device, and two reports of progress
 _CELLS_TO_JUDGE_BY = 256
@@ -95,7 +97,17 @@ class Exact:
         if chunk.engine.skips_unchanged and is_component.any():
             is_active = active_components(chunk, member[is_component])
             first[:, is_component] = np.where(is_active, first[:, is_component], NEVER)
+        is_expert = self._replaces_one_expert[member]
+        if chunk.engine.skips_unchanged and is_expert.any():
+            first[:, is_expert] = np.maximum(first[:, is_expert], expert_starts(chunk, member[is_expert]))
         return Ragged(self.cells.members.counts[cells]).reduce(np.minimum, first, axis=1)
+
+    @cached_property
+    def _replaces_one_expert(self) -> Bool[np.ndarray, " member"]:
+        cells = self.cells
+        is_expert = np.array([tap.site == "expert" for tap in cells.taps])[cells.tap]
+        replaces = np.array([value.combination is REPLACE for value in cells.values])[cells.value]
+        return is_expert & replaces & (cells.unit != WHOLE)
 
     def _passes(self, chunk: Chunk, patched: PatchedSequences) -> Iterator[PassPlan]:
         for batch in chunk.batches(patched.sequences):

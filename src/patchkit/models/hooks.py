@@ -79,6 +79,11 @@ def hooked(module: nn.Module, side: str, change: Change) -> AbstractContextManag
     return shadowed({module: attend})
 
 
+def hooked_arguments(module: nn.Module, change: Callable[..., tuple[Tensor, ...]]) -> AbstractContextManager[object]:
+    """Pass all of a module's positional arguments through `change`, after the user's own hooks."""
+    return module.register_forward_pre_hook(_Hook(lambda _, args: change(*args)))
+
+
 @contextmanager
 def observed(module: nn.Module, observer: Callable[..., None]) -> Iterator[None]:
     """Show each call of a module to `observer(module, args, kwargs, output)`, from outside the user's own hooks."""

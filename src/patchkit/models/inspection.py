@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError, check_choice
 from patchkit.models.discovery import discover
+from patchkit.models.experts import find_mixture
 from patchkit.models.families import FAMILIES, Layout, ModuleName
 from patchkit.models.hooks import attention_set_to
 from patchkit.models.loading import Model
@@ -53,6 +54,7 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
     for layer, run in trace.runs.items():
         found = {site: Place(blocks[layer], side, 1, run.width) for site, side in SIDES.items() if side == "block"}
         found |= _named_places(trace, layer, named, heads) if named else discover(trace, layer)
+        found |= find_mixture(trace, layer)
         if middle := _middle(trace, layer, found):
             found["resid_mid"] = middle
         places |= {Tap(site, layer): place for site, place in found.items()}

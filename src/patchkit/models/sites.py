@@ -56,6 +56,11 @@ class Place:
     heads_first: bool = False
     columns: Int[Tensor, " column"] | None = None  # within a fused projection
 
+    @property
+    def stored_size(self) -> int:
+        """How many numbers are kept of a token."""
+        return self.units * self.features
+
     def read(self, raw: Tensor) -> Activation:
         if self.heads_first:
             return rearrange(raw, "row unit position feature -> (row position) unit feature")

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from patchkit.errors import PatchkitError
-from patchkit.models.hooks import observed, shadowed
+from patchkit.models.hooks import is_trusted, observed, shadowed
 from patchkit.models.loading import Model
 from patchkit.models.sites import Places
 from patchkit.sites import Tap
@@ -185,6 +185,14 @@ class BlockRun(NamedTuple):
         return self.before.shape[-1]
 
 
+class Routing(NamedTuple):
+    """What a module of routed experts was called with."""
+
+    experts: int
+    chosen: int  # by each token
+    weights: TracedTensor | None
+
+
 class Trace:
     """What the embeddings, each block and each module in a block were given, and gave, in one pass."""
 
@@ -257,6 +265,7 @@ class FlowTrace(Trace):
     def run(self) -> Tensor:
         self.runs: dict[int, BlockRun] = {}  # by layer; one that attends to images alone does not run on text
         self.streams: dict[nn.Module, TracedTensor] = {}  # what a module was given, if that is the stream; in order
+        self.routings: dict[nn.Module, Routing] = {}
         self._unhooked: dict[nn.Module, TracedTensor] = {}  # the outputs of modules whose hooks have yet to run
         forwards = {getattr(unwrap(type(module).forward), "__code__", None) for module in self.model.modules()}
         self.flow = Flow(self.tokens, forwards)
@@ -322,6 +331,8 @@ class FlowTrace(Trace):
         if given and given[0].is_stream and isinstance(args[0], Tensor):
             # A new value tells later uses, which a write in place would reach, from earlier ones.
             self.streams[module] = flow.values[args[0]] = flow.derive(given)
+        if not kwargs and (routing := self._routing(module, args)):
+            self.routings[module] = routing
         inputs = flow.traced((args, kwargs))
         flow.running.append(module)
         output = original(*args, **kwargs)
@@ -335,6 +346,15 @@ class FlowTrace(Trace):
             self._unhooked[module] = flow.derive(parents, is_projected=is_projected, module=module)
         flow.running.pop()
         return output
+
+    def _routing(self, module: nn.Module, args: Sequence[object]) -> Routing | None:
+        """Only transformers' own experts are known to give nothing but the weighted sum of those that are chosen."""
+        match getattr(module, "num_experts", None), *args:
+            case int(experts), Tensor(), Tensor() as chosen, Tensor() as weights if is_trusted(type(module).forward):
+                is_choice = not chosen.is_floating_point() and weights.is_floating_point()
+                if is_choice and chosen.shape == weights.shape == (self.length, chosen.shape[-1]):
+                    return Routing(experts, chosen.shape[-1], self.flow.values.get(weights))
+        return None
 
     def _note(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object], output: object) -> None:
         """Whatever the user's hooks have made of an output is still the module's."""

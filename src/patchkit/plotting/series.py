@@ -13,7 +13,7 @@ from patchkit.plotting.plotted import Plotted
 
 Series = Mapping[str | None, Plotted]  # by legend entry
 
-_UNORDERED = ("head", "neuron", "direction", "feature", "edge", "circuit")
+_UNORDERED = ("head", "neuron", "expert", "direction", "feature", "edge", "circuit")
 
 
 def is_ordered(result: Plotted) -> bool:

@@ -20,7 +20,7 @@ from patchkit.planning.tree import grow_tree
 from patchkit.runtime.cases import Case, Text, list_runs
 from patchkit.runtime.cells import Cells
 from patchkit.runtime.device import return_freed_pages, take, upload
-from patchkit.runtime.edits import Add, Edit, Probe, Store, StoredTokens, StoreKey, Write
+from patchkit.runtime.edits import Add, Edit, Probe, Store, StoredTokens, StoreKey, SumProbe, Write
 from patchkit.runtime.engine import Engine
 from patchkit.runtime.estimated import Estimated
 from patchkit.runtime.forward import Outputs, PassPlan
@@ -288,7 +288,7 @@ class Chunk:
     def run_for_gradients(self, plan: PassPlan, taps: Sequence[Tap]) -> tuple[Outputs, dict[Tap, Activation]]:
         """One pass's outputs, and for each tap a tensor whose gradient is that of the activation there."""
         every = plan.batch.every_token
-        probes = [Probe(tap, every, _PROBES) for tap in taps]
+        probes = [(SumProbe if tap.site == "expert" else Probe)(tap, every, _PROBES) for tap in taps]
         if self.engine.given:  # which may cut off all other probes, and leave the outputs with no gradient at all
             probes.append(Probe(Tap("resid_post", len(self.engine.sites.blocks) - 1), every, _LAST_PROBE))
         with torch.enable_grad():
@@ -379,7 +379,7 @@ class _Footprint:
         item = _item_bytes(engine)
         self.cache_bytes = cache_bytes(engine)
         places = [sites.places[tap] for tap in needs.stored_taps]
-        self.tap_bytes = item * sum(place.units * place.features for place in places)
+        self.tap_bytes = item * sum(place.stored_size for place in places)
         self.pattern_bytes = item * sum(place.units for place in places if place.side == "pattern")
         self.along_bytes = sum(table.row_bytes for table in _along_tables(engine, needs))
         self.read_bytes = 4 * (sites.vocabulary if engine.reads_logits else sites.width)

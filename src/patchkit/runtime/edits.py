@@ -10,6 +10,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from patchkit.models.sites import Activation
+from patchkit.models.terms import Terms
 from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Index, Mask, PerNode
 from patchkit.planning.tree import TokenTree
@@ -31,10 +32,14 @@ class Store(dict[tuple[StoreKey, Hashable], Tensor]):
     """A table of rows for each key and tap."""
 
     def record(self, key: StoreKey, tap: Hashable, rows: Tensor, values: Tensor) -> None:
-        if (key, tap) not in self:
+        if (key, tap) not in self and isinstance(values, Terms):
+            self[key, tap] = Terms.zeros(key.size, values)
+        elif (key, tap) not in self:
             self[key, tap] = values.new_empty(key.size, *values.shape[1:])
             self[key, tap][0] = 0  # for padding to read
-        self[key, tap].index_copy_(0, rows, values.detach())
+        table = self[key, tap]
+        copy_in = table.index_copy if isinstance(table, Terms) else table.index_copy_
+        self[key, tap] = copy_in(0, rows, values.detach())
 
     def drop(self, name: str) -> None:
         for key in [key for key in self if key[0].name == name]:
@@ -167,6 +172,15 @@ class Probe(Edit):
         zero = activation.new_zeros(()).expand_as(activation).requires_grad_()
         present.store[self.key, self.tap] = zero
         return activation + zero
+
+
+class SumProbe(Probe):
+    """For units that are only added up, as experts are. All have one gradient, so the first alone gets the zero."""
+
+    def make(self, activation: Activation, present: Present) -> Activation:
+        tokens = torch.arange(len(activation), device=activation.device)
+        first = tokens, torch.zeros_like(tokens)
+        return activation.index_put(first, super().make(activation[first][:, None], present)[:, 0])
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from patchkit.runtime.device import Indices
 from patchkit.runtime.edits import Edit, Editor, Store, StoredTokens
 from patchkit.runtime.key_cache import CachedTokens
 from patchkit.runtime.step_attention import StepAttention
-from patchkit.sites import EMBEDDINGS, SITES, UNIT_AXIS, BlockPart, Entry, Tap
+from patchkit.sites import EMBEDDINGS, INSIDE_MLP, SITES, UNIT_AXIS, BlockPart, Entry, Tap
 
 Stream = Float[Tensor, "row position width"]
 Outputs = Float[Tensor, "read feature"]  # what the unembedding is given; or the logits, if the tier reads those
@@ -88,7 +88,7 @@ class Forward:
         shadows: Shadows = {block: partial(self._block, layer) for layer, block in enumerate(self.sites.blocks)}
         if not reads_logits:
             shadows[self.model.get_output_embeddings()] = self._read
-        edits_last_mlp = Tap("neuron", len(self.sites.blocks) - 1) in self.editor.at
+        edits_last_mlp = any(Tap(site, len(self.sites.blocks) - 1) in self.editor.at for site in INSIDE_MLP)
         if trims_last_mlp and self.sites.mlp is not None and not (edits_last_mlp or self.plan.needs_every_token):
             shadows[self.sites.mlp] = self._last_mlp
         with shadowed(shadows), ExitStack() as stack, suppress(_Finished):

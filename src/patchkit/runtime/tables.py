@@ -11,6 +11,7 @@ from jaxtyping import Float
 from patchkit.ablations import ResampleAblation
 from patchkit.errors import PatchkitError
 from patchkit.models.sites import Activation
+from patchkit.models.terms import dense_tokens
 from patchkit.naming import describe
 from patchkit.planning.ragged import Ids, PerTarget, evenly
 from patchkit.planning.where import Targets, Where
@@ -152,7 +153,8 @@ class MeanTable:
         stored_row = chunk.stored.row[chunk.tree.node(run, position)]
         totals = dict(sums.activations)  # so that a chunk which runs out of memory is not counted twice
         for tap in self._taps:
-            for piece in evenly(np.arange(len(row)), SWAPPED_AT_ONCE if self._features else len(row)):
+            most = dense_tokens(chunk.table(tap)) if tap.site == "expert" else len(row)
+            for piece in evenly(np.arange(len(row)), min(most, SWAPPED_AT_ONCE) if self._features else most):
                 values = self._averaged_values(chunk.engine, take(chunk.table(tap), stored_row[piece]))
                 values = values * torch.from_numpy(weight[piece]).to(values)[:, None, None]
                 total = totals[tap] if tap in totals else values.new_zeros(self.key.size, *values.shape[1:])

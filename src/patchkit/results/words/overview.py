@@ -10,7 +10,7 @@ from patchkit.display import capitalized, described, number
 from patchkit.facts import ContrastFacts, Info
 from patchkit.results.words import direct, generation, parts, patches, titles
 
-_PLACES = {"layer", "position", "head", "neuron", "direction", "feature", "edge"}
+_PLACES = {"layer", "position", "head", "neuron", "expert", "direction", "feature", "edge"}
 _MOST_IN_ORDER = 50
 _LARGEST = 5
 

@@ -10,7 +10,7 @@ from patchkit.results.words.parts import MOST_NAMED
 from patchkit.sites import UNIT_AXIS
 
 SITES = {name: site.activations for name, site in sites.SITES.items()} | {"edge": "edges"}
-_OF_UNITS = {"head": "the outputs", "neuron": "the activations"}
+_OF_UNITS = {"head": "the outputs", "neuron": "the activations", "expert": "the weighted outputs"}
 _PARTS = {
     "direction": "the component along one direction of ",
     "directions": "a subspace of rank {rank} of ",

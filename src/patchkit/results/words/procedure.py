@@ -10,7 +10,7 @@ from patchkit.facts import Info, Label, PatchFacts
 from patchkit.results.words import generation, parts, patches, titles
 from patchkit.results.words.parts import MOST_NAMED
 
-_COUNTED_AXES = ("position", "head", "neuron", "direction", "feature")
+_COUNTED_AXES = ("position", "head", "neuron", "expert", "direction", "feature")
 _MOST_KINDS = 12
 _MOST_ENDS = 12
 
