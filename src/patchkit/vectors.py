@@ -16,7 +16,7 @@ from patchkit.sites import UNIT_AXIS, Tap
 
 Array = Tensor | np.ndarray
 
-_AXES = "layer", "example", "position", "head", "feature"
+_AXES = "layer", "example", "position", "head", "expert", "feature"
 
 
 @runtime_checkable
@@ -153,8 +153,8 @@ def _unlabelled(array: Labelled, name: str) -> tuple[Tensor, Labels]:
             f"{name} has the axis {unknown[0]!r}, and may have only {', '.join(_AXES)}. Take one entry with "
             ".sel(...), or average over it."
         )
-    if "head" in array.dims:
-        array = array[{"head": array["head"].to_numpy().argsort()}]
+    for axis in {"head", "expert"}.intersection(array.dims):
+        array = array[{axis: array[axis].to_numpy().argsort()}]
     array = array.transpose(*(axis for axis in _AXES if axis in array.dims))
     along = {axis: tuple(array[axis].to_numpy().tolist()) for axis in ("example", "position") if axis in array.dims}
     for axis, labels in along.items():

@@ -274,6 +274,7 @@ def test_terms_act_as_the_dense_tensor_does(seed):
         lambda terms: torch.index_copy(terms, 0, tokens, terms.index_select(0, pairs[1])),
         lambda terms: terms.index_copy(0, tokens[:1], dense[:1] + 1),
         lambda terms: terms.index_copy(0, tokens[1:2], torch.zeros_like(terms.index_select(0, tokens[:1]))),
+        lambda terms: terms.select_scatter(terms[:, 1] + 1, 1, 2),
         lambda terms: terms.detach().to(torch.float32),
     ]
     readings = [lambda x: x.sum(1), lambda x: x.any(-1), lambda x: dot(x, values[:, 0]), lambda x: 2 * x.flatten(1)]
@@ -283,5 +284,6 @@ def test_terms_act_as_the_dense_tensor_does(seed):
         assert isinstance(terms, Terms)
         for read in readings:
             torch.testing.assert_close(read(terms), read(expected))
+    assert len(terms.index_copy(0, torch.arange(6), torch.zeros_like(terms)).rows) == 1
     with pytest.raises(TypeError, match="a copy"):
         terms[0] = 0

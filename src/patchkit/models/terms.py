@@ -61,7 +61,10 @@ class Terms(Tensor):
         if args and isinstance(args[0], Terms):
             if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
                 raise TypeError(f"{name} would write to a copy of the experts' terms.")
-            if not kwargs and (found := args[0]._sparsely(func, args[1:])) is not None:
+            if name in ("detach", "float", "to"):
+                rows = cast(Tensor, func(args[0].rows, *args[1:], **kwargs or {}))
+                return Terms(rows, args[0].row_of.to(rows.device))
+            if not kwargs and (found := args[0]._sparsely(name, args[1:])) is not None:
                 return found
         dense_args, dense_kwargs = tree_map_only(Terms, Terms._dense, (args, kwargs or {}))
         return func(*dense_args, **dense_kwargs)
@@ -70,16 +73,19 @@ class Terms(Tensor):
     def __torch_dispatch__(cls, func: object, *_: object, **__: object) -> object:  # type: ignore[override]
         raise TypeError(f"{func} cannot read the experts' terms.")
 
-    def _sparsely(self, func: Callable[..., object], arguments: Sequence[object]) -> Tensor | None:
+    def _sparsely(self, name: str, arguments: Sequence[object]) -> Tensor | None:
         """The result of one of torch's functions, if that needs no dense copy."""
-        match func.__name__, *arguments:
+        match name, *arguments:
             case "index_select", 0, Tensor() as tokens:
-                return self._of_tokens(tokens)
-            case "__getitem__", (Tensor() as tokens, Tensor() as experts):
+                return self._with_only(self.row_of.index_select(0, tokens))
+            case "__getitem__", (Tensor() | slice() as tokens, Tensor() | int() as experts):
                 return self.rows[self.row_of[tokens, experts]]
             case "index_put", (Tensor() as tokens, Tensor() as experts), Tensor() as terms if terms.ndim == 2:
-                numbers = len(self.rows) + torch.arange(len(terms), device=self.device)
-                return Terms(torch.cat([self.rows, terms]), self.row_of.index_put((tokens, experts), numbers))
+                return Terms(
+                    torch.cat([self.rows, terms]), self.row_of.index_put((tokens, experts), self._after(terms))
+                )
+            case "select_scatter", Tensor() as terms, 1, int(expert):
+                return Terms(torch.cat([self.rows, terms]), self.row_of.select_scatter(self._after(terms), 1, expert))
             case "index_copy", 0, Tensor() as tokens, Tensor() as terms:
                 return self._with_tokens(tokens, terms)
             case "sum", 1:
@@ -90,26 +96,28 @@ class Terms(Tensor):
                 return Terms.zeros(len(self), self)
             case "unflatten", 0, (_,):
                 return self
-            case "detach" | "float" | "to", *_:
-                rows = cast(Tensor, func(self.rows, *arguments))
-                return Terms(rows, self.row_of.to(rows.device))
         return None
 
     def _dense(self) -> Float[Tensor, "token expert feature"]:
         return self.rows[self.row_of]
 
-    def _of_tokens(self, tokens: Int[Tensor, " token"]) -> "Terms":
-        """Without the rows of other tokens."""
-        row_of = self.row_of.index_select(0, tokens)
+    def _after(self, new: Float[Tensor, "new feature"]) -> Int[Tensor, " new"]:
+        """The numbers that further rows get."""
+        return torch.arange(len(self.rows), len(self.rows) + len(new), device=self.device)
+
+    def _with_only(self, row_of: Int[Tensor, "token expert"]) -> "Terms":
+        """These terms, without the rows that they do not use."""
         kept, renumbered = nn.functional.pad(row_of.flatten(), (1, 0)).unique(return_inverse=True)
-        return Terms(self.rows.index_select(0, kept), renumbered[1:].view(row_of.shape))
+        rows = self.rows if len(kept) == len(self.rows) else self.rows.index_select(0, kept)
+        return Terms(rows, renumbered[1:].view(row_of.shape))
 
     def _with_tokens(self, tokens: Int[Tensor, " token"], terms: Float[Tensor, "token expert feature"]) -> "Terms":
         if not isinstance(terms, Terms):
             every = torch.arange(terms.shape[1], device=terms.device).expand(len(terms), -1)
             terms = Terms.of_chosen(terms, every, terms.shape[1])
-        row_of = torch.where(terms.row_of > 0, terms.row_of + len(self.rows) - 1, 0)
-        return Terms(torch.cat([self.rows, terms.rows[1:]]), self.row_of.index_copy(0, tokens, row_of))
+        rest = self._with_only(self.row_of.index_fill(0, tokens, 0))  # or a table would grow as it is overwritten
+        row_of = torch.where(terms.row_of > 0, terms.row_of + len(rest.rows) - 1, 0)
+        return Terms(torch.cat([rest.rows, terms.rows[1:]]), rest.row_of.index_copy(0, tokens, row_of))
 
 
 def dot(

@@ -64,7 +64,7 @@ class FromTable:
     @property
     def row_bytes(self) -> int:
         places = self.other.engine.sites.places
-        return sum(4 * places[tap].units * places[tap].features for tap in {*self.their_tap.values()})
+        return sum(4 * places[tap].stored_size for tap in {*self.their_tap.values()})
 
     def matching(self, engine: Engine) -> Runner:
         """The other side's runner, in an arithmetic that is no coarser than this engine's."""
