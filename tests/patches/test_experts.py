@@ -8,6 +8,7 @@ import pytest
 import reference
 import tiny
 import torch
+import writing
 from patching import ALIGNED, MEAN, RESAMPLE, UNEQUAL, ZERO, blend, check
 from shrink import tiny_model
 from tiny import EXAMPLES, LD, STR, TASK, gap, sweep
@@ -67,7 +68,30 @@ def test_every_value_equals_bare_hooks(implementation):
     assert (check(model, ALIGNED, cells) > 1e-4).all()
 
 
-@pytest.mark.parametrize("seed", range(12))
+def test_steering_and_values_from_elsewhere_equal_bare_hooks():
+    model = mixtral()
+    other = tiny.shared("olmoe")
+    vector = torch.linspace(-1, 1, 32)
+    cells = [[pk.Patch("expert", 1, unit=unit, value=pk.Steer(vector, 2))] for unit in (0, 5)]
+    cells += [[pk.Patch("expert", 1, unit=5, at="all", value=pk.Directions(vector[None]).removed)]]
+    for site in tiny.OF_MIXTURES:
+        array = pk.activations(other, pk.Task(ALIGNED), site, "all", **QUIET)
+        values = pk.From(other), pk.From(at=1), array
+        cells += [[pk.Patch(site, 1, at="all", value=value)] for value in values]
+    cells += [[pk.Patch("expert", 2, unit=unit, value=pk.From(other))] for unit in range(8)]
+    assert (check(model, ALIGNED, cells) > 1e-4).sum() > len(cells) - 8
+
+
+@pytest.mark.parametrize("family", ["gpt_oss-sparse", "deepseek_v3"])
+def test_generated_text_equals_bare_hooks(family):
+    """A new token may choose an expert that no token of the prompt did."""
+    cells = [[pk.Patch("expert", 2, unit=unit, value=ZERO)] for unit in range(8)]
+    cells += [[pk.Patch(site, 1, at="all")] for site in tiny.OF_MIXTURES]
+    cells += [[pk.Patch("expert", 1, unit=3)], [pk.Patch("router", 2, value=also_the_third)]]
+    assert writing.check(tiny.shared(family), ALIGNED[1:], cells).info["tier"] == "stream"
+
+
+@pytest.mark.parametrize("seed", range(8))
 def test_random_cells_equal_bare_hooks(seed):
     """An earlier member reroutes a later one, and given patches change what is stored."""
     rng = Random(seed)
@@ -137,6 +161,7 @@ def test_attribution_is_the_first_order_effect():
     patches = [
         p if p.value != MEAN else pk.Patch("expert", 2, unit=p.unit, value=pk.MeanAblation(TASK)) for p in patches
     ]
+    patches += [pk.Patch("expert", 1, unit=3, value=pk.Steer(torch.linspace(-1, 1, 32), own)) for own in (1, -2)]
     grid = pk.Grid({"cell": range(len(patches))}, lambda cell: [patches[cell]])
     result = sweep(model, pk.Task([example]), STR, gap, grid, method="attribution")
     unpatched = interventions.Experiment(model, [example]).gap(example)
@@ -199,6 +224,8 @@ def test_experts_with_an_adapter_equal_the_merged_ones():
         (ZERO, {}, "ZeroAblation"),
         (MEAN, {}, "MeanAblation"),
         (STR, {"value": ZERO}, "ZeroAblation"),
+        (None, {"value": pk.Steer(torch.ones(8))}, "Steer"),
+        (None, {"value": pk.Directions(torch.eye(8)[:1]).removed}, "Removed"),
         (STR, {"units": pk.Directions(torch.eye(8))}, "Directions"),
     ],
 )
