@@ -91,6 +91,39 @@ def test_generated_text_equals_bare_hooks(family):
     assert writing.check(tiny.shared(family), ALIGNED[1:], cells).info["tier"] == "stream"
 
 
+def test_patched_holds_them_in_the_users_call_with_gradients(monkeypatch):
+    model = tiny.build("deepseek_v3").eval()
+    vector = torch.linspace(-1, 1, 32, device=model.device).requires_grad_()
+    patches = [
+        pk.Patch("router", 1, at="all", value=also_the_third),
+        pk.Patch("expert", 1, at="all", unit=2, value=pk.Steer(vector)),
+        pk.Patch("expert", 1, at="all", unit=4, value=ZERO),
+        pk.Patch("expert", 2, at="all", value=ZERO),
+    ]
+    tokens = torch.tensor([PROMPT], device=model.device)
+    monkeypatch.delattr(Terms, "_dense")
+    with pk.patched(model, patches):
+        found = model(tokens).logits[0, -1].log_softmax(-1)
+    with (
+        reference.touching(model, "router", 1, lambda units: units[0][:, 2].add_(0.5)),
+        reference.touching(model, "expert", 1, lambda units: (units[2].add_(vector), units[4].zero_())),
+        reference.touching(model, "expert", 2, lambda units: [unit.zero_() for unit in units]),
+    ):
+        expected = model(tokens).logits[0, -1].log_softmax(-1)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    gradients = [torch.autograd.grad(own[5], vector)[0] for own in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+    assert gradients[0].abs().max() > 1e-2
+
+
+def test_a_site_can_be_hooked_twice():
+    model = tiny.build("mixtral-sparse").eval()
+    patches = [pk.Patch("expert", 1, at="all", unit=unit, value=ZERO) for unit in range(8)]
+    with pk.patched(model, patches[:4]), pk.patched(model, patches[4:]):
+        found = reference.run(model, PROMPT)
+    torch.testing.assert_close(found, reference.run(model, PROMPT, [("mlp_out", 1, lambda units: units[0].zero_())]))
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_cells_equal_bare_hooks(seed):
     """An earlier member reroutes a later one, and given patches change what is stored."""

@@ -135,7 +135,7 @@ def _combined(combination: Combination, unit: int | None, vector: Tensor | None,
     current = activation if unit is None else activation[:, unit]
     other = None
     if vector is not None:
-        other = wide(vector.to(activation.device)).reshape(1, -1, activation.shape[-1]).expand_as(activation)
+        other = wide(vector.to(activation.device)).reshape(1, -1, activation.shape[-1]).expand(activation.shape)
         other = other if unit is None else other[:, unit]
     new = combination(current, other, None)
     new = new.to(activation.dtype, copy=new is other)  # the model may go on in place
