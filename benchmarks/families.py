@@ -224,11 +224,10 @@ def check_family(family, sites=SITES, **settings):
 
 
 def has_experts(family):
-    """By the names of its weights and modules, whatever patchkit finds."""
+    """By the names of its modules, whatever patchkit finds."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(tiny_config(family))
-    names = (f"{name} {type(module).__name__}" for name, module in model.named_modules())
-    return any(re.search("expert|router", name, re.IGNORECASE) for name in names)
+    return any("expert" in f"{name} {type(module).__name__}".lower() for name, module in model.named_modules())
 
 
 def is_decoder_on_request(family):
