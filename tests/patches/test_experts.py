@@ -321,6 +321,13 @@ def test_the_terms_of_experts_that_were_not_chosen_take_no_memory(patcher, corru
     assert sizes[1] <= 2 * sizes[0] < len(PROMPT) * 512 * 32
 
 
+def test_an_array_of_terms_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("patchkit.runtime.device._free_on_host", lambda: 2**17)
+    assert pk.activations(mixtral(), TASK, "router", "all", **QUIET).sizes["expert"] == 8
+    with pytest.raises(pk.PatchkitError, match="terms of all 8 experts would take"):
+        pk.activations(mixtral(), TASK, "expert", "all", **QUIET)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_terms_act_as_the_dense_tensor_does(seed):
     rng = torch.Generator().manual_seed(seed)

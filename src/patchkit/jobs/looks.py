@@ -55,6 +55,8 @@ def read_activations(request: Request, site: str, at: Positions, layers: Sequenc
         check_positions(runner.patching, wheres)
         if site == "pattern":
             use_eager_attention(runner)
+        if site == "expert":
+            _check_terms_fit(runner, taps, wheres)
 
         def look(runner: Runner, cases: Sequence[Case]) -> list[_Activations]:
             prompts = [runner.corrupted(Case.of_prompt(case.example)) for case in cases]
@@ -71,6 +73,19 @@ def read_activations(request: Request, site: str, at: Positions, layers: Sequenc
     # Unlike an attribute, this outlasts arithmetic; and unlike the labels' dtype, a file.
     stretch = "" if labels else json.dumps(recording.of_positions(wheres[0]))
     return array.assign_coords(stretch=("position", [stretch] * array.sizes["position"]))
+
+
+def _check_terms_fit(runner: Runner, taps: Sequence[Tap], wheres: Sequence[Where]) -> None:
+    """The runs keep the chosen experts' terms alone, but the array holds all."""
+    place = runner.engine.sites.places[taps[0]]
+    texts = runner.patching.texts(with_corrupted=True)
+    tokens = len(runner.patching.examples) * max(sum(len(text.positions(own)) for own in wheres) for text in texts)
+    size = 4 * len(taps) * tokens * place.units * place.features
+    if 2 * size > runner.engine.budget.free:  # it is copied once
+        raise PatchkitError(
+            f"The terms of all {place.units} experts would take {size / 2**30:.1f} GiB, which is over half of what is "
+            'free. Choose fewer layers=, positions or examples, or read "router" for the weights alone.'
+        )
 
 
 def _stored_activations(
