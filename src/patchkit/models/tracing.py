@@ -353,6 +353,8 @@ class FlowTrace(Trace):
             case int(experts), Tensor(), Tensor() as chosen, Tensor() as weights if is_trusted(type(module).forward):
                 is_choice = not chosen.is_floating_point() and weights.is_floating_point()
                 if is_choice and chosen.shape == weights.shape == (self.length, chosen.shape[-1]):
+                    if getattr(module, "_is_expert_parallel", False):  # it counts its own, and is called with all
+                        experts = len(next(module.parameters()))
                     return Routing(experts, chosen.shape[-1], self.flow.values.get(weights))
         return None
 
