@@ -188,7 +188,7 @@ def test_attribution_is_the_first_order_effect():
     model = mixtral(dtype=torch.float64, experts_implementation="eager")
     example = pk.Example("the cat sat on", "the", counterfactual="the dog sat on", foil="a")
     patches = [pk.Patch("router", layer, at="all") for layer in range(3)]
-    patches += [pk.Patch("router", 1, at="all", value=also_the_third)]
+    patches += [pk.Patch("router", 1, at=at, value=also_the_third) for at in ("all", -2, "continuation")]
     patches += [pk.Patch("expert", 1, at="all", unit=unit) for unit in (None, *range(8))]
     patches += [pk.Patch("expert", 2, unit=unit, value=value) for unit in (None, 3) for value in (ZERO, MEAN, blend)]
     patches = [

@@ -159,10 +159,14 @@ class Attribution(Gradients):
             patches = [write for write, _ in self._edits(chunk, probed, changes[alike])]
             differences = _changes_after(chunk, probed.batch, taps, patches)
             for tap, change, difference in zip(taps, changes[alike], differences, strict=True):
-                terms = torch.stack([(difference * own[_after(tap)]).sum(-1) for own in probed.gradients])
+                terms = torch.stack([(difference * part[_after(tap)]).sum(-1) for part in probed.gradients])
                 units = chunk.engine.sites.places[tap].units  # a key serves several heads
                 terms = reduce(terms, "part token (unit group) -> part token unit", "sum", unit=units)
-                yield _Terms(np.full_like(real, change), real, terms[:, real] if len(real) < terms.shape[1] else terms)
+                own = real
+                if tap.site == "router":  # at any other token, only rounding can have changed the choice
+                    own = np.unique(np.concatenate([write.tokens for write in patches if write.tap == tap]))
+                if len(own):
+                    yield _Terms(np.full_like(own, change), own, terms[:, own] if len(own) < terms.shape[1] else terms)
 
 
 def _mixes_features(value: Value) -> bool:
