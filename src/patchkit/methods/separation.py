@@ -54,10 +54,12 @@ class CellActivations:
 
     def _difference_along(self, basis: Basis | None) -> tuple[Vector, float]:
         """And how long chance alone could make it. One pair is no sample, and stands for itself."""
-        groups = (
-            [self.gaps] if self.is_positive is None else [self.clean[self.is_positive], -self.clean[~self.is_positive]]
-        )
-        means = [Estimate.mean(rows if basis is None else rows @ basis.T) for rows in groups if rows is not None]
+        if self.is_positive is None:
+            assert self.gaps is not None
+            terms = [self.gaps]
+        else:
+            terms = [self.clean[self.is_positive], -self.clean[~self.is_positive]]
+        means = [Estimate.mean(rows if basis is None else rows @ basis.T) for rows in terms]
         margin = np.linalg.norm([mean.margin(_LEVEL) for mean in means]) if len(self.clean) > 1 else 0
         return np.sum([mean.value for mean in means], axis=0), float(margin)
 
