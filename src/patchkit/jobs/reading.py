@@ -11,7 +11,7 @@ from patchkit.planning.where import Where
 from patchkit.runtime.cases import Case, Sample, Text, counterfactual_pairs
 from patchkit.runtime.cells import as_where
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import return_freed_pages, take, wide
+from patchkit.runtime.device import take, wide
 from patchkit.runtime.engine import PLAIN
 from patchkit.runtime.runner import Runner
 from patchkit.subspaces.places import Places
@@ -47,7 +47,6 @@ def read_cells(runner: Runner, places: Places, examples: Sequence[Encoded], *, w
         cases = [*map(runner.corrupted, cases)]
     with runner.progress("Reading", len(cases)) as advance:
         runner.read(cases, Needs(places.taps, reads_logits=False), fill, advance)
-    return_freed_pages()  # what follows takes memory in other sizes
     return readings
 
 

@@ -16,7 +16,7 @@ from patchkit.runtime.audit import extreme_examples
 from patchkit.runtime.cases import Case
 from patchkit.runtime.cells import Axes
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import download
+from patchkit.runtime.device import download, return_freed_pages
 from patchkit.runtime.engine import PLAIN
 from patchkit.runtime.runner import Advance, Runner
 from patchkit.subspaces.origin import Search
@@ -85,6 +85,7 @@ class Training:
 
     def _train_on_a_chunk(self, advance: Advance) -> None:
         """The next steps, for as long as their examples' runs can be stored together."""
+        return_freed_pages()  # of the chunk before, or of reading the activations
         runner = self.runner
         needs = self._needs
         steps = self._steps_that_fit(needs)
