@@ -24,6 +24,7 @@ from patchkit.results.subspace_report import SWAPS, SubspaceReport
 from patchkit.results.subspaces import Subspaces, swapping
 from patchkit.subspaces.classes import in_positive_class
 from patchkit.subspaces.origin import Search, SearchMethod, Target
+from patchkit.tasks.example import plain_value
 from patchkit.tasks.task import Task
 from patchkit.tasks.tokenizing import Encoder
 
@@ -80,7 +81,7 @@ def find_directions(
         method=method,
         rank=rank,
         by=by,
-        toward=toward,
+        toward=plain_value(toward),
         target=target,
         steps=steps,
         batch_size=batch_size,

@@ -21,8 +21,9 @@ class StopsEarlyError(PatchkitError):
 def check_choice(what: str, value: object, choices: Collection[object]) -> None:
     if value in list(choices):
         return
-    close = get_close_matches(str(value), [str(choice) for choice in choices], n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
+    by_text = {str(choice): choice for choice in choices}
+    close = get_close_matches(str(value), by_text, n=1)
+    hint = f" Did you mean {by_text[close[0]]!r}?" if close else ""
     raise PatchkitError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(map(repr, choices))}.")
 
 

@@ -54,6 +54,20 @@ def test_a_class_that_is_read_and_not_used():
     assert "cross-validation" in own.methods()
 
 
+def test_a_used_class_is_not_called_unused_for_want_of_evidence():
+    model, held_out = planted.model(), planted.task(held_out=True, count=24)
+    found = find(model, planted.task(), None, LAST, method="mean", by="used")
+    # With its answer and foil exchanged in some examples, a large effect varies too much to be clear.
+    for exchanged in range(1, 11):
+        rows = [replace(e, answer=e.foil, foil=e.answer) if n < exchanged else e for n, e in enumerate(held_out)]
+        own = check(model, pk.Task(rows), STR, LOGITS, found)
+        assert own.accuracy.tolist() == [1] and not own.readable_but_unused
+    assert "do not show whether it is used" in repr(own)
+    unread = planted.task("unused", held_out=True)
+    found = find(model, planted.task(), None, LAST, method="mean", by="unused")
+    assert check(model, unread, STR, LOGITS, found).readable_but_unused == [1]
+
+
 def test_training_examples_and_missing_classes_are_warned_of():
     model, task = planted.model(), planted.task(count=8)
     found = find(model, task[:4], None, LAST, method="mean", by="used")

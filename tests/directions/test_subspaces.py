@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from tiny import LD, STR
 
 import patchkit as pk
+from patchkit.methods.separation import CellActivations
 
 ANIMALS = ["cat", "dog", "bird", "fish"]
 MAP = pk.SingleLayer("resid_pre", ["animal.last", "last"])
@@ -140,13 +141,45 @@ def test_subspaces_of_another_model_are_refused(model):
     last = means().sel(position="last")
     steered(last, tiny.build("llama", dtype=torch.bfloat16))
     with torch.no_grad():
-        model.model.layers[-1].mlp.up_proj.weight.add_(0.02)
+        model.model.layers[1].mlp.up_proj.weight.add_(0.02)
     for other in model, tiny.shared("gpt2"), tiny.build("llama", hidden_size=16):
         with refused("were found in LlamaForCausalLM, and this model has other weights"):
             tiny.sweep(other, TASK, STR, LD, means())
         with refused("has other weights"):
             steered(last, other)
     steered(last.vectors, model)
+
+
+def test_subspaces_are_of_the_adapter_that_was_on(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(model, config)
+    tuned.add_adapter("other", config)
+    base = means().sel(position="last")
+    own = find(tuned, TASK, None, pk.SingleLayer("resid_pre"), method="mean", by="colour", toward="red")
+    steered(own, tuned)
+    with refused("other weights or adapters"):
+        steered(base, tuned)
+    with tuned.disable_adapter():
+        steered(base, tuned)
+        with refused("other weights or adapters"):
+            steered(own, tuned)
+    tuned.set_adapter("other")
+    with refused("other weights or adapters"):
+        steered(own, tuned)
+
+
+def test_a_huge_feature_does_not_hide_a_difference_in_the_others():
+    rng = np.random.default_rng(0)
+    clean = rng.normal(size=(40, 64)) + 3000 * np.eye(64)[0]
+    is_positive = np.arange(40) % 2 == 0
+
+    def cell(difference):
+        rows = np.repeat(clean[::2], 2, axis=0) + np.outer(is_positive, difference)
+        return CellActivations(clean=rows, gaps=None, is_positive=is_positive, originals=np.arange(40), rounding=2**-7)
+
+    assert cell(np.eye(64)[1]).means_differ
+    assert not cell(16 * np.eye(64)[0] + rng.normal(size=64) * 2**-9).means_differ  # one step of bfloat16 in each
 
 
 def test_a_file_gives_the_same_and_shows_damage(tmp_path):
@@ -176,6 +209,9 @@ def test_the_loss_curves_are_drawn():
     ("changes", "message"),
     [
         ({"task": TASK[3:]}, "Example 0.*only kept example whose 'colour' is 'red'"),
+        ({"task": TASK[[3, 3, 3, 4, 5]]}, "Example 0.*only kept example whose 'colour' is 'red', copies aside"),
+        ({"task": pk.Task([*TASK, replace(TASK[0], meta={"colour": np.nan})])}, "Example 8.*None or NaN as its"),
+        ({"task": pk.Task([*TASK, replace(TASK[0], prompt="cat sat on")])}, "Example 8.*is its first token"),
         ({"by": "same"}, "'same' is 1 in every kept example"),
         ({"by": "animal"}, "exactly two classes.*'cat', 'dog', 'bird' and 'fish'"),
         ({"by": "color"}, "Example 0.*has no 'color' in its meta.*colour"),
@@ -205,6 +241,7 @@ def test_refusals(changes, message):
 
 def test_the_mean_of_mirrored_pairs_is_refused():
     mirrored = [replace(e, prompt=e.counterfactual, counterfactual=e.prompt) for e in TASK]
-    for task in pk.Task([*TASK, *mirrored]), pk.Task([*TASK, *mirrored[1:]]):
+    uneven = [*TASK, *mirrored[1:]]
+    for task in map(pk.Task, ([*TASK, *mirrored], uneven, uneven * 200)):  # copies are no further evidence
         with refused("within sampling error of zero in every cell"):
             find(tiny.shared("llama"), task, STR, MAP, method="mean")

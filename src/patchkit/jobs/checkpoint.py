@@ -27,7 +27,7 @@ _RESUMED = "manifest-resumed"  # today's, in a folder that a released version be
 _DELETE_IT = "Delete that one file, and its work is done again."
 
 
-class Origin(NamedTuple):
+class PieceOrigin(NamedTuple):
     """How a piece was computed."""
 
     tier: str | None = None
@@ -39,7 +39,7 @@ class SavedFile(NamedTuple):
     path: Path
     header: FileHeader
     arrays: FileArrays
-    origin: Origin
+    origin: PieceOrigin
     doubts: set[str]  # the variables that may have had other values then
 
 
@@ -181,14 +181,14 @@ class Checkpoint:
         doubts = self._doubts()  # after the listing, since a piece is written after its notes
         for file in files:
             header, arrays = self._read(file, "piece")
-            origin = Origin(**header.get("origin", {}))
+            origin = PieceOrigin(**header.get("origin", {}))
             yield SavedFile(file, header, arrays, origin, doubts.get(origin.variables or "", set(self._variables)))
 
     def keep(self, stage: Stage, piece: Piece) -> None:
         self.keep_arrays(stage.name, stage.runner, {name: np.asarray(own) for name, own in piece._asdict().items()})
 
     def keep_arrays(self, name: str, runner: Runner, arrays: FileArrays) -> None:
-        origin = Origin(runner.engine.tier.name, runner.audit.error, self._noted_variables)
+        origin = PieceOrigin(runner.engine.tier.name, runner.audit.error, self._noted_variables)
         self._write(f"{name}-{uuid4().hex}", "piece", {"origin": origin._asdict()}, arrays)
 
     @cached_property

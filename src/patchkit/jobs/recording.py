@@ -13,7 +13,7 @@ from patchkit import facts
 from patchkit.ablations import Ablation, MeanAblation, ResampleAblation
 from patchkit.bases import Directions, Together
 from patchkit.corruptions import GaussianNoise, SymmetricTokenReplacement
-from patchkit.models.loading import adapters_of
+from patchkit.models.loading import active_adapters, adapters_of
 from patchkit.naming import describe
 from patchkit.patchers import Grid, Patcher, is_built_in
 from patchkit.planning.ragged import Ids, Index, combined, groups
@@ -56,8 +56,7 @@ def _bits(quantization: object) -> int | None:
 def _active_adapters(engine: Engine) -> list[facts.AdapterFacts]:
     if not (configs := adapters_of(engine.model)):
         return []
-    layers = (module for module in engine.model.modules() if getattr(module, "disable_adapters", None) is False)
-    active = {name for layer in layers for name in getattr(layer, "active_adapters", ())}
+    active = {name for module in engine.model.modules() for name in active_adapters(module)}
     return [
         facts.AdapterFacts(
             kind="DORA" if getattr(config, "use_dora", False) else getattr(config.peft_type, "value", config.peft_type),

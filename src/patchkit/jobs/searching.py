@@ -29,7 +29,7 @@ from patchkit.runtime.device import upload
 from patchkit.runtime.runner import Runner
 from patchkit.sites import Entry, Tap
 from patchkit.subspaces.classes import in_positive_class, two_classes
-from patchkit.subspaces.origin import Origin, Search, weight_samples
+from patchkit.subspaces.origin import Origin, Search, adapter_samples, weight_samples
 from patchkit.subspaces.places import Bases, Places
 from patchkit.tasks.encoding import Encoded
 
@@ -51,12 +51,15 @@ def search_for(request: Request, patcher: SingleLayer, search: Search) -> Subspa
         reading, cases, classes, readings = reading.on_fastest_tier(partial(_read, places, search))
         examples = [case.example for case in cases]
         is_positive = None if search.by is None else in_positive_class(examples, search.by, classes)
+        originals = _originals(examples, search)
         rounding = max(_FLOAT32_ROUNDING, runner.engine.arithmetic.epsilon)
 
         def activations(cell: int) -> CellActivations:
             clean = readings.clean[:, cell].astype(float)
             gaps = None if readings.gaps is None else readings.gaps[:, cell]
-            return CellActivations(clean=clean, gaps=gaps, is_positive=is_positive, rounding=rounding)
+            return CellActivations(
+                clean=clean, gaps=gaps, is_positive=is_positive, originals=originals, rounding=rounding
+            )
 
         count = len(places.cells)
         losses = np.zeros((count, 0))
@@ -102,6 +105,8 @@ def _prepared(runner: Runner, places: Places, search: Search) -> tuple[Runner, C
             raise PatchkitError(
                 f'{example.name} has no answer for target="answer" to aim at. Give one, or leave that out.'
             )
+    for where in cells.wheres:
+        _check_first_tokens(runner.patching.examples, where)
     if search.by is not None:
         two_classes(runner.patching.examples, search.by, search.toward)
     return with_patches(runner, [cells] if search.needs_other_run else []), cells
@@ -115,12 +120,31 @@ def _check_one_token(example: Encoded, where: Where) -> None:
         )
 
 
+def _check_first_tokens(examples: Sequence[Encoded], where: Where) -> None:
+    """One first token would outweigh all the other examples."""
+    first = [example for example in examples if Text(example).positions(where)[0] == 0]
+    if 0 < len(first) < len(examples):
+        raise PatchkitError(
+            f"{first[0].name}: {where} is its first token, but a later one in other examples. Models give a first "
+            "token an activation many times as large, which would decide the direction. Put a word or the "
+            "tokenizer's bos_token before it."
+        )
+
+
 def _read(places: Places, search: Search, runner: Runner) -> tuple[Runner, list[Case], list[Label], Readings]:
     """The kept cases, the classes among those, and their activations."""
     cases = select(runner).kept(runner)
     examples = [case.example for case in cases]
     classes = [] if search.by is None else two_classes(examples, search.by, search.toward)
     return runner, cases, classes, read_cells(runner, places, examples, with_gaps=search.needs_other_run)
+
+
+def _originals(examples: Sequence[Encoded], search: Search) -> Index:
+    """For each example, the row of the first with the same activations."""
+    firsts: dict[object, int] = {}
+    runs = ((example.tokens, example.counterfactual if search.by is None else None) for example in examples)
+    spans = (frozenset(example.spans.items()) for example in examples)
+    return np.array([firsts.setdefault(key, row) for row, key in enumerate(zip(runs, spans, strict=True))])
 
 
 def _separate(
@@ -221,12 +245,14 @@ def _origin(
         model=engine.model.name_or_path or type(engine.model).__name__,
         depth=len(engine.sites.blocks),
         weights=weight_samples(engine.sites),
+        adapters=adapter_samples(engine.sites),
         examples=len(examples),
         prompts=sorted(set(digests(example.prompt for example in examples))),
         classes=classes,
         corruption=parts.corruption_name(recording.of_corruption(corruption, label, {}))
         if search.needs_other_run
         else None,
+        only_correct=request.task.only_correct,
         given=[describe(patch, brief=True) for patch in request.given],
         seed=int(request.seed),
         precision=engine.arithmetic.name,

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from patchkit.results.statistics import Estimate
+from patchkit.planning.ragged import Index
+from patchkit.results.sampling import WithCopies
 from patchkit.subspaces.classes import IsPositive
 
 if TYPE_CHECKING:
@@ -27,16 +28,19 @@ class CellActivations:
     clean: Rows
     gaps: Rows | None  # clean minus corrupted, if there is a corrupted run
     is_positive: IsPositive | None  # if there are classes
-    rounding: float  # as a share of an activation's length
+    originals: Index  # the first row of which each is a copy
+    rounding: float  # as a share of a number's size
 
-    @cached_property
-    def _least_length(self) -> float:
-        """Of a difference that is more than rounding."""
-        return self.rounding * float(np.linalg.norm(self.clean, axis=1).mean())
+    def _beats_rounding(self, differences: Rows) -> bool:
+        """In any row. A few features can be thousands of times as large as the others, and only their rounding is."""
+        sizes = np.abs(self.clean).mean(0)
+        beyond_own = (np.abs(differences) - self.rounding * sizes).clip(min=0)
+        typical_length = np.median(sizes[sizes > 0]) * np.sqrt(np.count_nonzero(sizes)) if sizes.any() else 0
+        return bool(np.linalg.norm(beyond_own, axis=1).max() > self.rounding * typical_length)
 
     @property
     def runs_differ(self) -> bool:
-        return self.gaps is not None and bool(np.linalg.norm(self.gaps, axis=1).max() > self._least_length)
+        return self.gaps is not None and self._beats_rounding(self.gaps)
 
     @cached_property
     def difference(self) -> Vector:
@@ -45,22 +49,24 @@ class CellActivations:
 
     @property
     def means_differ(self) -> bool:
-        return bool(np.linalg.norm(self.difference) > self._least_length)
+        return self._beats_rounding(self.difference[None])
 
     def means_differ_clearly(self, basis: Basis | None = None) -> bool:
         """Beyond sampling error too: within a subspace, or at all."""
         difference, margin = self._difference_along(basis)
-        return bool(np.linalg.norm(difference) > max(margin, self._least_length))
+        within = difference if basis is None else difference @ basis
+        return bool(np.linalg.norm(difference) > margin) and self._beats_rounding(within[None])
 
     def _difference_along(self, basis: Basis | None) -> tuple[Vector, float]:
         """And how long chance alone could make it. One pair is no sample, and stands for itself."""
         if self.is_positive is None:
             assert self.gaps is not None
-            terms = [self.gaps]
+            groups = [(self.gaps, self.originals)]
         else:
-            terms = [self.clean[self.is_positive], -self.clean[~self.is_positive]]
-        means = [Estimate.mean(rows if basis is None else rows @ basis.T) for rows in terms]
-        margin = np.linalg.norm([mean.margin(_LEVEL) for mean in means]) if len(self.clean) > 1 else 0
+            classes = (1, self.is_positive), (-1, ~self.is_positive)
+            groups = [(sign * self.clean[chosen], self.originals[chosen]) for sign, chosen in classes]
+        means = [WithCopies(own.tolist()).mean(rows if basis is None else rows @ basis.T) for rows, own in groups]
+        margin = np.linalg.norm([mean.margin(_LEVEL) for mean in means]) if self.originals.any() else 0
         return np.sum([mean.value for mean in means], axis=0), float(margin)
 
     def probe(self, C: float | None, seed: int) -> tuple[Vector, float]:
@@ -70,7 +76,8 @@ class CellActivations:
         centred = self.clean - self.clean.mean(0)
         variance = float(np.square(centred).sum(1).mean())
         rows = centred / np.sqrt(variance)
-        scaled_c = _cross_validated_c(rows, self.is_positive, seed) if C is None else C * variance
+        distinct = np.unique(self.originals)  # or a fold would be tested on its own copies
+        scaled_c = _cross_validated_c(rows[distinct], self.is_positive[distinct], seed) if C is None else C * variance
         return _regression(scaled_c).fit(rows, self.is_positive).coef_[0], scaled_c / variance
 
     def classifier(self, basis: Basis) -> Float[np.ndarray, " width_and_offset"]:

@@ -1,7 +1,7 @@
 """Loading a model with its adapter and tokenizer, and finding those in what the user passed."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError
 
@@ -159,6 +159,11 @@ def _check_causal(config: "PreTrainedConfig") -> None:
 def adapters_of(model: Model) -> Mapping[str, "PeftConfig"]:
     """Their configs by name. The model inside a `PeftModel` has them too, if its layers were changed."""
     return getattr(model, "peft_config", None) or {}
+
+
+def active_adapters(layer: nn.Module) -> Sequence[str]:
+    """The names of those that act in one module."""
+    return getattr(layer, "active_adapters", ()) if getattr(layer, "disable_adapters", None) is False else ()
 
 
 def _check_adapter(config: "PeftConfig") -> None:

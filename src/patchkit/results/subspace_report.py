@@ -74,9 +74,9 @@ class SubspaceReport(Displayed):
 
     @property
     def readable_but_unused(self) -> list[CellKey]:
-        """The cells whose accuracy clearly beats the larger class's share, though the subspace is not detected.
+        """The cells whose accuracy clearly beats the larger class's share, though the subspace has no effect.
 
-        An effect of less than a tenth of the whole's peak counts as none.
+        That is, its interval lies within a tenth of the whole's detected peak, or the whole's within rounding.
         """
         return self._keys(self._unused)
 
@@ -126,14 +126,24 @@ class SubspaceReport(Displayed):
         return self._whole_detected & ~(self._carries | self._exceeds | self._falls_short)
 
     @cached_property
-    def _unused(self) -> CellMask:
+    def _readable(self) -> CellMask:
         if self._classified is None:
             return np.zeros_like(self._carries)
         accuracy = self.whole._effects.sampling.mean(self._classified.astype(float))
         low, _ = bounded_interval(accuracy, (0, 1), _LEVEL, tests=len(accuracy.value))
-        # Where no subspace is used, the peak of their own effects is no measure of size.
-        is_large = np.abs(self.subspace.effect.ravel()) >= LEAST_SHARE_OF_PEAK * np.abs(self.whole.effect).max()
-        return (low > self._larger_class) & ~(self._subspace_detected & is_large) & ~self._carries
+        return low > self._larger_class
+
+    @cached_property
+    def _unused(self) -> CellMask:
+        """That the subspace is not detected would not do: it may only show that the examples are few."""
+        part = self.subspace._effects
+        whole = self.whole._effects
+        if whole.count < 2:
+            return np.zeros_like(self._carries)
+        peak = np.abs(whole.values[self._whole_detected]).max(initial=0)
+        is_small = np.abs(part.interval(_LEVEL)).max(0) < LEAST_SHARE_OF_PEAK * peak
+        whole_does_nothing = np.abs(whole.interval(_LEVEL)).max(0) <= whole.rounding
+        return self._readable & (is_small | whole_does_nothing) & ~(self._carries | self._unclear)
 
     @property
     def _verdicts(self) -> list[str]:
@@ -155,6 +165,8 @@ class SubspaceReport(Displayed):
                 f"{self._seen:,} of these {len(self.whole.prompts):,} examples were used to find the directions, as "
                 "they stand or reversed, which flatters them. Check them on others."
             )
+        if self._subspaces.origin.given and not self.whole.info.get("given"):
+            warnings.append("The directions were found under given= patches, and this check has none.")
         by = self._subspaces.search.by
         if by is not None and self._classified is None:
             warnings.append(
@@ -184,6 +196,8 @@ class SubspaceReport(Displayed):
             yield f"Its share of the whole is unclear in {counted(self._unclear)}."
         if self._unused.any():
             yield f"The class is readable but unused in {counted(self._unused)}."
+        if not self._whole_detected.any() and (undecided := self._readable & ~self._unused).any():
+            yield f"The class is readable, and these examples do not show whether it is used, in {counted(undecided)}."
 
     def _columns(self) -> dict[str, np.ndarray]:
         effects = {name: getattr(self, name).effect.ravel() for name in ("whole", "subspace", "random")}
@@ -258,9 +272,9 @@ class SubspaceReport(Displayed):
         ]
         if self._classified is not None:
             sentences.append(
-                "We call the class readable but unused where the subspace's effect fails that test or is under a "
-                "tenth of the whole's peak, while a least-squares classifier within it, fitted on the training "
-                "examples, clearly beats the larger class "
+                "We call the class readable but unused where the 95% interval of the subspace's effect lies within a "
+                "tenth of the whole's detected peak, or the whole's within rounding, while a least-squares classifier "
+                "in the subspace, fitted on the training examples, clearly beats the larger class "
                 f"({self._larger_class:.0%} of the examples)."
             )
         return " ".join([*sentences, *paragraph.closing([info], self.warnings)])

@@ -188,8 +188,8 @@ class Subspaces(Displayed, Mapping[CellKey, Directions], VectorsByLayer):
     def _check_model(self, sites: Sites) -> None:
         if not self.origin.is_of(sites):
             raise PatchkitError(
-                f"These subspaces were found in {self.origin.model}, and this model has other weights, so they need "
-                "not mean anything in it. Find them anew. To carry them over all the same, pass "
+                f"These subspaces were found in {self.origin.model}, and this model has other weights or adapters, so "
+                "they need not mean anything in it. Find them anew. To carry them over all the same, pass "
                 "subspaces[cell].together as a patch's value, or subspaces.vectors to Steer."
             )
 
@@ -211,7 +211,7 @@ class Subspaces(Displayed, Mapping[CellKey, Directions], VectorsByLayer):
         return [f"Empty, since {self._why_empty}: {words.cells(self._places, empty)}."] if empty else []
 
     def _sentences(self) -> list[str]:
-        chosen_c = self._fitted.chosen_c[list(self._found.values())].tolist() or [np.nan]
+        chosen_c = self._fitted.chosen_c[list(self._found.values())].tolist()
         sentences = list(words.sentences(self.search, self.origin, self._places, chosen_c))
         if self.empty:
             sentences.append(f"We left {quantified(len(self.empty), 'cell')} empty, since {self._why_empty}.")

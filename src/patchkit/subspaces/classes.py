@@ -10,7 +10,6 @@ from patchkit.display import some
 from patchkit.errors import PatchkitError, check_choice
 from patchkit.facts import Label
 from patchkit.tasks.encoding import Encoded
-from patchkit.tasks.example import plain_value
 from patchkit.tasks.text import plain_form
 
 IsPositive = Bool[np.ndarray, " example"]
@@ -20,7 +19,8 @@ _MOST_NAMED = 6
 
 def two_classes(examples: Sequence[Encoded], by: str, toward: Label | None) -> list[Label]:
     """The positive one last: `toward`, or else the greater."""
-    counts = Counter(_class_of(example, by) for example in examples)
+    distinct = dict.fromkeys((_class_of(own, by), own.tokens, frozenset(own.spans.items())) for own in examples)
+    counts = Counter(value for value, _, _ in distinct)
     if len(counts) != 2:
         values = some([*map(repr, counts)], _MOST_NAMED)
         problem = f"is {values} in every kept example" if len(counts) == 1 else f"has the values {values}"
@@ -32,12 +32,12 @@ def two_classes(examples: Sequence[Encoded], by: str, toward: Label | None) -> l
     if counts[rarer] == 1:
         alone = next(example for example in examples if _class_of(example, by) == rarer)
         raise PatchkitError(
-            f"{alone.name} is the only kept example whose {by!r} is {rarer!r}, so a direction would show all that is "
-            "peculiar to it. Add examples of that class."
+            f"{alone.name} is the only kept example whose {by!r} is {rarer!r}, copies aside, so a direction would show "
+            "all that is peculiar to it. Add examples of that class."
         )
     if toward is None:
         return sorted(counts, key=lambda value: (isinstance(value, str), value))
-    positive = plain_form(toward) if isinstance(toward, str) else plain_value(toward)
+    positive = plain_form(toward) if isinstance(toward, str) else toward
     check_choice(f"value of {by!r} for toward=", positive, counts)
     return sorted(counts, key=lambda value: value == positive)
 
@@ -55,6 +55,8 @@ def in_positive_class(examples: Sequence[Encoded], by: str, classes: Sequence[La
 
 def _class_of(example: Encoded, by: str) -> Label:
     meta = example.example.meta or {}
+    if by in meta and meta[by] is None:
+        raise PatchkitError(f"{example.name} has None or NaN as its {by!r}. Give it a class, or leave it out.")
     if not isinstance(value := meta.get(by), Label):
         others = [column for column in meta if column != by]
         raise PatchkitError(

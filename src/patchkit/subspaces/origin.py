@@ -1,5 +1,6 @@
 """How subspaces were found and in which model, in a form that a file can hold."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,9 @@ from torch import nn
 
 from patchkit.errors import PatchkitError, check_choice, check_count
 from patchkit.facts import Label
+from patchkit.models.loading import active_adapters
 from patchkit.models.sites import Sites
+from patchkit.tasks.task import OnlyCorrect
 
 SearchMethod = Literal["das", "mean", "probe"]
 Target = Literal["whole", "answer"]
@@ -73,10 +76,12 @@ class Origin:
         model: Its name.
         depth: How many layers it has.
         weights: A few of its weights, by which it is known again.
+        adapters: Likewise, of its active adapters.
         examples: How many were kept.
         prompts: A digest of each of their prompts.
         classes: The two values of `by`, the positive one last.
         corruption: In words, if the search used one.
+        only_correct: The task's filter.
         given: The patches that held in every run.
         audits_failed: The faster tiers that did not fit, each with its reason.
     """
@@ -84,10 +89,12 @@ class Origin:
     model: str
     depth: int
     weights: WeightSamples
+    adapters: WeightSamples
     examples: int
     prompts: list[str]
     classes: list[Label]
     corruption: str | None
+    only_correct: OnlyCorrect
     given: list[str]
     seed: int
     precision: str
@@ -97,19 +104,40 @@ class Origin:
 
     def is_of(self, sites: Sites) -> bool:
         """Whether it is the same model, in whatever dtype. A quantized or offloaded weight says nothing."""
-        theirs = weight_samples(sites)
-        shared = theirs.keys() & self.weights.keys()
-        is_unrelated = bool(theirs and self.weights and not shared)
-        if is_unrelated or len(sites.blocks) != self.depth:
+        weights = weight_samples(sites)
+        adapters = adapter_samples(sites)
+        is_unrelated = bool(weights and self.weights) and weights.keys().isdisjoint(self.weights)
+        if is_unrelated or len(sites.blocks) != self.depth or adapters.keys() != self.adapters.keys():
             return False
-        return all(np.allclose(self.weights[name], theirs[name], rtol=_BFLOAT16_STEP, atol=1e-6) for name in shared)
+        ours = self.weights | self.adapters
+        theirs = weights | adapters
+        return all(np.allclose(ours[name], theirs[name], _BFLOAT16_STEP, atol=1e-6) for name in ours.keys() & theirs)
 
 
 def weight_samples(sites: Sites) -> WeightSamples:
-    """The first numbers of each plain weight in the first and last blocks. A name would not tell a tuned copy apart."""
+    """The first numbers of each plain weight in the blocks. A name would not tell a tuned copy apart."""
+    return _samples(
+        (f"{layer}.{name}", weight)
+        for layer, block in enumerate(sites.blocks)
+        for name, weight in block.named_parameters()
+    )
+
+
+def adapter_samples(sites: Sites) -> WeightSamples:
+    """Those of the adapters that are switched on."""
+    return _samples(
+        (f"{layer}.{path}.{name.replace(f'.{adapter}', '', 1)}", weight)
+        for layer, block in enumerate(sites.blocks)
+        for path, module in block.named_modules()
+        for adapter in active_adapters(module)
+        for name, weight in module.named_parameters()
+        if adapter in name.split(".")
+    )
+
+
+def _samples(weights: Iterable[tuple[str, nn.Parameter]]) -> WeightSamples:
     return {
-        f"{layer}.{name} {list(weight.shape)}": weight.detach().flatten()[:_SAMPLED_NUMBERS].tolist()
-        for layer in (0, len(sites.blocks) - 1)
-        for name, weight in sites.blocks[layer].named_parameters()
+        f"{name.replace('.base_layer', '')} {list(weight.shape)}": weight.detach().flatten()[:_SAMPLED_NUMBERS].tolist()
+        for name, weight in weights
         if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
     }

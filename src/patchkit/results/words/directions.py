@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from patchkit.display import number, quantified, quoted, some
-from patchkit.results.words import parts
+from patchkit.results.words import paragraph, parts
 from patchkit.results.words.patches import SITES
 from patchkit.subspaces.origin import Origin, Search
 from patchkit.subspaces.places import Places
@@ -61,6 +61,7 @@ def sentences(search: Search, origin: Origin, places: Places, chosen_c: Sequence
         f"{_tokens(places)}{each}, on {quantified(origin.examples, 'training example')} and in "
         f"{origin.precision}."
     )
+    yield from paragraph.filter_sentence(origin.only_correct)
     if origin.given:
         yield f"We held {quantified(len(origin.given), 'fixed patch', 'fixed patches')} in every run of that search."
     if search.method == "das":
@@ -98,5 +99,7 @@ def _training(search: Search, origin: Origin) -> Iterator[str]:
 def _penalty(search: Search, chosen_c: Sequence[float]) -> str:
     if search.C is not None:
         return f"of C = {search.C:g}"
+    if not chosen_c:
+        return "that was chosen by cross-validation"
     span = " to ".join(dict.fromkeys(map(number, (min(chosen_c), max(chosen_c)))))
     return f"that was chosen by cross-validation (C = {span})"

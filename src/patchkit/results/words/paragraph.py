@@ -90,8 +90,7 @@ def _data(info: Info, first_prompt: str) -> Iterator[str]:
     source = f" of {task}" if task else ""
     group = f", those with {described(info['group'])}" if info.get("group") else ""
     yield f"We used {titles.counted(info)}{source}{group}."
-    if rule := _FILTERS.get(info.get("only_correct", False)):
-        yield f"We kept an example only if {rule}."
+    yield from filter_sentence(info.get("only_correct", False))
     if info["dropped"]:
         yield f"We dropped {listed([f'{len(indices):,} ({why})' for why, indices in info['dropped'].items()])}."
     if unassigned := info.get("dropped_from_whole"):
@@ -106,6 +105,11 @@ def _data(info: Info, first_prompt: str) -> Iterator[str]:
             known.append(f"{words} in {info[name]:.1%} of the {among}")
     if known:
         yield f"The model {listed(known)}."
+
+
+def filter_sentence(only_correct: bool | str) -> Iterator[str]:
+    if rule := _FILTERS.get(only_correct):
+        yield f"We kept an example only if {rule}."
 
 
 def _chats(chat: ChatFacts) -> Iterator[str]:
