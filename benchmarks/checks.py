@@ -4,8 +4,8 @@ from collections import Counter
 from functools import partial
 
 import torch
-from common import GPT2, LD, STR, header, race, row, stories, sums, sweep
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from common import GPT2, LD, STR, header, race, row, stories, sums, sweep, thin_llama
+from transformers import AutoTokenizer
 
 import patchkit as pk
 from patchkit.models import hooks
@@ -13,13 +13,7 @@ from patchkit.models import hooks
 TOKENIZER = AutoTokenizer.from_pretrained(GPT2)
 hooks._TRUSTED.add("checks")  # the counting hooks' module, so that they are not taken for a user's
 LAYERS = 4
-
-
-def tiny_llama(dtype=torch.float32, layers=LAYERS):
-    torch.manual_seed(0)
-    size = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": layers}
-    config = LlamaConfig(vocab_size=len(TOKENIZER), max_position_embeddings=4096, **size)
-    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+tiny_llama = partial(thin_llama, num_hidden_layers=LAYERS, max_position_embeddings=4096)
 
 
 def counted(model, task, **options):
@@ -54,7 +48,8 @@ def main():
     with model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
         row("200 sums, a hook that does nothing", "passes, against none", counted(model, task)["passes"] / without)
 
-    read = partial(pk.activations, tiny_llama(layers=16), stories([200] * 64), "resid_post", tokenizer=TOKENIZER)
+    model = tiny_llama(num_hidden_layers=16)
+    read = partial(pk.activations, model, stories([200] * 64), "resid_post", tokenizer=TOKENIZER)
     read(progress=False)
     seconds, _ = race({"one": partial(read, layers=[1], progress=False), "all": partial(read, progress=False)})
     row("activations, 64 × 200 tokens", "time for layer 1, against all 16", seconds["one"] / seconds["all"])

@@ -4,8 +4,8 @@ import sys
 from functools import partial
 
 import torch
-from common import GPT2, LD, STR, header, peak_gib, race, row, timed, warm, with_kernels
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from common import GPT2, LD, STR, header, peak_gib, race, row, thin_llama, timed, warm, with_kernels
+from transformers import AutoTokenizer
 
 import patchkit as pk
 
@@ -13,10 +13,8 @@ TOKENIZER = AutoTokenizer.from_pretrained(GPT2, pad_token="<|endoftext|>")
 
 
 def deep_and_narrow():
-    torch.manual_seed(0)
     shape = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = LlamaConfig(vocab_size=len(TOKENIZER), hidden_size=64, intermediate_size=128, **shape)
-    return AutoModelForCausalLM.from_config(config).eval()
+    return thin_llama(hidden_size=64, intermediate_size=128, **shape)
 
 
 def large_graph():

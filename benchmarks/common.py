@@ -14,6 +14,7 @@ from patchkit.runtime.kernels import fused_kernels, product_kernels
 
 STR, GN, LD = pk.SymmetricTokenReplacement(), pk.GaussianNoise(), pk.LogitDifference()
 GPT2, HEADS = "openai-community/gpt2", pk.SingleLayer("head", "all")
+GPT2_VOCABULARY = 50_257
 NAMES = ["Mary", "John", "Paul", "Kate", "Mark", "Anna", "James", "Laura", "David", "Sarah"]
 NAME_MOVERS = [(9, 9), (9, 6), (10, 0)]
 transformers.logging.set_verbosity_error()
@@ -73,6 +74,25 @@ def autoencoder(features, width=768):
         return torch.zeros_like(scores).scatter(1, largest.indices, largest.values)
 
     return pk.Features(encode, lambda active: active @ weights)
+
+
+def thin_llama(dtype=torch.float32, **sizes):
+    """With GPT-2's vocabulary, and so thin that its arithmetic takes next to no time, as on a GPU."""
+    usual = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 12}
+    return _random_model(transformers.LlamaConfig(**{"vocab_size": GPT2_VOCABULARY, **usual, **sizes}), dtype)
+
+
+def thin_mixture():
+    """Four layers that each choose 8 of 128 experts."""
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 96, "num_attention_heads": 8, "num_hidden_layers": 4}
+    routing = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+    config = transformers.Qwen3MoeConfig(vocab_size=GPT2_VOCABULARY, tie_word_embeddings=True, **sizes, **routing)
+    return _random_model(config, torch.float32)
+
+
+def _random_model(config, dtype):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def with_kernels(model):

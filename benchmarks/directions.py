@@ -153,33 +153,8 @@ def memory(_):
         row(f"{count:,}", f"{peak:.0f}", f"{kept:.0f}", f"{peak - kept:.0f}")
 
 
-@torch.no_grad()
-def calls(_):
-    model = warm(GYM["MODEL"])
-    tokenizer, columns = AutoTokenizer.from_pretrained(GYM["MODEL"], pad_token="<|endoftext|>"), {}
-    for count, patcher in (8, cells([6])), (100, cells()):
-        task, _ = tasks(count)
-        search = partial(find, model, task, STR, patcher)
-        tokens = tokenizer([example.prompt for example in task], return_tensors="pt", padding=True).input_ids
-        with with_kernels(model):
-            unit = min(timed(partial(model, tokens, use_cache=False, logits_to_keep=1))[0] for _ in range(3))
-        means = search(method="mean", by="class")
-        for name, call in {
-            "means": partial(search, method="mean", by="class"),
-            "probes": partial(search, method="probe", by="class"),
-            "DAS, 10 steps": partial(search, steps=10),
-            "DAS of rank 16, 10 steps": partial(search, rank=16, steps=10),
-            "`check_directions`": partial(pk.check_directions, model, task, STR, pk.Accuracy(), means, progress=False),
-        }.items():
-            seconds, _ = timed(call)
-            columns.setdefault(name, []).extend([seconds, seconds / unit])
-    header("Pythia-160M", "8 pairs × 4 cells, s", "in forward passes", "100 pairs × 48 cells, s", "in forward passes")
-    for name, values in columns.items():
-        row(name, *values)
-
-
 if __name__ == "__main__":
-    sections = {"map": full_map, "memory": memory, "calls": calls}
+    sections = {"map": full_map, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", nargs="?", choices=sections, default="map")
     parser.add_argument("--target", choices=["answer", "whole"], default="answer")

@@ -5,23 +5,14 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import GPT2, STR, header, ioi, peak_gib, race, row, sweep, timed, with_kernels
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
+from common import GPT2, STR, header, ioi, peak_gib, race, row, sweep, thin_mixture, timed, with_kernels
+from transformers import AutoTokenizer
 
 import patchkit as pk
 
 TOKENIZER = AutoTokenizer.from_pretrained(GPT2)
-LAYERS, EXPERTS, CHOSEN, WIDTH = 4, 128, 8, 512
 LOGITS, ZERO = pk.LogitDifference(None), pk.ZeroAblation()
 SAMPLED = 8  # cells that the hooks run. They cost the same for each.
-
-
-def thin_model():
-    sizes = {"hidden_size": WIDTH, "moe_intermediate_size": 96, "num_attention_heads": 8, "num_hidden_layers": LAYERS}
-    routing = {"num_experts": EXPERTS, "num_experts_per_tok": CHOSEN, "norm_topk_prob": True}
-    torch.manual_seed(0)
-    config = Qwen3MoeConfig(vocab_size=len(TOKENIZER), tie_word_embeddings=True, **sizes, **routing)
-    return AutoModelForCausalLM.from_config(config).eval()
 
 
 @torch.no_grad()
@@ -73,9 +64,9 @@ def beside_mlp_outputs(model, prompts):
 
 if __name__ == "__main__":
     counts = [*map(int, sys.argv[1:] or [1, 32])]
-    mixture = thin_model()
+    mixture = thin_mixture()
     sweep(mixture, ioi(1), STR, LOGITS, method="attribution", tokenizer=TOKENIZER)
-    header(f"zeroing each of {LAYERS} × {EXPERTS} experts at the last token", "patchkit, s", "batched hooks, s", "gain")
+    header("zeroing each of 4 × 128 experts at the last token", "patchkit, s", "batched hooks, s", "gain")
     for count in counts:
         beside_hooks(mixture, count)
     header("token replacement", "MLP outputs, s", "routers, times that", "experts, times that", "peak GiB so far")

@@ -5,20 +5,14 @@ from functools import partial
 from unittest import mock
 
 import torch
-from common import GPT2, LD, STR, header, race, ragged, row, stories, sums, sweep, timed, warm, with_kernels
+from common import GPT2, LD, STR, header, race, ragged, row, stories, sums, sweep, thin_llama, timed, warm, with_kernels
 from operations import count_operations
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoTokenizer
 
 import patchkit as pk
 from patchkit.runtime.forward import Forward
 
 TOKENIZER = AutoTokenizer.from_pretrained(GPT2)
-
-
-def thin_llama(layers=12, vocabulary=None):
-    """So thin that its arithmetic takes next to no time, as on a GPU."""
-    size = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": layers}
-    return AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=vocabulary or len(TOKENIZER), **size)).eval()
 
 
 def thin_sweep(model, task, patcher):
@@ -52,7 +46,7 @@ def text():
 
     header("5,000 sums, one layer patched", "tokenizer, s", "first sweep over that", "second", "of which in the model")
     for layers in (12, 1):
-        run(model := thin_llama(layers, len(tokenizer)), known := pk.Task(examples))
+        run(model := thin_llama(num_hidden_layers=layers, vocab_size=len(tokenizer)), known := pk.Task(examples))
         calls = {
             "tokenizer": lambda: tokenizer(texts),
             "first": partial(run, model),

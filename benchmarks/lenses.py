@@ -1,6 +1,6 @@
-"""Both lenses on GPT-2 small. `calls` sets them beside a forward pass; `peers` needs the `benchmarks` extra.
+"""Both lenses on GPT-2 small beside TransformerLens, which is in the `benchmarks` extra.
 
-Pass section names to run only those. `record` writes TransformerLens's values for the tests.
+With `record`, it writes TransformerLens's values for the tests.
 """
 
 import json
@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import wide
-from common import GPT2, STR, header, ioi, race, row, warm
+from common import GPT2, header, ioi, race, row, warm
 from transformers import AutoTokenizer
 
 import patchkit as pk
@@ -100,24 +99,8 @@ def record(_):
     RECORDED.write_text(json.dumps(recorded) + "\n")
 
 
-def both_lenses(model, task):
-    look = {"model": model, "task": task, "progress": False}
-    return {
-        "`logit_lens`": partial(pk.logit_lens, **look),
-        "`logit_lens`, three runs": partial(pk.logit_lens, **look, corruption=STR, patches=[pk.Patch("mlp_out", 6)]),
-        "`logit_attribution` of heads": partial(pk.logit_attribution, **look),
-        "`logit_attribution` of neurons": partial(pk.logit_attribution, **look, site="neuron"),
-    }
-
-
-def calls(model):
-    for call in both_lenses(model, ioi(2)).values():  # the first of each imports xarray, or times kernels
-        call()
-    wide.calls(model, both_lenses)
-
-
 if __name__ == "__main__":
     gpt2 = warm(GPT2)
     with torch.no_grad():
-        for section in sys.argv[1:] or ["calls", "peers"]:
+        for section in sys.argv[1:] or ["peers"]:
             globals()[section](gpt2)

@@ -10,9 +10,9 @@ from itertools import accumulate
 from unittest import mock
 
 import torch
-from common import GPT2, LD, STR, header, race, row, stories, sweep
+from common import GPT2, LD, STR, header, race, row, stories, sweep, thin_llama
 from torch.profiler import ProfilerActivity, profile
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer
 
 from patchkit.runtime.edits import Store
 
@@ -30,10 +30,8 @@ def peak_mib(call):
 def main(length=8000):
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     tokenizer.model_max_length = length
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = LlamaConfig(**sizes, num_hidden_layers=3, vocab_size=len(tokenizer), max_position_embeddings=2 * length)
-    torch.manual_seed(0)
-    model = LlamaForCausalLM(config).eval()
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_key_value_heads": 2}
+    model = thin_llama(**sizes, max_position_embeddings=2 * length)
     task = stories([length, length])
     prompts = [tokenizer(text, return_tensors="pt").input_ids for e in task for text in (e.prompt, e.counterfactual)]
 

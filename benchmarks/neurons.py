@@ -3,8 +3,8 @@
 import sys
 from functools import partial
 
-from common import GPT2, LD, STR, autoencoder, header, ioi, race, row, sweep
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from common import GPT2, LD, STR, autoencoder, header, ioi, race, row, sweep, thin_llama
+from transformers import AutoTokenizer
 
 import patchkit as pk
 
@@ -28,7 +28,6 @@ def beside_mlp_outputs(model, prompts):
 
 
 if __name__ == "__main__":
-    shape = {"hidden_size": WIDTH, "intermediate_size": 14_336, "num_attention_heads": 4, "num_hidden_layers": 32}
-    llama = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(TOKENIZER), **shape)).eval()
+    llama = thin_llama(hidden_size=WIDTH, intermediate_size=14_336, num_hidden_layers=32)
     for count in map(int, sys.argv[1:] or [2, 100]):
         beside_mlp_outputs(llama, count)

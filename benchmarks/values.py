@@ -1,10 +1,6 @@
-"""Ablations, `given`, unequal pairs, features, `Steer` and `From` on GPT-2 small.
-
-Pass section names to run only those.
-"""
+"""Ablations, `given`, unequal pairs and features on GPT-2 small. Pass section names to run only those."""
 
 import sys
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -23,9 +19,7 @@ from common import (
     race,
     row,
     sweep,
-    timed,
     warm,
-    with_kernels,
 )
 
 import patchkit as pk
@@ -76,38 +70,8 @@ def heads(model):
         row(name, seconds[name], f"{tokens[name]:,}", seconds[name] / tokens[name] / unit)
 
 
-def own_values(model):
-    """Each beside one forward pass of its prompts."""
-    other = deepcopy(model)
-    other.transformer.h[8].attn.c_proj.weight.data *= 0.1
-    vector = torch.ones(model.config.hidden_size)
-    everywhere = [pk.Patch("resid_pre", layer, at="all", value=pk.Steer(vector)) for layer in range(12)]
-    columns = {}
-    for task in ioi(2), ioi(64):
-        tokens = torch.randint(1000, (len(task), 14))
-        forward = partial(model, tokens, use_cache=False, logits_to_keep=1)
-        with with_kernels(model):
-            unit = race({"pass": forward}, 5)[0]["pass"]
-        values = {
-            "`Steer`, 12 layers × 4 strengths": pk.Steer(vector, [0.5, 1, 2, 4]),
-            "`Directions.removed`, 12 layers": pk.Directions(vector).removed,
-            "an array by position, 12 layers": pk.activations(other, task, "resid_pre", at="all", progress=False),
-            "`From` another model, 12 layers": pk.From(other),
-            "`From` another position, 12 layers": pk.From(at=-2),
-        }
-        for name, value in values.items():
-            seconds, _ = timed(partial(sweep, model, task, None, LD, pk.SingleLayer("resid_pre", value=value)))
-            columns.setdefault(name, []).extend([seconds, seconds / unit])
-        with pk.patched(model, everywhere), with_kernels(model):
-            seconds = race({"pass": forward}, 5)[0]["pass"]
-        columns.setdefault("a pass in `patched`, steered in 12 layers", []).extend([seconds, seconds / unit])
-    header("prompts of 14 tokens", "2 prompts, s", "in forward passes", "64 prompts, s", "in forward passes")
-    for name, cells in columns.items():
-        row(name, *cells)
-
-
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     gpt2 = warm(GPT2)
-    for section in sys.argv[1:] or ["features", "heads", "own_values"]:
+    for section in sys.argv[1:] or ["features", "heads"]:
         globals()[section](gpt2)

@@ -1,7 +1,6 @@
 """Every feature through the public calls, beside the plain engine. Pass section names to run only those."""
 
 import sys
-from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -12,9 +11,7 @@ from common import (
     GPT2,
     HEADS,
     LD,
-    NAME_MOVERS,
     STR,
-    autoencoder,
     header,
     ioi,
     peak_gib,
@@ -28,6 +25,7 @@ from common import (
     warm,
     with_kernels,
 )
+from every_call import GROUPS
 from transformers import AutoTokenizer
 
 import patchkit as pk
@@ -152,65 +150,32 @@ def features(model):
     print(f"\n{found} of the exact top ten heads are in attribution's top twenty. Peak memory: {peak_gib():.2f} GiB")
 
 
-def every_call(model, task):
-    """Each verb and option once, where it patches at the last token or else at the heads of one late layer."""
-    patch, look = partial(sweep, model, task, metric=LD, draws=1), {"model": model, "task": task, "progress": False}
-    measure = {**look, "corruption": STR, "metric": LD}
-    movers = [pk.Patch("head", layer, unit=head, value=pk.MeanAblation()) for layer, head in NAME_MOVERS]
-    vector, directions = torch.ones(model.config.hidden_size), pk.Directions(torch.eye(model.config.hidden_size)[:12])
-    longer = pk.Task((replace(e, counterfactual=f"So, {e.counterfactual}") for e in task), align=True)
-
-    def by_layer(site, **value):
-        return pk.Grid({"layer": range(12)}, lambda layer: [pk.Patch(site, layer, **value)])
-
-    def units(basis):
-        return pk.SingleLayer("resid_pre", layers=[8], units=basis)
-
-    scores = pk.edge_sweep(**measure, method="attribution")
-    return {
-        "token replacement": partial(patch, STR),
-        "zero ablation": partial(patch, pk.ZeroAblation()),
-        "mean ablation": partial(patch, pk.MeanAblation()),
-        "resample ablation": partial(patch, pk.ResampleAblation()),
-        "`given`": partial(patch, STR, given=movers),
-        "unequal pairs": partial(sweep, model, longer, STR, LD),
-        "a tensor": partial(patch, STR, patcher=by_layer("mlp_out", value=vector)),
-        "a function": partial(patch, STR, patcher=by_layer("mlp_out", value=lambda own, other: (own + other) / 2)),
-        "attention knockout": partial(patch, pk.ZeroAblation(), patcher=by_layer("pattern", keys="key")),
-        "12 directions": partial(patch, STR, patcher=units(directions)),
-        "4,096 features by attribution": partial(patch, STR, patcher=units(autoencoder(4096)), method="attribution"),
-        "heads by integrated gradients": partial(patch, STR, patcher=HEADS, method="integrated"),
-        "paths to the logits": partial(pk.path_sweep, **measure, receivers="logits"),
-        "paths to an MLP": partial(pk.path_sweep, **measure, receivers=[("mlp", 11)], at="last"),
-        "edges by attribution": partial(pk.edge_sweep, **measure, method="attribution"),
-        "edges by integrated gradients": partial(pk.edge_sweep, **measure),
-        "157 edges to the logits, exactly": partial(pk.edge_sweep, **measure, method="exact", receivers=["logits"]),
-        "a circuit of 300 edges": partial(pk.faithfulness, **measure, circuits=scores.circuit(300)),
-        "`check_circuit`, one method": partial(
-            pk.check_circuit, **look, circuit=scores.circuit(300), corruptions=[STR], leave_out=4
-        ),
-        "`activations`": partial(pk.activations, **look, site="head"),
-        "`predict`": partial(pk.predict, **look, corruption=STR, patches=[pk.Patch("mlp_out", 6)]),
-        "`predict`, 8 new tokens": partial(pk.predict, **look, new_tokens=8),
-    }
-
-
-@torch.no_grad()
-def calls(model, every_call=every_call):
-    tokenizer, columns = AutoTokenizer.from_pretrained(GPT2), {}
-    for task in ioi(2), ioi(64):
-        tokens = tokenizer([example.prompt for example in task], return_tensors="pt").input_ids
-        with with_kernels(model):
-            unit, _ = race({"pass": partial(model, tokens, use_cache=False, logits_to_keep=1)}, 5)
-        for name, call in every_call(model, task).items():
-            seconds, _ = timed(call)
-            columns.setdefault(name, []).extend([seconds, seconds / unit["pass"]])
-    header("prompts of 14 tokens", "2 prompts, s", "in forward passes", "64 prompts, s", "in forward passes")
-    for name, cells in columns.items():
-        row(name, *cells)
+def calls(_):
+    """Each on 2 and on 64 prompts, beside one forward pass of those. Other arguments choose among the groups."""
+    header("call", "2 prompts, s", "in forward passes", "64 prompts, s", "in forward passes")
+    for group in [name for name in sys.argv[1:] if name in GROUPS] or GROUPS:
+        load, task_of, calls_of = GROUPS[group]
+        model = load()
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path or GPT2, pad_token="<|endoftext|>")
+        for call in calls_of(model, task_of(2)).values():  # the first imports libraries, or times kernels
+            call()
+        columns = {}
+        for task in task_of(2), task_of(64):
+            prompts = [example.prompt for example in task.show(tokenizer).examples]
+            if tokenizer.chat_template:
+                prompts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
+            tokens = tokenizer(prompts, return_tensors="pt", padding=True).input_ids
+            with torch.no_grad(), with_kernels(model):
+                unit, _ = race({"pass": partial(model, tokens, use_cache=False, logits_to_keep=1)}, 5)
+            for name, call in calls_of(model, task).items():
+                seconds, _ = timed(call)
+                columns.setdefault(name, []).extend([seconds, seconds / unit["pass"]])
+        for name, cells in columns.items():
+            row(name, *cells)
 
 
 if __name__ == "__main__":
     gpt2 = warm(GPT2)
-    for section in sys.argv[1:] or ["hooks", "features", "sites", "inputs", "calls"]:
+    sections = [name for name in sys.argv[1:] if name not in GROUPS]
+    for section in sections or ["hooks", "features", "sites", "inputs", "calls"]:
         globals()[section](gpt2)

@@ -3,8 +3,8 @@
 from functools import partial
 
 import torch
-from common import GPT2, HEADS, LD, STR, header, ioi, race, row, sums, sweep
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from common import GPT2, HEADS, LD, STR, header, ioi, race, row, sums, sweep, thin_llama
+from transformers import AutoTokenizer
 
 import patchkit as pk
 from patchkit.runtime.kernels import linear
@@ -12,16 +12,10 @@ from patchkit.runtime.kernels import linear
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def thin_llama(dtype):
-    """32 layers so narrow that their time is Python's."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=50257, num_hidden_layers=32, **sizes)).to(DEVICE, dtype)
-
-
 def sweeps():
     """A float32 copy makes the same passes, where bfloat16 would add those of its check."""
-    half, full = thin_llama(torch.bfloat16), thin_llama(torch.float32)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 32, "num_key_value_heads": 2}
+    half, full = (thin_llama(dtype, **sizes).to(DEVICE) for dtype in (torch.bfloat16, torch.float32))
     options = {"tokenizer": AutoTokenizer.from_pretrained(GPT2), "precision": "float32"}
     jobs = {"last-token MLP, one prompt": (sums(1), pk.SingleLayer("mlp_out")), "heads, 1 × 14": (ioi(1), HEADS)}
     header("thin Llama", "float32 copy, s", "widened, s", "ratio")
