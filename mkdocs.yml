@@ -23,6 +23,7 @@ nav:
       - Circuits: circuits.md
       - Recipes: recipes.md
       - Long runs: long-runs.md
+      - Large models: large-models.md
       - From other libraries: peers.md
   - Evidence:
       - Reproductions: reproductions.md

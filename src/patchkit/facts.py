@@ -115,8 +115,11 @@ class AdapterFacts(TypedDict):
 
 class ModelFacts(TypedDict, total=False):
     architecture: str  # only if the model has no name
-    quantization: str
+    quantization: str  # the library or method
     bits: int
+    number_formats: list[str]  # of the quantized weights, such as "nf4"
+    quantizes_activations: bool
+    shards: int  # the processes that its weights are divided among, if they are
     adapters: list[AdapterFacts]  # those that were switched on
     hooked_modules: list[str]
 
@@ -278,7 +281,7 @@ class Info(TypedDict, total=False):
     verification: VerificationFacts
     pooled: int | None  # into how many rows the examples' values were pooled, if they were too many to keep
     engine: str  # as it was asked for
-    tier: str  # that ran: "stream", "rows", "batches" or "plain"
+    tier: str  # that ran: "stream", "rows", "batches", "single" or "plain"
     audits_failed: dict[str, str]  # the faster tiers that did not fit, each with its reason
     rounding_error: float  # the largest that the audit saw, in logits
     precision: str  # that the effects were computed in

@@ -20,6 +20,7 @@ from patchkit.jobs.stage import Decision, Piece, Stage
 from patchkit.jobs.studies import Job
 from patchkit.jobs.variables import Variables, differing, read_variables
 from patchkit.runtime.engine import Tier
+from patchkit.runtime.lockstep import by_first, is_first
 from patchkit.runtime.runner import Runner
 
 _MANIFEST = "manifest"
@@ -69,7 +70,7 @@ def shared_work(job: Job) -> Iterator["Checkpoint | None"]:
         is_refused = True  # and the folder is left as it is
         raise
     finally:
-        if not is_refused:  # a function that fails may change a variable as it does so
+        if is_first() and not is_refused:  # a function that fails may change a variable as it does so
             with suppress(PatchkitError, RuntimeError):  # a full disk or a broken device must not hide the outcome
                 checkpoint.keep_state()
 
@@ -109,6 +110,7 @@ class Checkpoint:
         """The name of the manifest that today's work belongs to."""
         return _RESUMED if self._released else _MANIFEST
 
+    @by_first
     def selection(self) -> Selection | None:
         """The one that the saved sweep made, if any rank finds one."""
         saved = next(filter(None, self._job.runner.ranks.gather(self._saved_selection())), None)
@@ -137,6 +139,7 @@ class Checkpoint:
             f"{'; '.join(differences)}. Repeat the original call, or give another folder."
         )
 
+    @by_first
     def begin(self, selection: Selection) -> None:
         """A released folder is claimed only with the first new piece, once its saved work has been checked."""
         self._selection = SavedSelection(dropped=sorted(selection.dropped.items()), accuracy=selection.accuracy)
@@ -162,6 +165,7 @@ class Checkpoint:
         if (saved := self._saved_selection()) and dict(saved["dropped"]) != dict(self._selection["dropped"]):
             raise self.refusal(["the examples that its filter kept"])
 
+    @by_first
     def pieces(self, stage: Stage) -> Iterator[Saved]:
         """The stage's pieces that still hold, which those of a tier that has been dropped do not."""
         for file, header, arrays, origin, doubts in self.saved_files(stage.name):
@@ -176,6 +180,7 @@ class Checkpoint:
                 raise PatchkitError(f"{str(file)!r} is from another sweep. {_DELETE_IT}")
             yield Saved(piece, origin.rounding_error, doubts)
 
+    @by_first
     def saved_files(self, name: str) -> Iterator[SavedFile]:
         files = sorted(self.folder.glob(f"{name}-*.safetensors"))
         doubts = self._doubts()  # after the listing, since a piece is written after its notes
@@ -187,6 +192,7 @@ class Checkpoint:
     def keep(self, stage: Stage, piece: Piece) -> None:
         self.keep_arrays(stage.name, stage.runner, {name: np.asarray(own) for name, own in piece._asdict().items()})
 
+    @by_first
     def keep_arrays(self, name: str, runner: Runner, arrays: FileArrays) -> None:
         origin = PieceOrigin(runner.engine.tier.name, runner.audit.error, self._noted_variables)
         self._write(f"{name}-{uuid4().hex}", "piece", {"origin": origin._asdict()}, arrays)
@@ -214,6 +220,7 @@ class Checkpoint:
         noted: dict[str, Variables] = {note["name"]: note["variables"] for note in self._notes("variables")}
         return {name: differing(variables, self._variables) - state for name, variables in noted.items()}
 
+    @by_first
     def decision(self, stage: str) -> Decision | None:
         """Of the precision, if any rank finds one."""
         return next(filter(None, self._job.runner.ranks.gather(self._saved_decision(stage))), None)
@@ -223,6 +230,7 @@ class Checkpoint:
             return Decision(**self._read(file, "note")[0]["decision"])
         return self._released.decision if self._released else None
 
+    @by_first
     def keep_decision(self, stage: str, decision: Decision) -> None:
         if decision != Decision() and (saved := self._saved_decision(stage)) != decision:
             if saved is not None:
@@ -230,6 +238,7 @@ class Checkpoint:
             self._claim()
             self._write(f"precision-{stage}", "note", {"decision": asdict(decision)}, {})
 
+    @by_first
     def dropped_tiers(self) -> dict[str, str]:
         return {
             note["tier"]: note["reason"]
@@ -237,6 +246,7 @@ class Checkpoint:
             if not self._is_released(note) or self._as_released.stands(note["reason"])
         }
 
+    @by_first
     def should_drop(self, tier: Tier, error: UnfitError) -> bool:
         """An exception that does not recur should not cost a tier's saved work. The audit's verdict is final."""
         was_raised = any(self._job.runner.ranks.gather(error.__cause__ is not None))
@@ -247,6 +257,7 @@ class Checkpoint:
             return False
         return True
 
+    @by_first
     def keep_dropped_tiers(self) -> None:
         """Only a lower tier's success shows that an exception was a tier's fault."""
         for tier, reason in self._job.runner.dropped_tiers.items():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError
 from patchkit.jobs.inspected import HELD, sites_of
+from patchkit.jobs.same_call import VALUES, check_same_cells
 from patchkit.models.borrowing import borrowed
 from patchkit.models.families import Layout
 from patchkit.models.hooks import find_user_code, hooked, with_first
@@ -23,6 +24,7 @@ from patchkit.runtime.arithmetic import Arithmetic
 from patchkit.runtime.cells import NONE, WHOLE, Cells, compile_cells
 from patchkit.runtime.device import choose_budget, wide
 from patchkit.runtime.engine import PLAIN, Engine
+from patchkit.runtime.lockstep import check_alike, in_lockstep
 from patchkit.runtime.trials import count_units, try_combination
 from patchkit.sites import Tap
 from patchkit.values import Call, Combination, Condition, Nothing, Steering, Swap, UsersTensor
@@ -54,7 +56,8 @@ def patched(model: Model, patches: Iterable[Patch] | Patch, *, layout: Layout | 
             with borrowed(model):
                 HELD[model] = sites_of(model, layout, _ANY_PROMPTS, is_hooked=bool(find_user_code(model)))
             stack.callback(HELD.pop, model)
-        hooks = _Hooks(HELD[model], _changes(model, HELD[model], patches) if patches else {})
+        with in_lockstep(model):
+            hooks = _Hooks(HELD[model], _changes(model, HELD[model], patches) if patches else {})
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code would not see the hooks
         for module in model.modules():
             if _CHECKPOINT in vars(module):
@@ -77,6 +80,7 @@ def _changes(model: Model, sites: Sites, patches: Sequence[Patch]) -> dict[Tap, 
     )
     shape = Shape(sites, frozenset(), partial(count_units, engine))
     cells = compile_cells([("patches", patches)], shape, [Condition()], is_scored=False)
+    check_same_cells(cells)
     changes: dict[Tap, list[Change]] = {}
     for member, tap in enumerate(cells.tap):
         _check(cells, member)
@@ -115,11 +119,13 @@ def _change(engine: Engine, cells: Cells, member: int) -> Change:
         combination = replace(combination, strengths=[cells.strengths[cells.strength[member]]])
     elif isinstance(combination, Call | Swap):
         with torch.no_grad():
-            try_combination(engine, combination, tap, by_unit=unit is not None, has_other=False)
+            written = try_combination(engine, combination, tap, by_unit=unit is not None, has_other=False)
+        check_alike(VALUES, tap, [written])
     if not isinstance(source, UsersTensor):
         return partial(_combined, combination, unit, None)
 
     rows, labels = vectors_at(source.array, tap, engine.sites, examples=1, by_unit=unit is not None)
+    check_alike(VALUES, tap, [rows])
     if labels.examples or labels.positions:
         axis = "example" if labels.examples else "position"
         raise PatchkitError(

@@ -19,6 +19,8 @@ from patchkit.jobs.studies import Job
 from patchkit.methods.generation.endings import end_tokens
 from patchkit.metrics import Metric, Ratio, Readout
 from patchkit.models.loading import Model
+from patchkit.models.quantization import stored_parts
+from patchkit.models.sharding import shard_count, whole_weight
 from patchkit.naming import describe, describe_value
 from patchkit.planning.answers import Forks, answer_tree
 from patchkit.planning.ragged import Index
@@ -26,6 +28,7 @@ from patchkit.planning.where import Onward, Position, Side, Where
 from patchkit.runtime.cells import NONE, Cells
 from patchkit.runtime.elsewhere import FromTable
 from patchkit.runtime.engine import Engine
+from patchkit.runtime.lockstep import from_each, has_peers
 from patchkit.runtime.runner import Runner
 
 
@@ -39,7 +42,10 @@ class Near(TypedDict):
 Identity = dict[str, str | Near]
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 # Settings of a config that change no activation.
-_IDLE_SETTINGS = "_", "output_", "use_cache", "return_dict", "pad_token_id", "architectures", "dtype", "transformers_"
+_IDLE_SETTINGS = (
+    *("_", "output_", "use_cache", "return_dict", "pad_token_id", "architectures", "dtype", "transformers_"),
+    "distributed_config",
+)
 
 
 def identify(job: Job) -> Identity:
@@ -188,7 +194,8 @@ def _behaviour(runner: Runner) -> Identity:
     logits = torch.cat([engine.last_logits(ids).log_softmax(-1)[:, :kept] for ids in prompts]).nan_to_num(neginf=0)
     logits = (logits - logits.mean(1, keepdim=True)).flatten()
     attention = engine.model.config.get_text_config()._attn_implementation
-    setup = digest(repr((platform.node(), engine.device, torch.get_num_threads(), versions(), attention)))
+    shards = [shard_count(engine.model)] if has_peers() else []
+    setup = digest(repr((platform.node(), engine.device, torch.get_num_threads(), versions(), attention, *shards)))
     return {
         "modules with hooks": ", ".join(engine.hooked_modules) or "none",
         "model's output on the task's prompts (its config or hooks)": _near(logits, 30 * engine.arithmetic.tolerance),
@@ -236,8 +243,8 @@ def _weights(model: Model) -> str:
         if next(module.parameters(recurse=False), None) is not None:
             with align_module_device(module):  # fetches offloaded weights
                 for weight in module.parameters(recurse=False):
-                    sums.append(_bit_sums(weight, -1))
-    return digest(*sums)
+                    sums += [_bit_sums(part, -1) for part in stored_parts(whole_weight(weight))]
+    return " and ".join(dict.fromkeys(from_each(digest(*sums))))  # ranks differ in the shards that are quantized
 
 
 def _buffers(model: Model) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from patchkit.errors import PatchkitError, excerpt
 from patchkit.naming import describe
+from patchkit.runtime.lockstep import from_first
 from patchkit.tasks.encoding import Encoded
 from patchkit.text_score import TextScore
 
@@ -44,6 +45,19 @@ class Judge:
                 self._score([judged])
 
     def _score(self, batch: Sequence[Judged]) -> None:
+        """All ranks of a sharded model call the judge, since it may use the model. What the first's says counts."""
+        scores = Scores()
+        own_failure = None
+        try:
+            self._call(batch, scores)
+        except JudgeError as error:
+            own_failure = error
+        scores, failure = from_first((scores, own_failure))
+        self.scores |= scores
+        if failure:
+            raise own_failure or failure
+
+    def _call(self, batch: Sequence[Judged], scores: Scores) -> None:
         texts = [text for _, text in batch]
         examples = [self._examples[index].example for index, _ in batch]
         judge = self._metric.judge
@@ -56,9 +70,9 @@ class Judge:
             raise self._error(batch[0], f"returned {_shown(returned)}", "With batched=True, return one score for each")
 
         numbers = [*map(_as_number, values)]
-        self.scores |= {judged: own for judged, own in zip(batch, numbers, strict=True) if math.isfinite(own)}
+        scores |= {judged: own for judged, own in zip(batch, numbers, strict=True) if math.isfinite(own)}
         for judged, value in zip(batch, values, strict=True):
-            if judged not in self.scores:
+            if judged not in scores:
                 raise self._error(judged, f"returned {_shown(value)}", "Return a finite number or a truth value")
 
     def _error(self, judged: Judged, problem: str, remedy: str) -> JudgeError:

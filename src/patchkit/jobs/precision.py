@@ -12,6 +12,7 @@ from patchkit.planning.ragged import Index
 from patchkit.runtime.audit import extreme_examples
 from patchkit.runtime.cases import Case
 from patchkit.runtime.device import out_of_memory
+from patchkit.runtime.lockstep import require_all_failed
 from patchkit.runtime.runner import Runner
 
 ALLOWED_ERROR = 0.03  # of the peak
@@ -111,7 +112,10 @@ def _sampling_order(stage: Stage, rng: np.random.Generator) -> Index:
 
 def accept_failure(failure: Exception, runner: Runner, precision: str) -> None:
     """Of work in float32. It is raised again, unless the model cannot run so and the user asked for its own."""
-    if out_of_memory(failure) or _can_run(runner.in_float32()):
+    if out_of_memory(failure):
+        raise failure
+    require_all_failed(failure)
+    if _can_run(runner.in_float32()):
         raise failure
     if precision != "model":
         raise PatchkitError(

@@ -15,10 +15,13 @@ from patchkit.jobs.inspected import check_not_held, sites_of
 from patchkit.jobs.observers import find_observers
 from patchkit.jobs.patch_checks import check_answers_are_reached, check_patches, try_values
 from patchkit.jobs.request import Request
-from patchkit.models.borrowing import borrowed, rounds_by_batch
+from patchkit.jobs.same_call import check_same_patches, check_same_request
+from patchkit.models.borrowing import borrowed
 from patchkit.models.hooks import attention_set_to, find_user_code, shadowed
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model, Tokenizer, language_model, tokenizer_of
+from patchkit.models.quantization import quantizes_activations
+from patchkit.models.sharding import shard_count
 from patchkit.models.sites import Sites
 from patchkit.patchers import Shape
 from patchkit.planning.where import Where
@@ -31,9 +34,10 @@ from patchkit.runtime.corrupting import Corrupter
 from patchkit.runtime.device import choose_budget
 from patchkit.runtime.distributed import joined
 from patchkit.runtime.elsewhere import AlongFrom
-from patchkit.runtime.engine import PLAIN, STREAM, TIERS, Engine, Tier
+from patchkit.runtime.engine import PLAIN, SINGLE, STREAM, TIERS, Engine, Tier
 from patchkit.runtime.forward import logits_of
 from patchkit.runtime.kernels import fused_kernels, product_kernels
+from patchkit.runtime.lockstep import check_alike, from_first, in_lockstep
 from patchkit.runtime.patching import Patching, Use
 from patchkit.runtime.runner import Ranks, Runner, trial_prompts
 from patchkit.runtime.tables import TABLES
@@ -54,10 +58,12 @@ def opened(request: Request, *, new_tokens: int = 0) -> Iterator[Runner]:
     """A runner with no patches but the given ones, for as long as the model is borrowed."""
     model = language_model(request.model)
     check_not_held(model)
-    with joined() if request.distributed else nullcontext(Ranks()) as ranks, borrowed(model), ExitStack() as undo:
+    sharing = joined(model) if request.distributed else nullcontext(Ranks())
+    with sharing as ranks, borrowed(model), in_lockstep(model), ExitStack() as undo:
         task = request.task
         encoder = Encoder(tokenizer_of(model) if request.tokenizer is None else request.tokenizer)
         encoded = task.encode(encoder)
+        check_same_request(request, encoded.examples, new_tokens)
         _check_fit(model, encoded.examples, new_tokens, is_filtered=task.only_correct is True)
         _check_tokenizer(model, encoder.tokenizer, encoded.examples)
 
@@ -129,6 +135,7 @@ def with_patches(runner: Runner, cells: Sequence[Cells], sites: Sites | None = N
             stored.setdefault(use.source, []).append(use)
     tables = {source: TABLES[type(source)](source, uses, runner) for source, uses in stored.items()}
     fingerprints = try_values(runner)
+    check_same_patches(patching, fingerprints)
     check_answers_are_reached(patching)
     if any(tap.site == "pattern" for use in patching.uses for tap in use.taps):
         use_eager_attention(runner)
@@ -153,6 +160,8 @@ def _open_other(
             "it is the patched model itself under another wrapper. PEFT adds adapters in place, so the base has them "
             "too. Load the base model a second time."
         )
+    if shard_count(other) > shard_count(own):
+        raise PatchkitError("its model is sharded by tensor parallelism, and the patched one is not. Load both alike.")
     if other is not own and task is None:
         advice = "Give From this task as task=, for that model to read it in its own tokens."
         _check_tokenizer(other, tokenizer, request.task.encode(Encoder(tokenizer)).examples, advice)
@@ -216,16 +225,20 @@ def _engine(request: Request, model: Model, examples: Sequence[Encoded], undo: E
     """With every shortcut that the request allows."""
     hooked_modules = find_user_code(model)
     arithmetic = Arithmetic.of(model)
-    is_plain = request.engine == "plain" or rounds_by_batch(model)
-    products = {} if is_plain else product_kernels(model)
+    check_alike("the model's hooks or arithmetic", (hooked_modules, arithmetic))
+    fastest = SINGLE if quantizes_activations(model) else STREAM
+    tier = PLAIN if request.engine == "plain" else fastest
+    products = product_kernels(model) if tier is STREAM else {}
     prompts = trial_prompts(examples, whole=bool(hooked_modules))
     user_code = hooked_modules
     if hooked_modules:
         ids = torch.tensor([prompts[0]], device=input_device(model))
         observers = find_observers(model, lambda: logits_of(model, input_ids=ids))
         user_code = find_user_code(model, observers)
+        check_alike("what the model's hooks do", user_code)
     with shadowed(products):
         sites = sites_of(model, request.layout, prompts, is_hooked=bool(user_code))
+    check_alike("the sites that they find in the model", [*sites.places])
     # Autocast and TF32 are the model's, and are switched on again around its passes alone.
     undo.enter_context(arithmetic.in_float32().switched_on())
     engine = Engine(
@@ -234,10 +247,10 @@ def _engine(request: Request, model: Model, examples: Sequence[Encoded], undo: E
         hooked_modules=hooked_modules,
         user_code=user_code,
         arithmetic=arithmetic,
-        budget=choose_budget(model, sites, request.max_tokens),
+        budget=from_first(choose_budget(model, sites, request.max_tokens)),
         product_kernels=products,
-        fused_kernels={} if is_plain else fused_kernels(model) | block_kernels(model),
-        tier=PLAIN if is_plain else STREAM,
+        fused_kernels=fused_kernels(model) | block_kernels(model) if tier is STREAM else {},
+        tier=tier,
     )
     if user_code and not _agree(engine, engine.last_logits(prompts[0]), engine.last_logits(prompts[0])):
         raise PatchkitError(
@@ -256,6 +269,8 @@ def _tiers_to_try(runner: Runner) -> list[Tier]:
     engine = runner.engine
     if engine.tier is PLAIN:
         return [PLAIN]
+    if engine.tier is SINGLE:
+        return [SINGLE, PLAIN]
     config = engine.model.config.get_text_config()
     # Llama 4 scales queries by their place in the call, whatever their position ids, and ALiBi counts places too.
     counts_places = getattr(config, "attn_temperature_tuning", False) or getattr(config, "alibi", False)

@@ -11,7 +11,7 @@ from patchkit.planning.where import Where
 from patchkit.runtime.cases import Case, Sample, Text, counterfactual_pairs
 from patchkit.runtime.cells import as_where
 from patchkit.runtime.chunk import Chunk, Needs
-from patchkit.runtime.device import take, wide
+from patchkit.runtime.device import on_host, take, wide
 from patchkit.runtime.engine import PLAIN
 from patchkit.runtime.runner import Runner
 from patchkit.subspaces.places import Places
@@ -80,7 +80,7 @@ def _stored(
     chunk: Chunk, places: Places, run: Int[np.ndarray, "row #position"], position: Int[np.ndarray, "row position"]
 ) -> InCells:
     rows = chunk.stored.row[chunk.tree.node(chunk.tree.sequences.starts[run], position)]
-    by_layer = [wide(take(chunk.table(tap), rows)).flatten(2).cpu().numpy() for tap in places.taps]
+    by_layer = [on_host(wide(take(chunk.table(tap), rows)).flatten(2)) for tap in places.taps]
     return np.concatenate(by_layer, axis=1)
 
 

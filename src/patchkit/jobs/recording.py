@@ -14,6 +14,8 @@ from patchkit.ablations import Ablation, MeanAblation, ResampleAblation
 from patchkit.bases import Directions, Together
 from patchkit.corruptions import GaussianNoise, SymmetricTokenReplacement
 from patchkit.models.loading import active_adapters, adapters_of
+from patchkit.models.quantization import quantization_facts
+from patchkit.models.sharding import shard_count
 from patchkit.naming import describe
 from patchkit.patchers import Grid, Patcher, is_built_in
 from patchkit.planning.ragged import Ids, Index, combined, groups
@@ -40,17 +42,9 @@ def of_model(engine: Engine) -> facts.ModelFacts:
     found = facts.ModelFacts(adapters=_active_adapters(engine), hooked_modules=list(engine.hooked_modules))
     if not model.name_or_path:
         found["architecture"] = model.config.model_type
-    if method := getattr(model, "quantization_method", None):
-        found["quantization"] = getattr(method, "value", method)
-        if bits := _bits(getattr(model.config, "quantization_config", None)):
-            found["bits"] = bits
-    return found
-
-
-def _bits(quantization: object) -> int | None:
-    if getattr(quantization, "load_in_4bit", False):
-        return 4
-    return 8 if getattr(quantization, "load_in_8bit", False) else getattr(quantization, "bits", None)
+    if (shards := shard_count(model)) > 1:
+        found["shards"] = shards
+    return found | quantization_facts(model)
 
 
 def _active_adapters(engine: Engine) -> list[facts.AdapterFacts]:

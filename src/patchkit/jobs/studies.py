@@ -21,6 +21,8 @@ from patchkit.methods.exact import Exact
 from patchkit.methods.gradients import Gradients, Interpolation
 from patchkit.methods.paths import Paths, find_receivers, senders_stop
 from patchkit.methods.wiring import Wiring, find_wiring, with_mlp_inputs
+from patchkit.models.quantization import quantizes_activations
+from patchkit.models.sharding import shard_count
 from patchkit.models.sites import Sites
 from patchkit.naming import describe, describe_value
 from patchkit.patchers import Grid, Patcher, Shape, is_built_in
@@ -222,6 +224,16 @@ def _everywhere(sites: Iterable[str]) -> Info:
 def _wiring(runner: Runner) -> tuple[Wiring, Cells, Info]:
     """And a cell of all senders, and what a result says of them."""
     engine = runner.engine
+    if shard_count(engine.model) > 1:
+        raise PatchkitError(
+            "Edges need every head's weights in one process, and this model is sharded by tensor parallelism. Use "
+            'path_sweep or a circuit of patches, or load it with device_map="auto".'
+        )
+    if quantizes_activations(engine.model):
+        raise PatchkitError(
+            "Edges need linear projections, and this model quantizes their inputs. Use path_sweep or a circuit of "
+            "patches, or quantize the weights alone, as bitsandbytes does in 4 bits."
+        )
     given = engine.given.taps if engine.given else []
     for tap in given:
         if SITES[tap.site].is_stream or tap.site == "attn_out":

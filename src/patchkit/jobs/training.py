@@ -18,6 +18,7 @@ from patchkit.runtime.cells import Axes
 from patchkit.runtime.chunk import Chunk, Needs
 from patchkit.runtime.device import download, return_freed_pages
 from patchkit.runtime.engine import PLAIN
+from patchkit.runtime.lockstep import copy_from_first
 from patchkit.runtime.runner import Advance, Runner
 from patchkit.subspaces.origin import Search
 
@@ -120,6 +121,7 @@ class Training:
         if not np.isfinite(losses + peaks).all():
             self._refuse_nan(das, [chunk.cases[example] for example in examples])
         (self.weights.grad,) = torch.autograd.grad(bases, self.weights, gradient)
+        copy_from_first(self.weights.grad)  # or the ranks of a sharded model could drift apart
         self.optimizer.param_groups[0]["lr"] = _learning_rate(self.search, len(self.losses))
         self.optimizer.step()
         self.losses.append(losses)

@@ -14,7 +14,7 @@ from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import NEVER, Index, Ragged, combined, evenly, groups
 from patchkit.runtime.cells import Cells
 from patchkit.runtime.chunk import Chunk
-from patchkit.runtime.device import Indices
+from patchkit.runtime.device import Indices, on_host
 from patchkit.runtime.edits import Present, Write
 from patchkit.values import REPLACE, SWAPPED_AT_ONCE, Patched, Swap, as_rows
 
@@ -78,7 +78,7 @@ def _expert_starts(chunk: Chunk, member: int) -> Int[np.ndarray, "sample expert"
         for present, old in pieces:
             new = whole.other(present)
             is_active = old.any(-1) if new is None else old.any(-1) | new.any(-1)
-            token, expert = is_active.cpu().numpy().nonzero()
+            token, expert = on_host(is_active).nonzero()
             sample = placement.bases.owner[own_base[present.among][token]]
             position = chunk.tree.position[batch.node[write.tokens[present.among][token]]]
             np.minimum.at(starts, (sample, expert), position)
@@ -113,4 +113,4 @@ def _active(chunk: Chunk, member: int) -> Bool[np.ndarray, "sample component"] |
             if counts is None:
                 counts = ours.new_zeros(len(chunk.samples), ours.shape[1], dtype=torch.float32)
             counts.index_add_(0, present.of(sample), (ours != theirs).float())
-    return None if counts is None else (counts > 0).cpu().numpy()
+    return None if counts is None else on_host(counts > 0)

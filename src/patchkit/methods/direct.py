@@ -18,8 +18,8 @@ from patchkit.display import some
 from patchkit.errors import PatchkitError
 from patchkit.methods.linear_parts import Norm
 from patchkit.methods.looked_at import Deciding
-from patchkit.models.borrowing import rounds_by_batch
 from patchkit.models.hooks import shadowed
+from patchkit.models.quantization import dequantized_for_now, quantizes_activations
 from patchkit.models.sites import Sites
 from patchkit.planning.ragged import Index, evenly
 from patchkit.runtime.chunk import Chunk, Needs
@@ -127,7 +127,7 @@ class DirectAttribution:
     def _check_sums(self, chunk: Chunk, examples: Index, total: InLogits, expected: InLogits, size: InLogits) -> None:
         """This catches whatever else a family or a hook does between a unit and the logits."""
         engine = chunk.engine
-        tolerance = _EIGHT_BIT_TOLERANCE if rounds_by_batch(engine.model) else engine.arithmetic.tolerance
+        tolerance = _EIGHT_BIT_TOLERANCE if quantizes_activations(engine.model) else engine.arithmetic.tolerance
         is_off = np.abs(total - expected) > tolerance * size  # NaN is refused by the caller
         if not is_off.any():
             return
@@ -154,7 +154,7 @@ def _final(steps: FinalSteps, stream: Streams, answer: Index, foil: Index) -> _L
     shadows = {}
     if module is not None and (norm := _norm_of(steps.engine, module, stream)):
         shadows[module] = lambda _, rows: norm.held(rows, like=rows.detach())
-    with shadowed(shadows):
+    with shadowed(shadows), dequantized_for_now(steps.engine.unembedding.head):
         return _Linear.of(partial(steps.differences, answer=answer, foil=foil), stream)
 
 
@@ -168,7 +168,13 @@ def _projection(engine: Engine, tap: Tap, units: Rows, direction: Streams) -> _L
     """What attention or the MLP writes along `direction`, by its heads or neurons."""
     places = engine.sites.places
     last = places[Tap(WRITERS[tap.site], tap.layer)].module
-    project = partial(_forward, engine, places[tap].module)
+    place = places[tap]
+
+    def project(rows: Rows) -> Rows:
+        own = place.own_part(rows.unflatten(1, (place.units, -1))).flatten(1)
+        with dequantized_for_now(place.module):
+            return _forward(engine, place.module, own)
+
     norm = None
     if is_norm(last):  # as in Gemma 2 and OLMo 2
         projected = project(units)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from patchkit.errors import PatchkitError
 from patchkit.models.hooks import first, observed
+from patchkit.models.quantization import blocks_gradients
 from patchkit.planning.ragged import Index, Ragged
 from patchkit.runtime.device import download, out_of_memory, upload, wide
 from patchkit.runtime.engine import Engine
@@ -123,6 +124,11 @@ def backward_checked(engine: Engine, checked: set[object], instead: str = EXACT_
             "The model's weights were made under torch.inference_mode(), where no gradient can be taken. Load it "
             f"outside that block, {instead}"
         )
+    if blocks_gradients(engine.model):
+        raise PatchkitError(
+            "torchao quantizes this model's activations, and passes no gradient back through them. Quantize the "
+            f"weights alone, as with Int8WeightOnlyConfig, {instead}"
+        )
     with ExitStack() as stack:
         for name, module in engine.model.named_modules():
             weight = getattr(module, "weight", None)
@@ -136,7 +142,7 @@ def backward_checked(engine: Engine, checked: set[object], instead: str = EXACT_
 def _has_gradient(result: Tensor, given: Tensor) -> bool:
     if not result.requires_grad:
         return False
-    uneven = torch.arange(result.shape[-1], device=result.device).sin().to(result.dtype).expand_as(result)
+    uneven = torch.arange(result.shape[-1], device=result.device).cos().to(result.dtype).expand_as(result)
     try:
         (gradient,) = torch.autograd.grad(result, given, uneven, retain_graph=True, allow_unused=True)
     except RuntimeError as error:  # no derivative is implemented

@@ -1,7 +1,7 @@
 """Temporary changes to a model: hooks, shadowed forwards, and putting everything back."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +44,13 @@ def shadowed(replacements: Mapping[nn.Module, Callable[..., object]]) -> Iterato
     finally:
         for module, forward in own:
             _set_forward(module, forward)
+
+
+def keep_attributes(owner: object, names: Iterable[str], stack: ExitStack) -> dict[str, object]:
+    """Those of these attributes that it has. They are put back when `stack` closes."""
+    own = {name: vars(owner)[name] for name in names if name in vars(owner)}
+    stack.callback(vars(owner).update, own)
+    return own
 
 
 def restore(module: nn.Module, forward: object) -> None:

@@ -16,6 +16,7 @@ from patchkit.models.experts import find_mixture
 from patchkit.models.families import FAMILIES, Layout, ModuleName
 from patchkit.models.hooks import attention_set_to
 from patchkit.models.loading import Model
+from patchkit.models.sharding import input_shards, shard_count, with_whole_units
 from patchkit.models.sites import LAYOUT_HELP, SIDES, Place, Places, Sites, StreamPlace
 from patchkit.models.tracing import FlowTrace, StreamError
 from patchkit.sites import EMBEDDINGS, SITES, Tap
@@ -37,7 +38,8 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
     blocks = [getattr(block, "_orig_mod", block) for block in listed]  # inside torch.compile's wrappers
     heads = getattr(config, "num_attention_heads", 0)
     # Such a length tells [head, position] from [position, head].
-    ambiguous = 1, heads, getattr(config, "num_key_value_heads", heads)
+    counts = heads, getattr(config, "num_key_value_heads", None) or heads
+    ambiguous = 1, *counts, *(count // shard_count(model) for count in counts)
     prompt = next((prompt for prompt in prompts if len(prompt) not in ambiguous), prompts[0])
     # Flash and flex attention hide their operations.
     is_hidden = named is None and config._attn_implementation not in ("eager", "sdpa")
@@ -57,7 +59,7 @@ def inspect_model(model: Model, layout: Layout | None, prompts: Sequence[Sequenc
         found |= find_mixture(trace, layer)
         if middle := _middle(trace, layer, found):
             found["resid_mid"] = middle
-        places |= {Tap(site, layer): place for site, place in found.items()}
+        places |= {Tap(site, layer): place for site, place in with_whole_units(model, found).items()}
     scale = float(getattr(config, "residual_multiplier", 1.0))
     adds_up = all(trace.adds_up(places, layer, run.before, run.after, scale) for layer, run in trace.runs.items())
     carries_input = all(run.output and run.output.is_stream for run in trace.runs.values())
@@ -158,6 +160,8 @@ def input_device(model: Model) -> torch.device:
 def _named_places(trace: FlowTrace, layer: int, layout: Layout, heads: int) -> dict[str, Place]:
     """The sites that a layout names, if their module runs once, with a shape that fits."""
     places = {}
+    projection = _module(trace.blocks[layer], layout.head)
+    heads //= input_shards(trace.model, projection, prod(trace.shape(projection, "input")[-1:]))
     for site in SIDES:
         module = _module(trace.blocks[layer], getattr(layout, site, ()))
         if module is None:

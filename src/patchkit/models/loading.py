@@ -39,7 +39,8 @@ def load(name: str | os.PathLike[str], **from_pretrained_kwargs: object) -> Mode
     Args:
         name: A model or a PEFT adapter, on the Hugging Face Hub or in a folder. A model that also takes images
             is patched on text.
-        **from_pretrained_kwargs: Such as `dtype="bfloat16"` or `device_map="auto"`.
+        **from_pretrained_kwargs: Such as `dtype="bfloat16"` or `device_map="auto"`. Under `torchrun`,
+            `tp_plan="auto"` shards the model among the processes.
     """
     from transformers import AutoConfig
 
@@ -60,7 +61,10 @@ def load(name: str | os.PathLike[str], **from_pretrained_kwargs: object) -> Mode
     _check_causal(config)
     # from_pretrained would keep the checkpoint's dtype, and half precision moves logits by tenths.
     options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
-    if torch.accelerator.is_available():
+    if "tp_plan" in options and "distributed_config" not in options:  # transformers is dropping the short form
+        options["distributed_config"] = {key: options.pop(key) for key in ("tp_plan", "tp_size") if key in options}
+    is_sharded = "distributed_config" in options and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if torch.accelerator.is_available() and not is_sharded:
         kind = torch.device(torch.accelerator.current_accelerator() or "cpu").type
         options.setdefault("device_map", f"{kind}:{os.environ.get('LOCAL_RANK', 0)}")
     model = _auto_class(config).from_pretrained(name, **options)

@@ -86,6 +86,14 @@ class Place:
             return activation.reshape(raw.shape)
         return raw.index_copy(-1, self.columns, activation.reshape(*raw.shape[:-1], -1))
 
+    @property
+    def shard(self) -> "Place":
+        """What this process holds of it, which is all unless the model is sharded."""
+        return self
+
+    def own_part(self, activation: Activation) -> Activation:
+        return activation
+
     def with_modules(self, exchange: Exchange) -> Self:
         return replace(self, module=exchange(self.module))
 

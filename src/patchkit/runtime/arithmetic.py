@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
-from patchkit.models.borrowing import compute_dtypes
 from patchkit.models.hooks import find_user_code, shadowed
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
+from patchkit.models.quantization import compute_dtypes, dequantized, is_from_torchao, quantizes_input
 from patchkit.runtime.kernels import HALF, Replacements, grouped_linear, is_plain_half, linear, linear_kernels
 
 # For each arithmetic: one step of rounding, and the error in the logits that it explains, as a share of their spread.
@@ -211,7 +211,8 @@ _GROUPED_PRODUCTS = "grouped_mm", "_grouped_mm", "grouped_mm_fallback"
 def _as_linear(func: object, args: Sequence[Tensor], kwargs: Mapping[str, Tensor | None]) -> Tensor | None:
     """A product with a weight, without a whole copy of that. None for any other operation."""
     if func is nn.functional.linear and not kwargs and args[0].dtype == torch.float32:
-        return linear(args[0], args[1], args[2] if args[2:] else None)
+        product = _quantized_linear if is_from_torchao(args[1]) else linear
+        return product(args[0], args[1], args[2] if args[2:] else None)
     if func is torch.addmm and not kwargs and args[0].ndim == 1 and args[1].dtype == torch.float32:
         return linear(args[1], args[2].T, args[0])
     if func in _MATRIX_PRODUCTS and not kwargs:
@@ -226,6 +227,13 @@ def _as_linear(func: object, args: Sequence[Tensor], kwargs: Mapping[str, Tensor
         if ends is not None and kwargs.get("bias") is None and (args[0].ndim, args[1].ndim) == (2, 3):
             return grouped_linear(args[0], args[1].mT, ends)
     return None
+
+
+def _quantized_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torchao's kernels may take half precision alone. Where they quantize the input, that is part of the model."""
+    if not quantizes_input(weight):
+        return linear(inputs, dequantized(weight), bias)
+    return nn.functional.linear(inputs, weight.to(inputs.dtype), None if bias is None else bias.to(inputs.dtype))
 
 
 def _is_weight(factor: Tensor, other: Tensor) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor
 from patchkit.errors import PatchkitError
 from patchkit.models.loading import Model
 from patchkit.models.sites import Sites
+from patchkit.runtime.lockstep import from_each, from_first, has_peers
 
 _MIB = 2**20
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -42,6 +43,9 @@ class Budget:
             yield
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
+                raise
+            if has_peers():  # who may be inside the pass, where they cannot be told
+                error.add_note(f"A pass held up to {self.tokens:,} tokens. Call again with a lower max_tokens=.")
                 raise
             if self.tokens == 1:
                 raise PatchkitError(
@@ -71,13 +75,13 @@ def choose_budget(model: Model, sites: Sites, max_tokens: int | None) -> Budget:
     weights = list(model.parameters())
     stream_bytes = sites.width * model.dtype.itemsize
     if gpus := {weight.device for weight in weights if weight.is_cuda}:
-        free = min(_free_on(gpu) for gpu in gpus)
+        free = min(from_each(min(map(_free_on, gpus))))
         # An MLP's hidden layer and its temporaries come to a few dozen times the stream.
         tokens = max(1, min(32_768, free // 4 // (40 * stream_bytes)))
         logits = min(free // 32, 1024 * _MIB)
         return Budget(tokens=max_tokens or tokens, store=free // 3, cache=free // 3, logits=logits, free=free)
     # On a CPU, larger batches only leave the cache and fault in new pages.
-    free = _free_on_host()
+    free = min(from_each(_free_on_host()))
     asked_for = 4 * (max_tokens or 0) * len(sites.blocks) * stream_bytes  # keys, values and two taps in each layer
     store = max(128 * _MIB, sum(weight.nbytes for weight in weights) // 5, asked_for)
     store = min(store, free // 3)
@@ -117,7 +121,7 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """All of them as float64, with one wait for each device and dtype."""
+    """All of them as float64, with one wait for each device and dtype. A sharded model's ranks get the first's."""
     alike: dict[object, list[int]] = {}
     for number, tensor in enumerate(tensors):
         alike.setdefault((tensor.device, tensor.dtype), []).append(number)
@@ -126,7 +130,12 @@ def download(tensors: Sequence[Tensor]) -> list[np.ndarray]:
         block = torch.cat([tensors[number].detach().flatten() for number in numbers]).cpu().double().numpy()
         ends = np.cumsum([tensors[number].numel() for number in numbers])
         found.update(zip(numbers, np.split(block, ends[:-1]), strict=True))
-    return [found[number].reshape(tensor.shape) for number, tensor in enumerate(tensors)]
+    return from_first([found[number].reshape(tensor.shape) for number, tensor in enumerate(tensors)])
+
+
+def on_host(tensor: Tensor) -> np.ndarray:
+    """In its own dtype. Like `download`, it gives all ranks of a sharded model the same numbers to choose by."""
+    return from_first(tensor.cpu().numpy())
 
 
 def take(tensor: Tensor, index: np.ndarray) -> Tensor:

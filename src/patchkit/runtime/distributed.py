@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
 
 from patchkit.errors import PatchkitError, UnfitError
+from patchkit.models.loading import Model
+from patchkit.models.sharding import shard_count
+from patchkit.runtime.lockstep import host_group
 from patchkit.runtime.runner import Ranks
 
 T = TypeVar("T")
@@ -65,7 +67,12 @@ class _Group(Ranks):
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
+def joined(model: Model) -> Iterator[Ranks]:
+    if shard_count(model) > 1:
+        raise PatchkitError(
+            "distributed=True gives each process other examples, but this model is sharded, so every run needs all "
+            "of them. Leave the option out: each gets the whole result as it is."
+        )
     if not dist.is_initialized():
         if "RANK" not in os.environ:
             raise PatchkitError(
@@ -74,18 +81,14 @@ def joined() -> Iterator[Ranks]:
             )
         dist.init_process_group("gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    # Results are on the host, so they travel by gloo whatever the default group is. A rank may wait long
-    # for a slower one; a dead one closes its socket, which ends the wait at once.
-    group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-    ranks = _Group(group)
-    try:
-        yield ranks
-    except Exception as error:
-        if not isinstance(error, _PeerFailedError | dist.DistError):
-            try:
-                ranks.report(error)
-            except RuntimeError as unreachable:
-                error.add_note(f"The other ranks could not be told: {unreachable}")
-        raise
-    finally:
-        dist.destroy_process_group(group)
+    with host_group() as group:
+        ranks = _Group(group)
+        try:
+            yield ranks
+        except Exception as error:
+            if not isinstance(error, _PeerFailedError | dist.DistError):
+                try:
+                    ranks.report(error)
+                except RuntimeError as unreachable:
+                    error.add_note(f"The other ranks could not be told: {unreachable}")
+            raise

@@ -13,6 +13,7 @@ from patchkit.errors import UnfitError
 from patchkit.models.hooks import shadowed
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
+from patchkit.models.sharding import has_sharded_rows, rows_of, whole_weight
 from patchkit.models.sites import Sites
 from patchkit.planning.answers import Forks
 from patchkit.planning.ragged import Ids
@@ -23,6 +24,7 @@ from patchkit.runtime.device import Budget, out_of_memory, wide
 from patchkit.runtime.edits import Store
 from patchkit.runtime.forward import Forward, Outputs, PassPlan, Shadows, Stream, logits_of, skipped
 from patchkit.runtime.kernels import Replacements, linear
+from patchkit.runtime.lockstep import from_first
 from patchkit.runtime.placement import Table
 from patchkit.sites import EMBEDDINGS, FROM_EMBEDDINGS, BlockPart, Entry, Tap
 from patchkit.values import Source
@@ -30,7 +32,7 @@ from patchkit.values import Source
 
 @dataclass(frozen=True)
 class Tier:
-    """A way to run a model. Each shortcut includes those before it."""
+    """A way to run a model, by the shortcuts that it takes."""
 
     name: str
     batch: bool = False  # many sequences share a pass
@@ -51,6 +53,7 @@ BATCHES = Tier("batches", batch=True)
 PLAIN = Tier("plain")
 TIERS = STREAM, ROWS, BATCHES, PLAIN  # from the fastest to the one that is right by definition
 
+SINGLE = Tier("single", layers=True)  # for layers that round activations, and so need the calls that PLAIN makes
 PADDED = Tier("padded", batch=True, padding=True)  # the audit's reference, on a model without hooks
 
 
@@ -87,12 +90,12 @@ class Engine:
 
     @property
     def reads_logits(self) -> bool:
-        return self.tier in (BATCHES, PLAIN)
+        return self.tier in (BATCHES, SINGLE, PLAIN)
 
     @property
     def _trims_blocks(self) -> bool:
         """Whether parts of a block may be left out, which needs it to be what it seems."""
-        return self.tier.layers and not self.user_code
+        return self.tier.layers and self.tier.batch and not self.user_code
 
     @property
     def skips_unchanged(self) -> bool:
@@ -187,8 +190,9 @@ class Unembedding:
     @cached_property
     def _is_plain(self) -> bool:
         head = self.head
-        has_weight = type(head) is nn.Linear and type(head.weight) is nn.Parameter and not head.weight.is_meta
-        return has_weight and not self.is_watched
+        if type(head) is not nn.Linear or self.is_watched:
+            return False
+        return has_sharded_rows(head.weight) or (type(head.weight) is nn.Parameter and not head.weight.is_meta)
 
     @cached_property
     def takes_tokens(self) -> bool:
@@ -196,10 +200,10 @@ class Unembedding:
         if not self._is_plain or self.sites.head_is_last:
             return self._is_plain
         weight = self.head.weight
-        hidden = weight[-2:].float()
         tokens = torch.arange(len(weight) - 1, -1, -max(len(weight) // 64, 1), device=weight.device)
+        hidden = rows_of(weight, tokens[:2]).float()
         try:
-            return self(hidden, tokens).allclose(self(hidden)[:, tokens], 1e-3, 1e-5)
+            return from_first(self(hidden, tokens).allclose(self(hidden)[:, tokens], 1e-3, 1e-5))
         except (IndexError, RuntimeError):
             return False
 
@@ -217,7 +221,7 @@ class Unembedding:
         return torch.zeros(1, 1, dtype=torch.long, device=input_device(self.model))
 
     def project(self, hidden: Hidden, tokens: Tensor | None, original: Callable[[Tensor], Tensor]) -> Tensor:
-        if not self._is_plain:
+        if not self._is_plain or (tokens is None and has_sharded_rows(self.head.weight)):
             return self.in_float32(original, hidden[None])[0]
         weight = self.head.weight
         bias: Tensor | None = self.head.bias
@@ -225,7 +229,8 @@ class Unembedding:
         if tokens is None:
             return linear(hidden, weight, bias)
         tokens = tokens.to(weight.device)
-        return nn.functional.linear(hidden, wide(weight[tokens]), None if bias is None else wide(bias[tokens]))
+        bias = None if bias is None else wide(whole_weight(bias)[tokens])
+        return nn.functional.linear(hidden, wide(rows_of(weight, tokens)), bias)
 
     def in_float32(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         with self.arithmetic.in_effect():

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from patchkit.planning.ragged import Index
-from patchkit.runtime.device import download, upload
+from patchkit.runtime.device import download, on_host, upload
 
 Kind = tuple[int, ...]  # a place on the leading axes, such as a metric and one of its parts
 Weights = Float[np.ndarray, " row"]
@@ -62,9 +62,9 @@ class Estimated:
     def add_to(self, table: Float[np.ndarray, "*kind place cell"], places: Index, weights: Weights) -> None:
         """Row by row and in place, since a row can hold millions."""
         # All are fetched first: work that runs out of memory is tried again, and must not have been half added.
-        on_host = {kind: own.cpu().numpy() for kind, own in self.changes.items()}
+        fetched = {kind: on_host(own) for kind, own in self.changes.items()}
         for kind in np.ndindex(self.shape[:-2]):
-            changes = on_host.get(kind)
+            changes = fetched.get(kind)
             for row, (place, weight) in enumerate(zip(places, weights, strict=True)):
                 if changes is not None:
                     table[kind][place] += changes[row] if weight == 1 else weight * changes[row]

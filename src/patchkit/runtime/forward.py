@@ -21,8 +21,9 @@ from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import PerToken
 from patchkit.runtime.attention import Attention, StreamAttention
 from patchkit.runtime.device import Indices
-from patchkit.runtime.edits import Edit, Editor, Store, StoredTokens
+from patchkit.runtime.edits import Edit, Store, StoredTokens
 from patchkit.runtime.key_cache import CachedTokens
+from patchkit.runtime.sharded_edits import ShardEditor
 from patchkit.runtime.step_attention import StepAttention
 from patchkit.sites import EMBEDDINGS, INSIDE_MLP, SITES, UNIT_AXIS, BlockPart, Entry, Tap
 
@@ -72,7 +73,7 @@ class Forward:
 
         self.indices = Indices([self.ids, self.positions, self.stored_rows, batch.reads])
         self.indices.add(array for edit in plan.edits for array in edit.arrays)
-        self.editor = Editor(plan.edits, store, self.indices)
+        self.editor = ShardEditor(plan.edits, store, self.indices, sites.places)
         self.attention: Attention | None = None  # whole prompts attend as the model has them do
         if plan.cached and plan.said is not None:
             self.attention = StepAttention(self.editor, plan.cached)
@@ -115,18 +116,18 @@ class Forward:
 
     def _hook(self, stack: ExitStack) -> None:
         """The hooks come after the user's own, as bare hooks would."""
-        # A projection's own output may be a site's too, and is edited first.
-        for tap in sorted(self.editor.at, key=lambda tap: tap.site in SITES):
+        # A projection's own output may be a site's too, and is edited first. All ranks keep one order.
+        for tap in sorted(self.editor.at, key=lambda tap: (tap.site in SITES, tap)):
             if tap.site in ("resid_pre", "resid_post") or (tap.site in ("pattern", "scores") and self.attention):
                 continue  # `_enter` edits the former, and a stream's attention the latter
             if tap.site == "scores":
                 attention = self.sites.places[Tap("pattern", tap.layer)].module
                 stack.enter_context(hooked(attention, "scores", partial(self._cut_scores, tap)))
             else:
-                stack.enter_context(self.sites.places[tap].hooked(partial(self._edit, tap)))
+                stack.enter_context(self.sites.places[tap].shard.hooked(partial(self._edit, tap)))
             self.hooked_in.setdefault(-1 if tap == EMBEDDINGS else tap.layer, set()).add(tap)
         if self.plan.stop_at is not None and self.plan.stop_at.site != "resid_pre":
-            stack.enter_context(self.sites.places[self.plan.stop_at].hooked(_finish))
+            stack.enter_context(self.sites.places[self.plan.stop_at].shard.hooked(_finish))
         for layer, block in enumerate(self.sites.blocks):
             end = Entry(layer, BlockPart.END)
             if end.depth in self.batch.joins or end.stream in self.editor.at:
@@ -163,7 +164,8 @@ class Forward:
         tap = Tap("head", layer)
         resting = range(attending, self.joined)
         heads = self.editor.apply(tap, self._stored(tap, resting), resting.start)
-        projected = self.sites.places[tap].module.forward(heads.view(1, len(resting), -1))
+        place = self.sites.places[tap]
+        projected = place.module.forward(place.own_part(heads).view(1, len(resting), -1))
         if not attending:
             self.unreached -= {Tap(site, layer) for site in _OF_ATTENTION}
             return projected, None

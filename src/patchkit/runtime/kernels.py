@@ -12,8 +12,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from patchkit.models.loading import Model
+from patchkit.runtime.lockstep import has_peers
 
 Kernel = Callable[..., Tensor]
+Arguments = Sequence[Tensor | None]
 Replacements = dict[nn.Module, Callable[..., object]]
 
 HALF = torch.float16, torch.bfloat16
@@ -83,9 +85,7 @@ def _fused(
         return original(*args, **kwargs)
     (values,) = args
     key = kind, values.shape[-1], values.dtype, values.device, _size_class(values)
-    if key not in _winners:
-        _winners[key] = _fastest([original, *rivals], [_trial_rows(values)])
-    return [original, *rivals][_winners[key]](values)
+    return _winner(key, [original, *rivals], lambda: [_trial_rows(values)])(values)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, _: object, inputs: Tensor) -> Tensor:
@@ -104,11 +104,9 @@ def linear(inputs: Float[Tensor, "*rows in"], weight: Float[Tensor, "*batch out 
     if not _suits_splitting(inputs, weight):
         return _sliced(inputs, weight, bias)
     key = weight.shape, weight.stride(), weight.dtype, weight.device, _size_class(inputs)
-    kernels: list[Kernel] = [_sliced, _split]
-    if key not in _winners:
-        tried = weight[: _TRIAL_OUTPUTS if weight.is_cpu else 4 * _TRIAL_OUTPUTS]
-        _winners[key] = _fastest(kernels, (_trial_rows(inputs), tried, None), _SPLIT_ROUNDING)
-    return kernels[_winners[key]](inputs, weight, bias)
+    tried = _TRIAL_OUTPUTS if weight.is_cpu else 4 * _TRIAL_OUTPUTS
+    kernel = _winner(key, [_sliced, _split], lambda: (_trial_rows(inputs), weight[:tried], None), _SPLIT_ROUNDING)
+    return kernel(inputs, weight, bias)
 
 
 def grouped_linear(
@@ -207,10 +205,8 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         weight.data_ptr() % 64 == 0,
         _size_class(inputs),
     )
-    kernels: list[Kernel] = [nn.functional.linear, _onednn]
-    if key not in _winners:
-        _winners[key] = _fastest(kernels, (_trial_rows(inputs), weight[:outputs], None))
-    return kernels[_winners[key]](inputs, weight, bias)
+    kernel = _winner(key, [nn.functional.linear, _onednn], lambda: (_trial_rows(inputs), weight[:outputs], None))
+    return kernel(inputs, weight, bias)
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -246,17 +242,31 @@ def _trial_rows(values: Tensor) -> Tensor:
     return numbers.view(rows, width).to(values.dtype)
 
 
-def _fastest(kernels: list[Kernel], arguments: Sequence[Tensor | None], rounding: float = _ROUNDING) -> int:
-    """Which of the kernels to use. The first is the default, whose values the others must give."""
+def _winner(
+    key: Hashable, kernels: list[Kernel], trial: Callable[[], Arguments], rounding: float = _ROUNDING
+) -> Kernel:
+    """The first is the default. The ranks of a sharded model must round alike, so they do not go by their clocks."""
+    is_timed = not has_peers()
+    if (key, is_timed) not in _winners:
+        _winners[key, is_timed] = _fastest(kernels, trial(), rounding, is_timed)
+    return kernels[_winners[key, is_timed]]
+
+
+def _fastest(kernels: list[Kernel], arguments: Arguments, rounding: float, is_timed: bool) -> int:
+    """Of those that give the default's values. Untimed, it is taken to be the first rival."""
     seconds = {}
     with torch.no_grad(), suppress(RuntimeError):  # a kernel wants another shape, dtype or device
         expected = kernels[0](*arguments)
         allowed = max(rounding, 2 * torch.finfo(expected.dtype).eps) * expected.float().norm()
         values = [expected, *(kernel(*arguments) for kernel in kernels[1:])]
         for number, found in enumerate(values):
-            if found.dtype == expected.dtype and (found - expected).float().norm() <= allowed:
+            if found.dtype != expected.dtype or not (found - expected).float().norm() <= allowed:
+                continue
+            if is_timed:
                 best = min(_seconds(partial(kernels[number], *arguments)) for _ in range(3))
                 seconds[number] = best if number else _MARGIN * best
+            elif number:
+                return number
     return min(seconds, key=seconds.__getitem__, default=0)
 
 

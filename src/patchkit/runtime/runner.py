@@ -21,6 +21,7 @@ from patchkit.runtime.chunk import Chunk, Needs, in_chunks
 from patchkit.runtime.corrupting import Corrupter
 from patchkit.runtime.edits import Store
 from patchkit.runtime.engine import PADDED, PLAIN, Engine, Tier
+from patchkit.runtime.lockstep import check_alike, is_first, require_all_failed
 from patchkit.runtime.method import Method
 from patchkit.runtime.patching import Patching
 from patchkit.runtime.placement import Table
@@ -141,6 +142,7 @@ class Runner:
             try:
                 return work(self.with_engine(engine.on(tier)).with_tables_filled())
             except UnfitError as error:
+                require_all_failed(error)
                 has_observers = engine.user_code != engine.hooked_modules
                 if has_observers and any(self.ranks.gather(error.__cause__ is not None)):
                     # A hook that only looks may still insist on a shape. Try again as with any other hook.
@@ -152,6 +154,9 @@ class Runner:
         """With its samples, which are the same each time."""
         example = case.example
         samples = self.corrupter.samples(example)
+        if self.corrupter.has_users_parts:
+            embeddings = [sample.embeddings for sample in samples if sample.embeddings is not None]
+            check_alike(f"how {example.name} is corrupted", [sample.tokens for sample in samples], embeddings)
         if self.engine.sites.reads_token_ids:
             self.corrupter.check_is_text(example, samples)
         if self.patching.donors:
@@ -199,7 +204,8 @@ class Runner:
     def progress(self, title: str, total: int, initial: int = 0) -> Iterator[Advance]:
         from tqdm.auto import tqdm
 
-        hidden = {} if self.shows_progress and self.ranks.rank == 0 else {"disable": True}  # else TQDM_DISABLE decides
+        is_shown = self.shows_progress and self.ranks.rank == 0 and is_first()
+        hidden = {} if is_shown else {"disable": True}  # else TQDM_DISABLE decides
         shown = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         with tqdm(desc=title, total=total, initial=initial, leave=False, bar_format=shown, **hidden) as bar:
 

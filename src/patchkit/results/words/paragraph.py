@@ -70,9 +70,14 @@ def _model(info: Info) -> Iterator[str]:
     details = [quantified(info["layers"], "layer")]
     if "quantization" in model:
         bits = f" to {model['bits']} bits" if "bits" in model else ""
-        details.append(f"quantized{bits} with {model['quantization']}, other weights in {info['dtype']}")
+        formats = f" as {listed(model['number_formats'])}" if "number_formats" in model else ""
+        inputs = ", with those layers' inputs quantized too" if model.get("quantizes_activations") else ""
+        details.append(f"quantized{bits} with {model['quantization']}{formats}{inputs}")
+        details.append(f"other weights in {info['dtype']}")
     else:
         details.append(f"weights in {info['dtype']}")
+    if "shards" in model:
+        details.append(f"sharded over {model['shards']} processes")
     adapters = f" with {listed([*map(_adapter, model['adapters'])])}" if model.get("adapters") else ""
     yield f"We studied {name} ({', '.join(details)}){adapters}."
     if hooked := model.get("hooked_modules"):
