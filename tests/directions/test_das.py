@@ -130,7 +130,7 @@ def test_runs_that_are_stored_a_few_at_a_time_give_the_same():
         return find(planted.model(), planted.task(count=12), STR, planted.LAST, steps=8)[1].matrix
 
     at_once = trained()
-    with mock.patch("patchkit.runtime.chunk._Footprint.__call__", return_value=2**24):
+    with mock.patch("patchkit.runtime.chunk_sizes._Footprint.__call__", return_value=2**24):
         torch.testing.assert_close(trained(), at_once, rtol=0, atol=1e-5)
 
 

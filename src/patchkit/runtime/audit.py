@@ -18,7 +18,8 @@ from patchkit.planning.answers import finest_reads
 from patchkit.planning.ragged import Index, Ragged, evenly
 from patchkit.runtime.cases import Case
 from patchkit.runtime.cells import Axes
-from patchkit.runtime.chunk import Chunk, Needs, in_chunks
+from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.chunk_sizes import in_chunks
 from patchkit.runtime.device import download, take, wide
 from patchkit.runtime.engine import PLAIN, Engine
 from patchkit.runtime.estimated import Estimated

@@ -17,7 +17,8 @@ from patchkit.planning.ragged import Ids
 from patchkit.runtime.audit import Audit, extreme_examples
 from patchkit.runtime.cases import Case
 from patchkit.runtime.cells import Cells, compile_cells
-from patchkit.runtime.chunk import Chunk, Needs, in_chunks
+from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.chunk_sizes import in_chunks
 from patchkit.runtime.corrupting import Corrupter
 from patchkit.runtime.edits import Store
 from patchkit.runtime.engine import PADDED, PLAIN, Engine, Tier

@@ -21,7 +21,8 @@ from patchkit.methods.generation.text_audit import TextAudit
 from patchkit.methods.generation.uncached import UncachedRuns
 from patchkit.planning.ragged import NEVER, Ids, Index, evenly
 from patchkit.runtime.cases import Case, Sample
-from patchkit.runtime.chunk import Chunk, Needs, cache_bytes, in_chunks
+from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.chunk_sizes import cache_bytes, in_chunks
 from patchkit.runtime.device import download
 from patchkit.runtime.elsewhere import AlongFrom
 from patchkit.runtime.engine import PLAIN

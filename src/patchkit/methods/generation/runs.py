@@ -11,7 +11,8 @@ from patchkit.facts import CLEAN, CORRUPTED
 from patchkit.planning.batches import Batch
 from patchkit.planning.ragged import Ids, Index, PerSequence, Ragged
 from patchkit.runtime.cases import Case, Sample
-from patchkit.runtime.chunk import Chunk, Needs, in_chunks
+from patchkit.runtime.chunk import Chunk, Needs
+from patchkit.runtime.chunk_sizes import in_chunks
 from patchkit.runtime.device import take
 from patchkit.runtime.edits import Write
 from patchkit.runtime.engine import Engine
