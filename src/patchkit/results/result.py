@@ -590,7 +590,7 @@ def unpack(header: FileHeader, arrays: FileArrays) -> Result:
 def baseline_means(baselines: Mapping[str, Float[np.ndarray, " example"]]) -> Info:
     """The entries of `info` that follow from the kept examples' baselines; `None` for what is unknown."""
     means = {name: float(values.mean()) if np.isfinite(values).all() else None for name, values in baselines.items()}
-    if (gaps := baselines.get("clean_logit_diff")) is not None:
-        means["accuracy"] = means.pop("correct", None)
-        means["accuracy_over_foil"] = None if np.isnan(gaps).any() else float((gaps > 0).mean())
+    gaps = baselines.get("clean_logit_diff", np.array([np.nan]))
+    means["accuracy"] = means.pop("correct", None)
+    means["accuracy_over_foil"] = None if np.isnan(gaps).any() else float((gaps > 0).mean())
     return cast(Info, means)
