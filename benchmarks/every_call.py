@@ -8,9 +8,12 @@ from typing import NamedTuple
 import torch
 from common import GPT2, HEADS, LD, NAME_MOVERS, NAMES, STR, autoencoder, ioi, sweep, thin_mixture, with_kernels
 from generation import CHAT_MODEL, chats, length
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BitsAndBytesConfig, TorchAoConfig
 
 import patchkit as pk
+
+PYTHIA = "EleutherAI/pythia-160m"
+SHARDED = "sharded"  # the group that runs under torchrun
 
 
 def patches(model, task):
@@ -157,6 +160,20 @@ class Group(NamedTuple):
     calls_of: object
 
 
+def quantized(config):
+    return partial(pk.load, PYTHIA, quantization_config=config)
+
+
+def with_torchao():
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return quantized(TorchAoConfig(Int8WeightOnlyConfig()))()
+
+
+def pythia(name, load):
+    return Group(load, ioi, partial(held_as, f"Pythia-160M, {name}"))
+
+
 gpt2 = cache(partial(pk.load, GPT2))
 GROUPS = {
     "patches": Group(gpt2, ioi, patches),
@@ -167,4 +184,9 @@ GROUPS = {
     "mixture": Group(thin_mixture, ioi, mixture),
     "hooked": Group(hooked, ioi, partial(held_as, "a hook that looks")),
     "bfloat16": Group(partial(pk.load, GPT2, dtype=torch.bfloat16), ioi, partial(held_as, "bfloat16")),
+    "whole": pythia("whole", partial(pk.load, PYTHIA)),
+    "4-bit": pythia("4-bit", quantized(BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))),
+    "8-bit": pythia("8-bit", quantized(BitsAndBytesConfig(load_in_8bit=True))),
+    "torchao": pythia("8-bit weights", with_torchao),
+    SHARDED: pythia("two ranks", partial(pk.load, PYTHIA, tp_plan="auto")),
 }

@@ -1,5 +1,7 @@
 """Every feature through the public calls, beside the plain engine. Pass section names to run only those."""
 
+import os
+import subprocess
 import sys
 from functools import partial
 from random import Random
@@ -25,7 +27,7 @@ from common import (
     warm,
     with_kernels,
 )
-from every_call import GROUPS
+from every_call import GROUPS, SHARDED
 from transformers import AutoTokenizer
 
 import patchkit as pk
@@ -150,31 +152,48 @@ def features(model):
     print(f"\n{found} of the exact top ten heads are in attribution's top twenty. Peak memory: {peak_gib():.2f} GiB")
 
 
-def calls(_):
-    """Each on 2 and on 64 prompts, beside one forward pass of those. Other arguments choose among the groups."""
-    header("call", "2 prompts, s", "in forward passes", "64 prompts, s", "in forward passes")
-    for group in [name for name in sys.argv[1:] if name in GROUPS] or GROUPS:
-        load, task_of, calls_of = GROUPS[group]
-        model = load()
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path or GPT2, pad_token="<|endoftext|>")
-        for call in calls_of(model, task_of(2)).values():  # the first imports libraries, or times kernels
-            call()
-        columns = {}
-        for task in task_of(2), task_of(64):
-            prompts = [example.prompt for example in task.show(tokenizer).examples]
-            if tokenizer.chat_template:
-                prompts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
-            tokens = tokenizer(prompts, return_tensors="pt", padding=True).input_ids
-            with torch.no_grad(), with_kernels(model):
-                unit, _ = race({"pass": partial(model, tokens, use_cache=False, logits_to_keep=1)}, 5)
-            for name, call in calls_of(model, task).items():
-                seconds, _ = timed(call)
-                columns.setdefault(name, []).extend([seconds, seconds / unit["pass"]])
+def on_two_ranks():
+    """They share the cores that the other groups had."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    own = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // 2, 1))}
+    own["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    subprocess.run([*command, "--nproc-per-node=2", __file__], env=os.environ | own, check=True)
+
+
+def time_group(load, task_of, calls_of):
+    model = load()
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path or GPT2, pad_token="<|endoftext|>")
+    for call in calls_of(model, task_of(2)).values():  # the first imports libraries, or times kernels
+        call()
+    columns = {}
+    for task in task_of(2), task_of(64):
+        prompts = [example.prompt for example in task.show(tokenizer).examples]
+        if tokenizer.chat_template:
+            prompts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
+        tokens = tokenizer(prompts, return_tensors="pt", padding=True).input_ids
+        with torch.no_grad(), with_kernels(model):
+            unit, _ = race({"pass": partial(model, tokens, use_cache=False, logits_to_keep=1)}, 5)
+        for name, call in calls_of(model, task).items():
+            seconds, _ = timed(call)
+            columns.setdefault(name, []).extend([seconds, seconds / unit["pass"]])
+    if os.environ.get("RANK", "0") == "0":
         for name, cells in columns.items():
             row(name, *cells)
 
 
-if __name__ == "__main__":
+def calls(_):
+    """Each on 2 and on 64 prompts, beside one forward pass of those. Other arguments choose among the groups."""
+    header("call", "2 prompts, s", "in forward passes", "64 prompts, s", "in forward passes")
+    for group in [name for name in sys.argv[1:] if name in GROUPS] or GROUPS:
+        if group == SHARDED:
+            on_two_ranks()
+        else:
+            time_group(*GROUPS[group])
+
+
+if __name__ == "__main__" and "RANK" in os.environ:
+    time_group(*GROUPS[SHARDED])
+elif __name__ == "__main__":
     gpt2 = warm(GPT2)
     sections = [name for name in sys.argv[1:] if name not in GROUPS]
     for section in sections or ["hooks", "features", "sites", "inputs", "calls"]:

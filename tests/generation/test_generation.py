@@ -1,5 +1,7 @@
 """Generated text against bare hooks that keep no cache."""
 
+from functools import partial
+
 import counting
 import numpy as np
 import pytest
@@ -128,6 +130,17 @@ def test_tokens_through_a_block_grow_linearly(model):
     prompts = sum(len(encode(example.prompt)) for example in EXAMPLES)
     for new_tokens in 2, 8, 32:
         assert count(new_tokens) <= prompts + len(TASK) * 4 * (new_tokens + 1)
+
+
+def test_the_next_token_of_three_runs_takes_under_two_passes_of_the_prompts(model):
+    tokens = counting.Tokens(model)
+    task = pk.Task(
+        pk.Example(pk.Tokens([n, *range(20, 40), 7, 9]), counterfactual=pk.Tokens([n, *range(20, 40), 8, 9]))
+        for n in range(50, 82)
+    )
+    look = partial(pk.predict, model, task, corruption=tiny.STR, tokenizer=tiny.tokenizer(), progress=False)
+    look()  # which inspects the model
+    assert tokens.of(partial(look, patches=[pk.Patch("mlp_out", 1)]))[1] < 2 * 32 * 23
 
 
 def test_a_step_waits_once_and_copies_little(model):

@@ -56,7 +56,7 @@ def read_predictions(request: Request, patches: Sequence[Patch] | Patch, top: in
                 tops = _written(Generator(looking, _NEXT_TOKEN, patcher, top), cases, cells)
             return _predictions(runner, cases, runs, tops, texts)
 
-        return (runner if decoding.new_tokens else runner.on_whole_prompts()).on_fastest_tier(on_tier)
+        return runner.on_fastest_tier(on_tier)
 
 
 def _in_fit_precision(writer: Generator, cases: Sequence[Case], cells: Sequence[int], precision: str) -> Generator:

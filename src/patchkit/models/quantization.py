@@ -1,6 +1,7 @@
 """Quantized layers, of bitsandbytes and of torchao: what they do to a pass, and what a result says of them."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -114,13 +115,10 @@ def keep_layers_as_they_are(model: Model, stack: ExitStack) -> None:
 
 def _bitsandbytes_layers(model: Model, *names: str) -> list[nn.Linear]:
     """Those of bitsandbytes' classes with these names, or of their subclasses."""
-    kinds = {
-        kind
-        for kind in set(map(type, model.modules()))
-        for base in kind.__mro__
-        if base.__name__ in names and base.__module__.startswith("bitsandbytes.")
-    }
-    return [module for module in model.modules() if type(module) in kinds]
+    if "bitsandbytes" not in sys.modules:  # which spares every call several walks through the model
+        return []
+    kinds = tuple(getattr(sys.modules["bitsandbytes"].nn, name) for name in names)
+    return [module for module in model.modules() if isinstance(module, kinds)]
 
 
 def _unpack(layer: nn.Linear, stack: ExitStack) -> None:
