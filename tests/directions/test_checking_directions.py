@@ -68,6 +68,15 @@ def test_a_used_class_is_not_called_unused_for_want_of_evidence():
     assert check(model, unread, STR, LOGITS, found).readable_but_unused == [1]
 
 
+def test_a_few_decisions_that_all_agree_do_not_settle_the_share():
+    found = find(planted.model(), planted.task(), None, LAST, method="mean", by="used")
+    few, many = (
+        check(planted.model(), planted.task(held_out=True, count=n), STR, pk.Accuracy(), found) for n in (8, 96)
+    )
+    assert few.subspace.effect.tolist() == few.whole.effect.tolist() == [1]
+    assert few.to_pandas().verdict.tolist() == ["unclear"] and many.carries == [1]
+
+
 def test_training_examples_and_missing_classes_are_warned_of():
     model, task = planted.model(), planted.task(count=8)
     found = find(model, task[:4], None, LAST, method="mean", by="used")

@@ -182,6 +182,21 @@ def test_a_huge_feature_does_not_hide_a_difference_in_the_others():
     assert not cell(16 * np.eye(64)[0] + rng.normal(size=64) * 2**-9).means_differ  # one step of bfloat16 in each
 
 
+@pytest.mark.parametrize("directions", [1, 3, 60])
+def test_chance_seldom_passes_for_a_difference_of_means(directions):
+    rng = np.random.default_rng(0)
+
+    def share_clear(shift):
+        cells = (
+            CellActivations(clean=0 * gaps, gaps=gaps, is_positive=None, originals=np.arange(6), rounding=0)
+            for gaps in rng.normal(size=(1000, 6, directions)) + shift
+        )
+        return np.mean([cell.means_differ_clearly() for cell in cells])
+
+    assert share_clear(0) < 0.07  # 5%, and three standard errors of this count
+    assert share_clear(0.8) > 0.9 or directions < 60
+
+
 def test_a_file_gives_the_same_and_shows_damage(tmp_path):
     path = tmp_path / "found.safetensors"
     found = find(planted.model(), planted.task(count=8), STR, replace(LAST, at=[0, -1]), steps=np.int64(3), by="used")

@@ -71,6 +71,7 @@ def test_the_words_say_what_ran(result):
         'the rise, from the corrupted run to the patched run, in the score that a judge of our own ("length") gave',
     ):
         assert phrase in result.methods()
+    assert "also at each new token" in repr(result)
     assert "text score restored (length)" in repr(result) and "P(answer)" not in repr(result)
     assert result.plot().axes
 

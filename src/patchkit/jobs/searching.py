@@ -167,9 +167,9 @@ def _separate(
             advance(1)
     if search.by is None and not is_clear:
         raise PatchkitError(
-            "The mean of clean minus corrupted is within sampling error of zero in every cell, as when pairs go both "
-            "ways. Put each example's class in its meta and name that with by=; or turn all pairs the same way, and "
-            "give more of them."
+            "The mean of clean minus corrupted is within sampling error of zero in every cell: the pairs are too few, "
+            "or they go both ways. Give more pairs that all go one way, or put each example's class in its meta and "
+            "name that with by=."
         )
     if not bases.any():
         raise PatchkitError(

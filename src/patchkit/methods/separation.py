@@ -66,7 +66,7 @@ class CellActivations:
             classes = (1, self.is_positive), (-1, ~self.is_positive)
             groups = [(sign * self.clean[chosen], self.originals[chosen]) for sign, chosen in classes]
         means = [WithCopies(own.tolist()).mean(rows if basis is None else rows @ basis.T) for rows, own in groups]
-        margin = np.linalg.norm([mean.margin(_LEVEL) for mean in means]) if self.originals.any() else 0
+        margin = np.linalg.norm([mean.margin_of_length(_LEVEL) for mean in means]) if self.originals.any() else 0
         return np.sum([mean.value for mean in means], axis=0), float(margin)
 
     def probe(self, C: float | None, seed: int) -> tuple[Vector, float]:

@@ -55,6 +55,18 @@ class Estimate:
             return np.full_like(self.value, np.inf)
         return _critical_t(level, self.count, tests) * self.error
 
+    def margin_of_length(self, level: float) -> float:
+        """How long chance makes all values as one vector. Errors in many directions even out (Box's F test)."""
+        from scipy.special import fdtri
+
+        if self.count < 2:
+            return np.inf
+        variances = np.linalg.svd(self.deviations, compute_uv=False) ** 2
+        if not variances.any():
+            return 0
+        directions = variances.sum() ** 2 / np.square(variances).sum()
+        return float(np.sqrt(fdtri(directions, directions * (self.count - 1), level) * variances.sum()))
+
     def margin_despite_skew(self, level: float, tests: int) -> CellValues:
         """The margin towards zero, if a long tail on that side is more skewed than the sample shows."""
         if self.count < 2:

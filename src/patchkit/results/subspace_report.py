@@ -105,7 +105,15 @@ class SubspaceReport(Displayed):
         shares = np.full((3, len(self._whole_detected)), np.nan)
         shares[0, cells] = part.value / whole.value
         shares[1:, cells] = ratio_interval(part, whole, _LEVEL) if whole.count > 1 else [[-np.inf], [np.inf]]
+        if self.whole._effects.scale.bounds:  # a few counts that all agree show no error, though they have one
+            ends = 1 + self._excess._effects.interval(_LEVEL)[:, cells] / whole.value
+            shares[1, cells] = np.minimum(shares[1, cells], ends.min(0))
+            shares[2, cells] = np.maximum(shares[2, cells], ends.max(0))
         return shares
+
+    @cached_property
+    def _excess(self) -> Result:
+        return contrast(self.subspace, self.whole)
 
     @cached_property
     def _carries(self) -> CellMask:
@@ -115,7 +123,7 @@ class SubspaceReport(Displayed):
     @cached_property
     def _exceeds(self) -> CellMask:
         is_larger = (np.abs(self.subspace.effect) > np.abs(self.whole.effect)).ravel()
-        return _detected(contrast(self.subspace, self.whole)) & is_larger & self._subspace_detected & ~self._carries
+        return _detected(self._excess) & is_larger & self._subspace_detected & ~self._carries
 
     @property
     def _falls_short(self) -> CellMask:

@@ -2,6 +2,7 @@
 
 from patchkit.display import described, distinct, listed, quantified, some
 from patchkit.facts import Info
+from patchkit.planning.where import CONTINUATION
 from patchkit.results.words import direct, generation, parts, patches
 from patchkit.results.words.parts import MOST_NAMED
 
@@ -55,7 +56,7 @@ def subject(info: Info) -> str:
     elif direct.is_direct(info):
         what = direct.subject(info)
     else:
-        what = _patches(info)
+        what = _patches(info) + _in_new_tokens(info)
         if info.get("receivers"):
             what = f"paths from {what} to {receivers(info, MOST_NAMED)}"
     if "summed" in info:
@@ -74,6 +75,15 @@ def _patches(info: Info) -> str:
         return ", and ".join(names)
     sites = distinct(patches.SITES.get(kind["site"], kind["site"]) for kind in kinds)
     return f"{len(names)} kinds of patch of {listed(sites)}"
+
+
+def _in_new_tokens(info: Info) -> str:
+    """A patch of the last token does far more if it goes on while the model writes."""
+    places = [place for kind in patches.shown_kinds(info) for place in kind["places"]]
+    goes_on = {place["onward"] == "always" for place in places if CONTINUATION not in place["positions"]}
+    if "generation" not in info or True not in goes_on:
+        return ""
+    return ", also at each new token" if all(goes_on) else ", some also at each new token"
 
 
 def receivers(info: Info, most: int = 64) -> str:
