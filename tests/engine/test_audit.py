@@ -202,13 +202,13 @@ def in_rows(**changes):
     """A fault in the tables that say who attends to whom."""
 
     def plant(monkeypatch):
-        planned = forward.attention_rows
+        planned = attention.attention_rows
 
         def faulty(*args, **kwargs):
             rows = planned(*args, **kwargs)
             return replace(rows, **{name: change(rows) for name, change in changes.items()})
 
-        monkeypatch.setattr(forward, "attention_rows", faulty)
+        monkeypatch.setattr(attention, "attention_rows", faulty)
 
     return plant
 

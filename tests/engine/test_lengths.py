@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import patchkit as pk
+from patchkit.planning.batches import AttentionRows
 from patchkit.runtime import attention, forward
 
 WINDOW = 7
@@ -129,13 +130,13 @@ def test_gradients_and_patterns_of_long_rows(method, site):
 
 @pytest.mark.usefixtures("all_rows_are_long")
 def test_the_audit_catches_a_fault_in_causal_rows(monkeypatch):
-    planned = attention.AttentionRows.by_position
+    planned = AttentionRows.by_position
 
     def faulty(rows, tokens):
         placed = planned(rows, tokens)
         return placed._replace(key_slot=placed.key_slot // 2)
 
-    monkeypatch.setattr(attention.AttentionRows, "by_position", faulty)
+    monkeypatch.setattr(AttentionRows, "by_position", faulty)
     result = sweep(tiny.shared("llama"), pk.Task([long_example(30, 15)]), STR, gap, may_fall_back=True)
     assert result.info["audits_failed"]["stream"].startswith("It is off by")
 

@@ -6,6 +6,7 @@ import pytest
 import reference
 import tiny
 import torch
+from prompts import refused
 from tiny import EXAMPLES, STR, TASK, gap, sweep
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -88,6 +89,21 @@ def test_4_bit_layers_that_compute_in_bfloat16_are_checked_and_widened(quantized
     assert own.info["precision"] == "bfloat16" and own.info["precision_error"] > 0
     assert wide.info["precision"] == "float32"
     np.testing.assert_allclose(wide.per_example, expected, atol=2e-4)
+
+
+def test_widened_gradients_take_the_unrounded_weights(quantized):
+    model = quantized(torch.bfloat16, **HALF)
+    found, expected = (
+        sweep(own, TASK, STR, gap, method="attribution", precision="float32") for own in (model, dequantized(model))
+    )
+    np.testing.assert_allclose(found.per_example, expected.per_example, atol=2e-4)
+
+
+def test_an_8_bit_model_has_no_one_activation_before_answers_that_fork(quantized):
+    forked = pk.Task([pk.Example("the cat sat on", "New York", foil="a big tree")])
+    patcher = pk.SingleLayer(value=pk.From(quantized(load_in_8bit=True)))
+    with refused("quantizes activations, and so reads the prompt differently"):
+        sweep(dequantized(quantized()), forked, None, gap, patcher)
 
 
 def weights(model):

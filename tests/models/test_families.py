@@ -211,6 +211,11 @@ def test_discovery_finds_the_modules_that_the_source_names(family):
     assert [place and names[place.module] for place in places] == expected
 
 
+def test_keys_that_are_written_through_a_view_are_followed():
+    found = [{tap.site for tap in inspected(tiny.build("deepseek_v3", kind)).places} for kind in ("eager", "sdpa")]
+    assert found[0] == found[1] >= {"head", "q", "v", "pattern"}
+
+
 POPULAR = """gemma4_text qwen3_moe qwen3_5_text qwen4_text glm4 llama4_text deepseek_v3 granitemoe olmo_hybrid
 nemotron_h falcon_h1 jamba mamba2 mpt gpt_bigcode mllama openai-gpt dots3_note_text"""
 # They mix tokens by more than attention.

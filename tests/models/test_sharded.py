@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from importlib.util import find_spec
@@ -177,6 +178,7 @@ def with_value(model, value, **options):
     return sweep(model, TASK, STR, gap, pk.Grid({"a": [0]}, lambda _: [pk.Patch("head", 1, value=value, **options)]))
 
 
+# By the words with which each refusal goes on.
 UNLIKE = {
     "the task": lambda model: sweep(model, TASK[RANK:], STR, gap),
     "their options": lambda model: sweep(model, TASK, GN, gap, seed=RANK),
@@ -185,6 +187,13 @@ UNLIKE = {
     "the values that": lambda model: pk.patched(
         model, pk.Patch("head", 1, at="all", value=torch.ones(48) * RANK)
     ).__enter__(),
+    "the values that they": lambda model: with_value(model, 300 * torch.eye(48)[0] + RANK, at="all"),
+    "the task.": lambda model: sweep(model, pk.Task(replace(e, meta={"g": RANK}) for e in TASK), STR, gap),
+    "the corruptions": lambda model: pk.compare(model, TASK, {"GN": pk.GaussianNoise(1 + RANK)}, [gap], **QUIET),
+    "what": lambda model: pk.activations(model, TASK, "head", layers=[RANK], **QUIET),
+    "what they": lambda model: pk.logit_lens(model, TASK, -1 - RANK, **QUIET),
+    "what they ask": lambda model: pk.path_sweep(model, TASK, STR, gap, receivers=[("q", 2, RANK)], **QUIET),
+    "what they ask for": lambda model: pk.find_directions(model, TASK, STR, HEADS, steps=1 + RANK, **QUIET),
     "how Example": lambda model: sweep(model, TASK, lambda prompt, rng: prompt.embeddings + 1 + RANK, gap, draws=1),
     "the model's hooks": with_a_hook_on_one_rank,
 }

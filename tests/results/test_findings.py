@@ -28,9 +28,15 @@ def languages(pretrained):
     ],
 )
 def test_a_few_layers_on_four_examples(languages, site, at, layers):
-    summary = languages(site, at).summary()
+    comparison = languages(site, at)
+    summary = comparison.summary()
     assert sorted(summary.common) == list(layers)
-    assert "Found only" not in said(summary)
+    # Only one disagreement is real: in every example, MLP 3 has several times the share in logits that it has in P.
+    assert summary.beyond_noise == ([3] if site == "mlp_out" else [])
+    assert ("Found only" in said(summary)) == (site == "mlp_out")
+    if site == "mlp_out":
+        logits, probability = (own.per_example[:, 3] / own.per_example[:, 0] for own in comparison.values())
+        assert (logits > 4 * probability).all()
 
 
 @pytest.mark.parametrize("count", [1, 4, 50])

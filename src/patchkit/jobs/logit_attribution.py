@@ -12,6 +12,7 @@ from patchkit.jobs import looks
 from patchkit.jobs.assembly import info_of_run, meta_columns
 from patchkit.jobs.preparing import opened, with_patches
 from patchkit.jobs.request import Request
+from patchkit.jobs.same_call import check_same_arguments
 from patchkit.methods.direct import INPUT, WRITERS, DirectAttribution, Shares
 from patchkit.methods.looked_at import Deciding, deciding_tokens
 from patchkit.metrics import LogitDifference, traits_info
@@ -30,6 +31,7 @@ def read_attribution(request: Request, site: str, layers: Sequence[int] | None) 
         # The answer's tokens run, as in scoring.
         runner = with_patches(replace(runner, patching=replace(runner.patching, is_scored=True)), [])
         taps = looks.taps_of(runner.shape, site, layers)
+        check_same_arguments("logit_attribution", taps)
         deciding = deciding_tokens(runner.patching.examples)
         _check_attributable(runner, taps, deciding)
         FinalSteps.of(runner).check()

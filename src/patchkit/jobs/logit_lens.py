@@ -13,6 +13,7 @@ from patchkit.errors import check_count
 from patchkit.jobs import looks, recording
 from patchkit.jobs.preparing import opened, with_patches, without_shifted_spans
 from patchkit.jobs.request import Request
+from patchkit.jobs.same_call import check_same_arguments
 from patchkit.jobs.selection import Selection
 from patchkit.methods.exact import Exact
 from patchkit.methods.lens import LogitLens, Reading
@@ -41,6 +42,7 @@ def read_lens(
     with opened(request) as runner:
         taps = looks.taps_of(runner.shape, "resid_post", layers)
         wheres, labels = looks.positions_of(runner.shape, at)
+        check_same_arguments("logit_lens", taps, wheres, top)
         runner = without_shifted_spans(runner, wheres)
         deciding = deciding_tokens(runner.patching.examples)
         # Where the model reads some of an answer, patches go onward as they do in scoring.

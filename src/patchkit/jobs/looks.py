@@ -13,6 +13,7 @@ from patchkit.jobs import recording
 from patchkit.jobs.precision import Look, fit_for_looking
 from patchkit.jobs.preparing import opened, use_eager_attention, with_patches, without_shifted_spans
 from patchkit.jobs.request import Request
+from patchkit.jobs.same_call import check_same_arguments
 from patchkit.jobs.selection import Selection, select
 from patchkit.methods.looked_at import looked_at, spelled_at
 from patchkit.patchers import Patch, Shape, check_labels, listed_layers, position_axis, unit_axis_of
@@ -51,6 +52,7 @@ def read_activations(request: Request, site: str, at: Positions, layers: Sequenc
     with opened(request) as runner:
         taps = taps_of(runner.shape, site, layers)
         wheres, labels = positions_of(runner.shape, at)
+        check_same_arguments("activations", taps, wheres)
         runner = with_patches(without_shifted_spans(runner, wheres), [])
         check_positions(runner.patching, wheres)
         if site == "pattern":

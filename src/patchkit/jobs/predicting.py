@@ -11,6 +11,7 @@ from patchkit.jobs.looks import patches_of
 from patchkit.jobs.precision import fit_for_looking
 from patchkit.jobs.preparing import opened, with_patches
 from patchkit.jobs.request import Request
+from patchkit.jobs.same_call import check_same_arguments
 from patchkit.jobs.selection import select
 from patchkit.jobs.text_precision import decide
 from patchkit.methods.exact import Exact
@@ -36,6 +37,7 @@ def read_predictions(request: Request, patches: Sequence[Patch] | Patch, top: in
     cells = [*runs.values()]
 
     with opened(request, new_tokens=decoding.new_tokens) as runner:
+        check_same_arguments(runs, top, decoding)
         patcher = Exact(runner.compile([("patches=", patches)]), request.direction) if patches else None
         runner = with_patches(runner, [patcher.cells] if patcher else [])
 

@@ -20,6 +20,7 @@ from patchkit.jobs.precision import in_fit_precision
 from patchkit.jobs.preparing import opened, with_patches
 from patchkit.jobs.request import Request
 from patchkit.jobs.resumption import resume
+from patchkit.jobs.same_call import check_same_arguments
 from patchkit.jobs.selection import select
 from patchkit.jobs.stage import Piece, Stage
 from patchkit.jobs.studies import Job, MakeStudy
@@ -48,6 +49,7 @@ def run(request: Request, make_study: MakeStudy) -> Comparison:
 def _run(request: Request, make_study: MakeStudy) -> Results:
     with opened(request, new_tokens=request.decoding.new_tokens if request.decoding else 0) as runner:
         study = make_study(request, runner)
+        check_same_arguments(study.info)
         job = Job(request, with_patches(runner, study.cells, study.sites), study)
         is_shared = request.checkpoint is not None or runner.ranks.size > 1
         with shared_work(job) if is_shared else nullcontext() as checkpoint:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from patchkit.jobs.identity import digest
 from patchkit.jobs.request import Request
+from patchkit.naming import describe
 from patchkit.runtime.cells import Cells, Member
 from patchkit.runtime.lockstep import check_alike, has_peers
 from patchkit.runtime.patching import Patching
@@ -17,11 +18,17 @@ def check_same_request(request: Request, examples: Sequence[Encoded], new_tokens
     if not has_peers():
         return
     check_alike("the task", (_contents(examples), request.task.only_correct))
-    check_alike("the corruptions or metrics", [*request.corruptions, *request.metrics])
+    parts = [*request.corruptions.items(), *request.metrics.items()]
+    check_alike("the corruptions or metrics", [(label, describe(part)) for label, part in parts])
     options = {name: value for name, value in vars(request).items() if isinstance(value, str | int | None)}
     options["checkpoint"] = request.checkpoint is None  # only the first rank's folder is used
     options["progress"] = None
     check_alike("their options, such as the seed", (options, request.decoding, new_tokens))
+
+
+def check_same_arguments(*arguments: object) -> None:
+    """Those that are a verb's own, such as its layers."""
+    check_alike("what they ask for", arguments)
 
 
 def check_same_patches(patching: Patching, fingerprints: Sequence[Fingerprint]) -> None:
@@ -41,4 +48,7 @@ def check_same_cells(*patches: Cells) -> None:
 
 
 def _contents(examples: Sequence[Encoded]) -> list[object]:
-    return [(own.tokens, own.counterfactual, own.answers, own.foils, dict(own.spans)) for own in examples]
+    return [
+        (own.tokens, own.counterfactual, own.answers, own.foils, dict(own.spans), dict(own.example.meta or {}))
+        for own in examples
+    ]

@@ -13,6 +13,7 @@ from patchkit.jobs import recording
 from patchkit.jobs.preparing import opened, with_patches, without_shifted_spans
 from patchkit.jobs.reading import Readings, read_cells
 from patchkit.jobs.request import Request
+from patchkit.jobs.same_call import check_same_arguments
 from patchkit.jobs.selection import select
 from patchkit.jobs.training import Training
 from patchkit.methods.das import Das
@@ -41,6 +42,7 @@ def search_for(request: Request, patcher: SingleLayer, search: Search) -> Subspa
     _check_corruption(request, search)
     with opened(request) as runner:
         places = Places.of(patcher, runner.shape)
+        check_same_arguments(places, search)
         runner, cells = _prepared(runner, places, search)
         if request.precision != "model":  # or a cell's result would depend on the others in its pass
             runner = runner.in_float32()

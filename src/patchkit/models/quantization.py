@@ -113,6 +113,15 @@ def keep_layers_as_they_are(model: Model, stack: ExitStack) -> None:
             _keep_bias(layer, stack)
 
 
+def widen_gradients(model: Model, stack: ExitStack) -> None:
+    """Until `stack` closes. A 4-bit layer's backward pass rounds its weights to the dtype that they were loaded in."""
+    for layer in _bitsandbytes_layers(model, "Linear4bit"):
+        weight = vars(layer.weight)
+        stack.callback(weight.update, quant_state=weight["quant_state"])
+        weight["quant_state"] = copy(weight["quant_state"])
+        weight["quant_state"].dtype = torch.float32
+
+
 def _bitsandbytes_layers(model: Model, *names: str) -> list[nn.Linear]:
     """Those of bitsandbytes' classes with these names, or of their subclasses."""
     if "bitsandbytes" not in sys.modules:  # which spares every call several walks through the model

@@ -109,6 +109,8 @@ class Flow(TorchFunctionMode):
         if parents := self.traced(inputs):
             value = self._computed(name, parents, inputs, outputs[0])
             self.values.update((out, value) for out in outputs if out.is_floating_point() or out.is_complex())
+            if outputs[0] is inputs[0] and (whole := outputs[0]._base) is not None:  # it was written through a view
+                self.values[whole] = self.derive([*self.traced(whole), value])
         return result
 
     def _computed(self, name: str, parents: list[TracedTensor], inputs: list[Tensor], output: Tensor) -> TracedTensor:

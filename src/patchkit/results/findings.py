@@ -74,7 +74,8 @@ class ClearAndLarge(Findings):
 
     def _has_one_sign(self, cells: CellIndices) -> Bool[np.ndarray, " cell"]:
         """Among the examples that the patch moves at all."""
-        along_the_mean = self.effects.sampling.totals(self.effects.per_example(cells)) * np.sign(self.scores[cells])
+        effects = self.effects.sampling.of_examples(self.effects.per_example(cells))
+        along_the_mean = effects * np.sign(self.scores[cells])
         return (along_the_mean > 0).sum(0) / (along_the_mean != 0).sum(0) >= _LEAST_SHARE_WITH_ONE_SIGN
 
     def estimate(self, cells: CellIndices) -> Estimate:

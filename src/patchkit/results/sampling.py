@@ -31,6 +31,10 @@ class Sampling:
         """The sum of each sample's rows."""
         return values
 
+    def of_examples(self, values: PerRow) -> Float[np.ndarray, "example cell"]:
+        """Likewise, but with a pair and its mirror apart."""
+        return self.totals(values)
+
     def mean(self, values: PerRow) -> Estimate:
         return Estimate.mean(values)
 
@@ -51,6 +55,17 @@ class WithCopies(Sampling):
         return Estimate.weighted_mean(self.totals(values) / self._sizes[:, None], self._sizes)
 
 
+class WithMirrors(WithCopies):
+    """A pair and its mirror are one sample too, since their effects go together."""
+
+    def __init__(self, samples: Sequence[int], originals: Sequence[int]) -> None:
+        super().__init__(samples)
+        self._copies = WithCopies(originals)
+
+    def of_examples(self, values: PerRow) -> Float[np.ndarray, "example cell"]:
+        return self._copies.totals(values)
+
+
 class Pooled(Sampling):
     """A row is the sum of a pool over the mean size of a pool. The first pools have one example more than the rest."""
 
@@ -69,13 +84,13 @@ class Pooled(Sampling):
 
 
 def sampling_of(info: Info, rows: int) -> Sampling:
-    """A pair and its mirror are one sample too, since their effects go together. One such sample would be none."""
-    originals = _originals(info, info["copies"] + info.get("mirrors", []))
-    if len(set(originals)) == 1:
-        originals = _originals(info, info["copies"])
+    originals = _originals(info, info["copies"])
+    samples = _originals(info, info["copies"] + info.get("mirrors", []))
+    if len(set(samples)) == 1:  # which would leave no way to judge the error
+        samples = originals
     if info.get("pooled"):
-        return Pooled(rows, originals)
-    return WithCopies(originals) if len(set(originals)) < len(originals) else Sampling(rows)
+        return Pooled(rows, samples)
+    return WithMirrors(samples, originals) if len(set(samples)) < len(samples) else Sampling(rows)
 
 
 def distinct_examples(info: Info) -> int:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from patchkit.errors import PatchkitError
+from patchkit.models.quantization import quantizes_activations
 from patchkit.models.sites import Activation
 from patchkit.naming import describe_value
 from patchkit.planning.ragged import Ids, PerTarget, Ragged
@@ -85,6 +86,7 @@ class FromTable:
         store = Store()
 
         def keep(chunk: Chunk) -> Sequence[Case]:
+            self._check_one_reading(chunk)
             numbers = [number_of[id(case)] for case in chunk.cases]
             nodes: list[int] = []
             for run, number in enumerate(numbers):
@@ -103,6 +105,16 @@ class FromTable:
         runner = self._on_whole_prompts.with_engine(self.matching(engine).engine)
         runner.on_fastest_tier(lambda own: own.read(cases, Needs(taps, reads_logits=False), keep, audited=audited))
         return {ours: store[key, theirs].to(engine.device) for ours, theirs in self.their_tap.items()}
+
+    def _check_one_reading(self, chunk: Chunk) -> None:
+        """A prompt's token gets one row, whichever answer follows."""
+        sequences = chunk.tree.sequences.counts
+        if sequences.max() > 1 and quantizes_activations(chunk.engine.model):
+            raise PatchkitError(
+                f"{chunk.cases[int(sequences.argmax())].example.name}: the model of {self._name} quantizes activations, and "
+                "so reads the prompt differently before each of its answers and foils. Give From an at=, which reads "
+                "the prompt alone, or quantize that model's weights only."
+            )
 
     def _own_partners(self, text: Text, where: Where) -> Sequence[int]:
         """For each token that the patch covers, the same one in the example's clean prompt."""

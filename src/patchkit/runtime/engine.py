@@ -1,7 +1,7 @@
 """A model, one tier's way of running a pass on it, and the logits that follow."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -13,6 +13,7 @@ from patchkit.errors import UnfitError
 from patchkit.models.hooks import shadowed
 from patchkit.models.inspection import input_device
 from patchkit.models.loading import Model
+from patchkit.models.quantization import widen_gradients
 from patchkit.models.sharding import has_sharded_rows, rows_of, whole_weight
 from patchkit.models.sites import Sites
 from patchkit.planning.answers import Forks
@@ -147,7 +148,9 @@ class Engine:
         kernels = {**self.product_kernels, **self.fused_kernels}
         if self.reads_logits and self.arithmetic.is_reduced:
             kernels[self.unembedding.head] = self.unembedding.in_float32
-        with self._tried(), self.arithmetic.in_effect(), shadowed(kernels):
+        with self._tried(), self.arithmetic.in_effect(), shadowed(kernels), ExitStack() as stack:
+            if self.arithmetic.widened and torch.is_grad_enabled():
+                widen_gradients(self.model, stack)
             return forward.run(reads_logits=self.reads_logits, trims_last_mlp=self._trims_blocks)
 
     def logits(self, outputs: Outputs, tokens: Int[Tensor, " token"] | None = None) -> Float[Tensor, "read token"]:

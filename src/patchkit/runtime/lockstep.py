@@ -26,7 +26,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 _PATIENCE = timedelta(seconds=60)  # for the others to fail likewise
-_ROUNDING = 0.01  # between two ranks' values of one function, as a share of the largest
+_ROUNDING = 0.01  # between two ranks' values of one function, as a share of their size
 
 
 @dataclass
@@ -128,8 +128,8 @@ def check_alike(what: str, facts: object, tensors: Sequence[Tensor] = ()) -> Non
     if not has_peers():
         return
     own = [tensor.detach().cpu().double().nan_to_num() for tensor in tensors]
-    first_facts, first = from_first((facts, own))
-    is_alike = facts == first_facts and len(own) == len(first) and all(map(_are_close, own, first))
+    first_facts, first = from_first(((what, facts), own))
+    is_alike = (what, facts) == first_facts and len(own) == len(first) and all(map(_are_close, own, first))
     if not all(verdicts := from_each(is_alike)):
         raise PatchkitError(
             f"Rank {verdicts.index(False)} and rank 0 differ in {what}. The ranks of a sharded model compute every "
@@ -138,9 +138,11 @@ def check_alike(what: str, facts: object, tensors: Sequence[Tensor] = ()) -> Non
 
 
 def _are_close(own: Tensor, first: Tensor) -> bool:
-    return own.shape == first.shape and (
-        not own.numel() or own.allclose(first, 0, _ROUNDING * first.abs().max().item())
-    )
+    """Entry by entry, since a few huge features would hide a difference in all others."""
+    if own.shape != first.shape or not own.numel():
+        return own.shape == first.shape
+    sizes = first.abs()
+    return own.allclose(first, _ROUNDING, _ROUNDING * float(sizes.median() + _ROUNDING**2 * sizes.max()))
 
 
 def require_all_failed(error: BaseException) -> None:
