@@ -110,10 +110,11 @@ class FromTable:
         """A prompt's token gets one row, whichever answer follows."""
         sequences = chunk.tree.sequences.counts
         if sequences.max() > 1 and quantizes_activations(chunk.engine.model):
+            example = chunk.cases[int(sequences.argmax())].example
             raise PatchkitError(
-                f"{chunk.cases[int(sequences.argmax())].example.name}: the model of {self._name} quantizes activations, and "
-                "so reads the prompt differently before each of its answers and foils. Give From an at=, which reads "
-                "the prompt alone, or quantize that model's weights only."
+                f"{example.name}: the model of {self._name} quantizes activations, and so reads the prompt differently "
+                "before each of its answers and foils. Give From an at=, which reads the prompt alone, or quantize "
+                "that model's weights only."
             )
 
     def _own_partners(self, text: Text, where: Where) -> Sequence[int]:
