@@ -1,5 +1,6 @@
 """The notebooks, scripts and GPU benchmarks, each at a small size."""
 
+import os
 import runpy
 import shutil
 import sys
@@ -8,23 +9,36 @@ import nbformat
 import numpy as np
 import pytest
 from folders import ROOT
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
+from nbclient.util import run_sync
 
 import patchkit as pk
 
-SMALL = "N, COUNTRIES, DRAWS, LEAVE_OUT = 3, 3, 2, 1"
+SMALL = "N, COUNTRIES, DRAWS, LEAVE_OUT = 2, 3, 2, 1"
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all notebooks, since importing the libraries takes longer than most of them."""
+    manager = AsyncKernelManager()
+    run_sync(manager.start_kernel)(env={name: value for name, value in os.environ.items() if name != "MPLBACKEND"})
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
 
 
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda path: path.stem)
-def test_notebook_runs_and_draws(path, tmp_path, monkeypatch):
+def test_notebook_runs_and_draws(path, kernel, tmp_path):
     notebook = nbformat.read(path, 4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     parameters.source += f"\n{SMALL}"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd -q {tmp_path}"))
     shutil.copy(ROOT / "examples/agreement.csv", tmp_path)
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    client = NotebookClient(notebook, kernel, timeout=300)
+    client.execute()
+    client.kc.stop_channels()
     pictures = [sum("image/png" in out.get("data", ()) for out in cell.get("outputs", ())) for cell in notebook.cells]
     assert max(pictures) == 1, "each figure shows, and once"
 

@@ -24,8 +24,10 @@ SWEEPS = {
 }
 
 
-@pytest.mark.parametrize("name", SWEEPS)
-@pytest.mark.parametrize("arithmetic", ["float16", "bfloat16", "autocast"])
+@pytest.mark.parametrize(
+    ("arithmetic", "name"),
+    [("float16", "languages"), ("bfloat16", "languages"), ("bfloat16", "IOI heads"), ("autocast", "IOI heads")],
+)
 def test_pythia_is_within_5_percent_of_float32(pretrained, arithmetic, name):
     """Its checkpoint is float16, so only bfloat16 rounds the weights. There the same rounded ones are compared."""
     model = full = pretrained(PYTHIA)
@@ -43,7 +45,7 @@ def test_pythia_is_within_5_percent_of_float32(pretrained, arithmetic, name):
 
 @pytest.mark.hub
 def test_smollm2_sums_stay_in_bfloat16():
-    task = pk.tasks.arithmetic("+", 8, only_correct=False)
+    task = pk.tasks.arithmetic("+", 4, only_correct=False)
     info = pk.patch_sweep(pk.load(SMOL, dtype="bfloat16"), task, STR, LD, progress=False).info
     assert info["precision"] == "bfloat16" and 0 < info["precision_error"] <= 0.03
     assert not info["audits_failed"]

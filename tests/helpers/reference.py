@@ -1,6 +1,7 @@
 """Patching from its definition: bare hooks, one prompt and one cell at a time, none of patchkit's engine."""
 
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from unittest import mock
 
 import tiny
@@ -190,12 +191,13 @@ def scored(example, direction, patched_run):
     encode = tiny.tokenizer().encode
     clean, corrupted = encode(example.prompt), encode(example.counterfactual)
     base, source = (corrupted, clean) if direction == "denoise" else (clean, corrupted)
+    logprobs_after = cache(lambda *tokens: patched_run([*base, *tokens], [*source, *tokens], len(clean)))
     sides = []
     for given in (example.answer, example.foil):
         options = []
         for option in [given] if isinstance(given, str) else given:
             tail = encode(f"{example.prompt} {option}")[len(clean) :]
-            logprobs = patched_run(base + tail[:-1], source + tail[:-1], len(clean))
+            logprobs = logprobs_after(*tail[:-1])
             options.append(sum(logprobs[len(clean) - 1 + step, token] for step, token in enumerate(tail)))
         sides.append(float(torch.stack(options).logsumexp(0)))
     return sides

@@ -1,8 +1,10 @@
 """Killing, interrupting and resuming a sweep."""
 
 import multiprocessing
+import os
 import random
 import shutil
+import sys
 import time
 from functools import partial
 from random import Random
@@ -76,13 +78,15 @@ def _sweep_until_killed(folder, working=None):
         return LD(clean, corrupted, patched)
 
     torch.set_num_threads(1)
-    return sweep(tiny.shared("llama"), LONG, GN, announcing, pk.SingleLayer("neuron"), checkpoint=folder, max_tokens=4)
+    options = {"checkpoint": folder, "max_tokens": 4 if working else None}
+    return sweep(tiny.shared("llama"), LONG, GN, announcing, pk.SingleLayer("neuron"), **options)
 
 
 @pytest.mark.slow
-def test_a_run_killed_twenty_times_equals_an_unbroken_one(tmp_path):
+def test_a_run_killed_twenty_times_equals_an_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # or the server cannot preload this module
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["transformers.models.llama.modeling_llama", "transformers.models.auto", __name__])
+    context.set_forkserver_preload(["pandas", "transformers.models.llama.modeling_llama", __name__])
     rng, pieces = Random(0), []
     for _ in range(20):
         process = context.Process(target=_sweep_until_killed, args=(tmp_path, working := context.Event()))

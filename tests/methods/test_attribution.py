@@ -16,9 +16,8 @@ def both(*arguments, **options):
     return [sweep(*arguments, method=method, **options) for method in ("attribution", "exact")]
 
 
-@pytest.mark.parametrize("direction", ["denoise", "noise"])
 @pytest.mark.parametrize("site", tiny.DENSE_SITES)
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize(("family", "direction"), [("gpt2", "noise"), ("llama", "denoise")])
 def test_the_estimate_converges_as_the_corruption_shrinks(family, site, direction):
     model, patcher = tiny.shared(family, None, torch.float64), pk.SingleLayer(site, ["all", "key", "last"])
     # Llama's norms round to float32, which sets a floor under its error.

@@ -46,18 +46,18 @@ def test_exact_edges_and_circuits_equal_bare_hooks(family):
     np.testing.assert_allclose(found.per_example[1], expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["attribution", "integrated"])
 @pytest.mark.parametrize("family", [*FAMILIES, "bloom"])
-def test_estimates_converge_as_the_corruption_shrinks(family, method):
+def test_estimates_converge_as_the_corruption_shrinks(family):
     model = tiny.shared(
         family, "eager", torch.float64, **({"experts_implementation": "eager"} if family == "mixtral" else {})
     )
     errors = []
     for std in (3e-2, 1e-3):
         arguments = model, pk.Task(EXAMPLES[:2]), pk.GaussianNoise(std=std), RAW
-        estimate, exact = (edges(*arguments, method=own, draws=1).per_example for own in (method, "exact"))
-        errors.append(np.linalg.norm(estimate - exact) / np.linalg.norm(exact))
-    assert errors[1] < min(0.03, errors[0] / 5)
+        methods = "exact", "attribution", "integrated"
+        exact, *estimates = (edges(*arguments, method=method, draws=1).per_example for method in methods)
+        errors.append(np.array([np.linalg.norm(own - exact) / np.linalg.norm(exact) for own in estimates]))
+    assert (errors[1] < np.minimum(0.03, errors[0] / 5)).all()
 
 
 @pytest.mark.parametrize(

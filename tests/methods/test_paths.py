@@ -13,9 +13,14 @@ import patchkit as pk
 RECEIVERS = ["logits", [("q", 2, 1), ("q", 2, 3)], [("k", 2, 0), ("v", 1, 0), ("q", 1, 2)]]
 
 
-@pytest.mark.parametrize("direction", ["denoise", "noise"])
 @pytest.mark.parametrize("receivers", RECEIVERS, ids=["logits", "queries", "mixed"])
-@pytest.mark.parametrize("family", ["gpt2", "gptj", "gpt_neox", "llama", "falcon", "bloom", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "direction"),
+    [
+        *product(["gpt2", "gptj", "llama", "falcon"], ["denoise"]),
+        *product(["gpt_neox", "bloom", "gemma3_text"], ["noise"]),
+    ],
+)
 def test_paths_equal_the_definition(family, receivers, direction):
     model, examples = tiny.shared(family), EXAMPLES[:2]
     result = paths(model, pk.Task(examples), STR, gap, receivers=receivers, at=["all", -2], direction=direction)

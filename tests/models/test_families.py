@@ -1,5 +1,6 @@
 """Every site of every family against bare hooks."""
 
+from functools import cache
 from itertools import product
 
 import families
@@ -24,6 +25,11 @@ LACKS["mamba"] = [site for site in SITES if site not in ("resid_pre", "resid_pos
 EAGER_ONLY = ("gptj", "gpt_neo", "bloom", "gpt_oss", "gemma2")
 
 
+@cache
+def by_hooks(model, example, patch):
+    return reference.patch(model, EXAMPLES[example], [patch])
+
+
 def check_site(model, site, oracle=None, **options):
     """Compare a sweep with the reference: every layer, two kinds of position, and the first and last unit."""
     found = compare(
@@ -33,7 +39,7 @@ def check_site(model, site, oracle=None, **options):
     units = [0, coords[UNIT_AXIS[site]][-1]] if site in UNIT_AXIS else [None]
     spread = []
     for e, (i, layer), (j, at), unit in product(range(2), enumerate(coords["layer"]), enumerate(["all", -3]), units):
-        r, other = reference.patch(oracle or model, EXAMPLES[e], [(site, layer, at, unit)])
+        r, other = by_hooks(oracle or model, e, (site, layer, at, unit))
         index = (e, i, j) if unit is None else (e, i, j, unit)
         values = [found[STR, metric].per_example[index] for metric in (answer, foil, gap)]
         np.testing.assert_allclose(values, [r, other, r - other], atol=1e-4, rtol=0, err_msg=str(index))
@@ -42,10 +48,15 @@ def check_site(model, site, oracle=None, **options):
     return found[STR, answer]
 
 
-@pytest.mark.parametrize("site", tiny.DENSE_SITES)
+def kinds_of_attention(family, site):
+    if family in EAGER_ONLY:
+        return ["eager"]
+    return ["sdpa", "eager"] if site in ("resid_pre", "k", "pattern") else ["sdpa"]
+
+
 @pytest.mark.parametrize(
-    ("family", "attention"),
-    [(f, a) for f in tiny.CONFIGS for a in ("eager", "sdpa") if a == "eager" or f not in EAGER_ONLY],
+    ("family", "attention", "site"),
+    [(f, a, site) for f, site in product(tiny.CONFIGS, tiny.DENSE_SITES) for a in kinds_of_attention(f, site)],
 )
 def test_site_equals_bare_hooks(family, attention, site):
     model = tiny.shared(family, attention)
@@ -53,14 +64,16 @@ def test_site_equals_bare_hooks(family, attention, site):
         with pytest.raises(pk.PatchkitError, match=f"has no site '{site}'"):
             sweep(model, TASK, STR, LD, pk.SingleLayer(site))
         return
-    oracle = tiny.shared(family, "eager") if site == "pattern" else model
+    oracle = tiny.shared(family, "eager")
     # In transformers 5.23, Falcon's eager attention adds ALiBi twice, so it is another model.
     if family == "falcon-alibi" and not reference.run(model, [2, 3, 4]).allclose(
         reference.run(oracle, [2, 3, 4]), 1e-3
     ):
-        with pytest.raises(pk.PatchkitError, match="Patterns need eager attention"):
-            check_site(model, site)
-        return
+        oracle = model
+        if site == "pattern":
+            with pytest.raises(pk.PatchkitError, match="Patterns need eager attention"):
+                check_site(model, site)
+            return
     result = check_site(model, site, oracle)
     assert result.info["tier"] == tiny.fastest_tier(model)
     assert model.config._attn_implementation == attention

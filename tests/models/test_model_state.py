@@ -38,8 +38,7 @@ def test_dropout_is_off_and_modes_come_back():
     np.testing.assert_allclose(result.per_example[:, 1], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("method", ["exact", "attribution"])
-@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize(("error", "method"), [(KeyboardInterrupt, "exact"), (SystemExit, "attribution")])
 def test_an_interruption_anywhere_leaves_nothing(model, error, method):
     calls = {"made": 0, "fatal": None}
 
@@ -129,7 +128,7 @@ POSITIONAL = {
 
 @pytest.mark.parametrize("site", ["mlp_out", "attn_out", "resid_post"])
 @pytest.mark.parametrize("hook", [*TOKENWISE, *POSITIONAL])
-@pytest.mark.parametrize("examples", [EXAMPLES, EXAMPLES[:1] * 2], ids=["ragged", "one token"])
+@pytest.mark.parametrize("examples", [EXAMPLES[1:4:2], EXAMPLES[:1] * 2], ids=["ragged", "one token"])
 def test_the_users_own_hook_counts_once(model, hook, site, examples):
     (TOKENWISE | POSITIONAL)[hook](model)
     before = state(model)

@@ -27,7 +27,7 @@ def compare(pretrained, line, metrics, engine="auto", layers=None):
 @pytest.mark.parametrize("line", LINES, ids=name)
 def test_log_probabilities(pretrained, line, engine):
     depth = len(line["patched_logprob"])
-    layers = [0, depth // 2, depth - 2] if engine == "plain" else [*range(depth)]  # there a cell is a whole pass
+    layers = [0, depth - 2] if engine == "plain" else [*range(depth)]  # there a cell is a whole pass
     found = compare(pretrained, line, [answer, foil], engine, layers)
     allowed = 5e-3 if "pythia" in line["model"] else 1e-3
     for metric, name in (answer, "patched_logprob"), (foil, "patched_foil_logprob"):

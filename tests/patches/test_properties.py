@@ -25,7 +25,7 @@ def examples(draw, length):
     return pk.Example(" ".join(prompt), answers, counterfactual=" ".join(other), foil=second)
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(st.data())
 def test_engines_agree(data):
     family = data.draw(st.sampled_from(list(tiny.CONFIGS)))

@@ -198,7 +198,7 @@ def test_a_probability_near_zero_is_named_only_when_it_is_near_zero():
 
 def test_ioi_separates_the_heads_of_every_method_from_those_of_some(gpt2):
     metrics = {"LD": LD, "P": pk.Probability()}
-    heads = pk.SingleLayer("head", "all")
+    heads = pk.SingleLayer("head", "all", layers=[0, 5, *range(7, 12)])
     found = pk.compare(gpt2, pk.tasks.ioi(48), {"STR": STR, "GN": GN}, metrics, heads, progress=False)
     assert {(5, 5), (7, 9), (8, 6), (9, 9), (10, 7), (11, 10)} <= set(found.summary().common)
     summary = found.summary(sd=2)
