@@ -27,7 +27,7 @@ def kernel():
     run_sync(manager.shutdown_kernel)(now=True)
 
 
-@pytest.mark.slow
+@pytest.mark.example
 @pytest.mark.hub
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook_runs_and_draws(path, kernel, tmp_path):
@@ -49,7 +49,7 @@ def run_script(path, arguments, monkeypatch):
     return runpy.run_path(str(path), run_name="__main__")
 
 
-@pytest.mark.slow
+@pytest.mark.example
 @pytest.mark.hub
 def test_the_appendix_writes_its_figure_and_table(tmp_path, monkeypatch, capsys):
     script = run_script(ROOT / "examples/arithmetic_appendix.py", ["--n", 4, "--out", tmp_path], monkeypatch)
@@ -71,6 +71,7 @@ def test_the_pairs_of_causal_gym_are_mirrored_and_held_out():
         assert {(other, own) for own, other in train} == train
 
 
+@pytest.mark.example
 @pytest.mark.parametrize("name", ["gpt2", "llama", "writing", "edges", "appendix", "tracing"])
 def test_gpu_benchmarks_run_at_a_small_shape(name, monkeypatch, capsys):
     run_script(ROOT / "benchmarks/gpu.py", [name, "--small", "--n", 3, "--runs", 1, "--no-peers"], monkeypatch)

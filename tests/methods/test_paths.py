@@ -62,7 +62,7 @@ def test_the_ioi_circuit(gpt2):
     task = pk.tasks.ioi(24)
 
     def ranked(receivers):
-        top = pk.path_sweep(gpt2, task, STR, LD, receivers=receivers).top(144)
+        top = pk.path_sweep(gpt2, task, STR, LD, receivers=receivers, at="last").top(144)
         return sorted(top, key=top.get, reverse=True)
 
     to_logits = ranked("logits")

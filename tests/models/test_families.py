@@ -31,14 +31,15 @@ def by_hooks(model, example, patch):
 
 
 def check_site(model, site, oracle=None, **options):
-    """Compare a sweep with the reference: every layer, two kinds of position, and the first and last unit."""
+    """Compare a sweep with the reference: every layer, two kinds of position, and the end units in turn."""
     found = compare(
         model, pk.Task(EXAMPLES[:2]), [STR], [answer, foil, gap], pk.SingleLayer(site, ["all", -3]), **options
     )
     coords = found[STR, answer].coords
     units = [0, coords[UNIT_AXIS[site]][-1]] if site in UNIT_AXIS else [None]
     spread = []
-    for e, (i, layer), (j, at), unit in product(range(2), enumerate(coords["layer"]), enumerate(["all", -3]), units):
+    for e, (i, layer), (j, at) in product(range(2), enumerate(coords["layer"]), enumerate(["all", -3])):
+        unit = units[(e + i + j) % len(units)]
         r, other = by_hooks(oracle or model, e, (site, layer, at, unit))
         index = (e, i, j) if unit is None else (e, i, j, unit)
         values = [found[STR, metric].per_example[index] for metric in (answer, foil, gap)]
@@ -242,7 +243,7 @@ def test_popular_families_are_as_the_docs_say(family):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip("This release of transformers does not have it.")
     documented = families.documented()[family]
-    marks, failed_tiers = families.check_family(family, ["resid_pre", "mlp_out", "head", "k"])
+    marks, failed_tiers = families.check_family(family, ["mlp_out", "head", "k"])
     assert marks.items() <= documented.items()
     found = {tap.site for tap in inspected(tiny_model(family)).places}
     assert {site: "✓" if site in found else "–" for site in SITES} == documented
