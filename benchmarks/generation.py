@@ -96,7 +96,7 @@ def predicting(model):
             "patchkit": partial(pk.predict, model, task, new_tokens=new_tokens, progress=False, **sampling),
             "generate": partial(given_kernels, model, partial(model.generate, **prompts, **settings)),
         }
-        seconds, _ = race(calls)
+        seconds, _ = race(calls, runs=3 if count > 10 else 9)
         name = f"{count} chats × {new_tokens} tokens{', sampled' * bool(sampling)}"
         row(name, seconds["patchkit"], seconds["patchkit"] / seconds["generate"])
 

@@ -53,17 +53,22 @@ def by_bare_hooks(model, examples=EXAMPLES):
     ]
 
 
-def test_8_bit_layers_equal_bare_hooks(quantized):
-    model = quantized(load_in_8bit=True)
+@pytest.mark.parametrize("skipped", [["lm_head"], []], ids=["plain", "in 8 bits"])
+def test_8_bit_layers_equal_bare_hooks_under_either_unembedding(quantized, skipped):
+    model = quantized(load_in_8bit=True, llm_int8_skip_modules=skipped)
+    assert (type(model.lm_head) is torch.nn.Linear) == bool(skipped)
     examples = [pk.Example(e.prompt, "Paris", counterfactual=e.counterfactual, foil="Rome") for e in EXAMPLES]
     result = sweep(model, pk.Task(examples), STR, gap)
     np.testing.assert_allclose(result.per_example, by_bare_hooks(model, examples), atol=1e-4)
+    assert result.info["tier"] == "single"
 
 
 @pytest.mark.hub
 def test_8_bit_outliers_are_those_of_one_prompt():
     """Pythia magnifies rounding so much that the audit would take another batch's outliers for it."""
     model = pk.load("EleutherAI/pythia-160m", quantization_config=BitsAndBytesConfig(load_in_8bit=True))
+    unembedding = model.get_output_embeddings().weight.data
+    unembedding -= unembedding.mean(0)  # all its logits are in the hundreds, where float32 has steps of 6e-5
     arguments = model, pk.tasks.ioi(1), STR, gap, pk.SingleLayer("attn_out", layers=[9])
     found, expected = (pk.patch_sweep(*arguments, engine=engine, progress=False) for engine in ("auto", "plain"))
     np.testing.assert_allclose(found.per_example, expected.per_example, atol=1e-4)

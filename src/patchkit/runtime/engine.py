@@ -91,7 +91,10 @@ class Engine:
 
     @property
     def reads_logits(self) -> bool:
-        return self.tier in (BATCHES, SINGLE, PLAIN)
+        """Whether a pass goes on through the unembedding. A quantized one rounds by the rows that share its call."""
+        if self.tier is SINGLE:
+            return not self.unembedding.is_plain
+        return self.tier in (BATCHES, PLAIN)
 
     @property
     def _trims_blocks(self) -> bool:
@@ -191,7 +194,7 @@ class Unembedding:
         return self.model.get_output_embeddings()
 
     @cached_property
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
         head = self.head
         if type(head) is not nn.Linear or self.is_watched:
             return False
@@ -200,8 +203,8 @@ class Unembedding:
     @cached_property
     def takes_tokens(self) -> bool:
         """Whether the logits of a few tokens can be had alone: a cap or scale allows it, a mask may not."""
-        if not self._is_plain or self.sites.head_is_last:
-            return self._is_plain
+        if not self.is_plain or self.sites.head_is_last:
+            return self.is_plain
         weight = self.head.weight
         tokens = torch.arange(len(weight) - 1, -1, -max(len(weight) // 64, 1), device=weight.device)
         hidden = rows_of(weight, tokens[:2]).float()
@@ -211,7 +214,7 @@ class Unembedding:
             return False
 
     def __call__(self, hidden: Hidden, tokens: Int[Tensor, " token"] | None = None) -> Float[Tensor, "read token"]:
-        if self._is_plain and self.sites.head_is_last:
+        if self.is_plain and self.sites.head_is_last:
             return self.project(hidden, tokens, self.head.forward)
         # The model's forward applies its own cap and scale, so the head's output is put into an idle call of it.
         shadows = idle_blocks(self.sites)
@@ -224,7 +227,7 @@ class Unembedding:
         return torch.zeros(1, 1, dtype=torch.long, device=input_device(self.model))
 
     def project(self, hidden: Hidden, tokens: Tensor | None, original: Callable[[Tensor], Tensor]) -> Tensor:
-        if not self._is_plain or (tokens is None and has_sharded_rows(self.head.weight)):
+        if not self.is_plain or (tokens is None and has_sharded_rows(self.head.weight)):
             return self.in_float32(original, hidden[None])[0]
         weight = self.head.weight
         bias: Tensor | None = self.head.bias
