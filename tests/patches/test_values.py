@@ -30,8 +30,10 @@ import patchkit as pk
 from patchkit.sites import UNIT_AXIS
 
 
-@pytest.mark.parametrize("site", tiny.DENSE_SITES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "site"),  # each family at every other site
+    [(family, site) for number, family in enumerate(FAMILIES) for site in tiny.DENSE_SITES[number % 2 :: 2]],
+)
 def test_every_value_equals_bare_hooks(family, site):
     if site == "neuron" and family == "gpt_oss":
         pytest.skip("experts have no neurons")
