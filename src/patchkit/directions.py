@@ -166,8 +166,9 @@ def _read_as_positive(
     places = subspaces._places
     own_options = cast(verbs.RunOptions, {name: value for name, value in options.items() if name in _RUN_OPTIONS})
     at = cast(Positions, places.positions)
-    array = verbs.activations(model, task, places.site, at, layers=places.layers, **own_options)
-    # At a near tie, the task's filter may have kept another example here.
-    rows = array.reindex(example=kept).values.reshape(len(kept), -1, places.width)
+    swapped = task[kept]
+    swapped.only_correct = False  # at a near tie, a second filtering could drop another example
+    array = verbs.activations(model, swapped, places.site, at, layers=places.layers, **own_options)
+    rows = array.values.reshape(len(kept), -1, places.width)
     classifiers = subspaces._fitted.classifiers
     return einsum(rows, classifiers[:, :-1], "example cell width, cell width -> example cell") + classifiers[:, -1] > 0

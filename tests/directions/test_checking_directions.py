@@ -77,6 +77,18 @@ def test_a_few_decisions_that_all_agree_do_not_settle_the_share():
     assert few.to_pandas().verdict.tolist() == ["unclear"] and many.carries == [1]
 
 
+def test_the_classes_are_read_from_the_examples_that_the_swaps_kept(monkeypatch):
+    model, task = planted.model(), planted.task(held_out=True, count=8)
+    found = find(model, planted.task(), None, LAST, method="mean", by="used")
+    task.only_correct = "over_foil"
+    # At a near tie, the filter drops one example in one call and another in the next.
+    beaten = iter([{2: "foil"}, {1: "foil"}])
+    monkeypatch.setattr("patchkit.jobs.selection._beaten_answers", lambda *_: next(beaten))
+    own = check(model, task, STR, LOGITS, found)
+    assert own.whole.info["kept"] == [0, 1, 3, 4, 5, 6, 7]
+    assert own.accuracy.tolist() == [1] and task.only_correct == "over_foil"
+
+
 def test_training_examples_and_missing_classes_are_warned_of():
     model, task = planted.model(), planted.task(count=8)
     found = find(model, task[:4], None, LAST, method="mean", by="used")
