@@ -9,6 +9,7 @@ from patchkit.corruptions import GaussianNoise, Prompt, SymmetricTokenReplacemen
 from patchkit.directions import check_directions, find_directions
 from patchkit.errors import PatchkitError
 from patchkit.jobs.held import patched
+from patchkit.looking import activations, logit_attribution, logit_lens, predict
 from patchkit.metrics import Accuracy, KLDivergence, LogitDifference, Probability, Ratio, Readout, StolfoRelative
 from patchkit.models.families import Layout
 from patchkit.models.loading import load
@@ -21,17 +22,7 @@ from patchkit.tasks.example import Example
 from patchkit.tasks.task import Task
 from patchkit.tasks.text import Tokens
 from patchkit.text_score import TextScore
-from patchkit.verbs import (
-    activations,
-    compare,
-    edge_sweep,
-    faithfulness,
-    logit_attribution,
-    logit_lens,
-    patch_sweep,
-    path_sweep,
-    predict,
-)
+from patchkit.verbs import compare, edge_sweep, faithfulness, patch_sweep, path_sweep
 from patchkit.version import __version__
 
 __all__ = [

@@ -16,6 +16,7 @@ from patchkit.errors import PatchkitError
 from patchkit.facts import Label
 from patchkit.jobs.request import Request, check_options, labelled
 from patchkit.jobs.searching import search_for
+from patchkit.looking import activations
 from patchkit.metrics import KLDivergence, Metric
 from patchkit.models.loading import Model, tokenizer_of
 from patchkit.patchers import Grid, Patch, Shape, SingleLayer
@@ -168,7 +169,7 @@ def _read_as_positive(
     at = cast(Positions, places.positions)
     swapped = task[kept]
     swapped.only_correct = False  # at a near tie, a second filtering could drop another example
-    array = verbs.activations(model, swapped, places.site, at, layers=places.layers, **own_options)
+    array = activations(model, swapped, places.site, at, layers=places.layers, **own_options)
     rows = array.values.reshape(len(kept), -1, places.width)
     classifiers = subspaces._fitted.classifiers
     return einsum(rows, classifiers[:, :-1], "example cell width, cell width -> example cell") + classifiers[:, -1] > 0
